@@ -36,7 +36,10 @@ class Index(Block):
 
 @dataclass(frozen=True, kw_only=True)
 class Dsa(Index):
-    """Keeps the `top` entries by sum(w * relu(q . k)) over index heads, which share one key."""
+    """Keeps the `top` entries by sum(w * relu(q . k)) over index heads, which share one key.
+
+    DeepSeek Sparse Attention: "DeepSeek-V3.2" (arXiv:2512.02556).
+    """
 
     keyword = "dsa"
 
@@ -84,7 +87,10 @@ class Reuse(Index):
 
 @dataclass(frozen=True, kw_only=True)
 class Msa(Index):
-    """Each key head keeps the `top` blocks of tokens by their best q . k, the last `local` blocks among them."""
+    """Each key head keeps the `top` blocks of tokens by their best q . k, the last `local` blocks among them.
+
+    Lai et al., "MiniMax Sparse Attention" (arXiv:2606.13392).
+    """
 
     keyword = "msa"
     may_be_zero = ("local",)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from archc.ir.builder import Builder
 from archc.ir.types import Role
 from archc.ir.value import Value
-from archc.plugins.cache import append, remember
+from archc.plugins.cache import append, write_ring
 from archc.plugins.linear import linear
 
 
@@ -39,4 +39,4 @@ class Ring:
 
     def advance(self, g: Builder, after: Value) -> None:
         """Call after each read. The latest call's write is the one that stays in the graph."""
-        g.updates[self.key] = remember(self.old, self.new, g.past, g.lengths, after)
+        g.updates[self.key] = write_ring(self.old, self.new, g.past, g.lengths, after)

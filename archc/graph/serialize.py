@@ -16,6 +16,7 @@ from archc.ir.types import State, Type
 
 RECORDS = {kind.__name__: kind for kind in (Type, State, Place)}
 META = ("type", "place", "state", "storage")
+RENAMED = {"remember": "write_ring"}  # operators by their names in format 1
 
 
 def to_json(graph: fx.Graph) -> list[dict[str, Any]]:
@@ -70,7 +71,7 @@ def _decoded(x: Any, node: Callable[[str], fx.Node]) -> Any:
         case {"operator": "getitem"}:
             return getitem
         case {"operator": name, "plugin": plugin}:
-            found = getattr(import_module(f"archc.plugins.{plugin}") if plugin else ops, name, None)
+            found = getattr(import_module(f"archc.plugins.{plugin}") if plugin else ops, RENAMED.get(name, name), None)
             if not isinstance(found, Op):
                 raise ArchcError(f"the graph has the unknown operator `{name}`")
             return found

@@ -12,7 +12,7 @@ from archc.graph.lower import GraphRecorder
 from archc.ir import ops
 from archc.ir.types import Type
 from archc.options import Options
-from archc.plugins.cache import append, remember
+from archc.plugins.cache import append, write_ring
 from archc.plugins.linear import linear
 from archc.plugins.tokenwise import tokenwise
 from archc.weights.formats import GROUP
@@ -84,7 +84,7 @@ def test_cache_writes_round_and_saturate(cache, cpu, tmp_path):
     case.check(append(case.state(3, 300, 21, dtype=cache), new, case.past, case.lengths))
     case = NativeCase(tmp_path, Options(cpu=cpu), (0, 3), (259, 37))
     new = case.activation(3, 21)
-    case.check(remember(case.state(3, 7, 21, dtype=cache), new, case.past, case.lengths, new))
+    case.check(write_ring(case.state(3, 7, 21, dtype=cache), new, case.past, case.lengths, new))
 
 
 @pytest.mark.parametrize(("decays", "delta"), [(0, False), (1, True), (20, True), (20, False)])

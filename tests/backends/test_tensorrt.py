@@ -24,14 +24,14 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 OPTIONS = Options(target="tensorrt", max_context=256, sm=(89,))
 HALF = replace(OPTIONS, dtype="bfloat16", cache_dtype="bfloat16")
 FLAGSHIPS = {  # with the plugins that each needs besides attention
-    "deepseek_v4": "append compress experts remember select tokenwise",
-    "kimi_k3": "append convolve experts recur remember",
+    "deepseek_v4": "append compress experts select tokenwise write_ring",
+    "kimi_k3": "append convolve experts recur write_ring",
     "glm_5_2": "append experts select",
     "minimax_m3": "append experts select",
-    "llama4": "append experts remember",
-    "qwen3_6": "append convolve experts recur remember",
-    "gemma4": "append remember",
-    "nemotron3": "append convolve experts recur remember",
+    "llama4": "append experts write_ring",
+    "qwen3_6": "append convolve experts recur write_ring",
+    "gemma4": "append write_ring",
+    "nemotron3": "append convolve experts recur write_ring",
 }
 SMALL = model((b.Gqa(**GQA, window=9), b.Moe(experts=4, active=2, width=32)))
 with_and_without = pytest.mark.parametrize("plugins", [True, False], ids=["plugins", "standard"])
@@ -80,11 +80,11 @@ def test_published_heads_top_k_and_expert_counts_build(plugins, tmp_path, rtx):
     assert (experts.experts, mixers[0].head_dim, mixers[2].index.top) == (896, 512, 2048)
     spec = replace(SMALL, width=64, context=2**15, layers=(Layer(mixers[0], experts), *map(Layer, mixers[1:])))
     options = replace(HALF, max_context=2**15, plugins=plugins)
-    assert_engine(spec, options, tmp_path, "append attend compress convolve experts recur remember select")
+    assert_engine(spec, options, tmp_path, "append attend compress convolve experts recur select write_ring")
 
 
 def test_int8_builds_and_so_does_the_engine_with_taps(tmp_path, rtx):
-    job = assert_engine(SMALL, replace(HALF, quantize="int8"), tmp_path, "attend experts remember")
+    job = assert_engine(SMALL, replace(HALF, quantize="int8"), tmp_path, "attend experts write_ring")
     build_engine(tmp_path, tmp_path / "taps.engine", limits.settings_for(job.graph, job.options), taps=True)
     assert b"tap.layers.0.ffn.experts" in (tmp_path / "taps.engine").read_bytes()
 

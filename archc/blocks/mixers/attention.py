@@ -127,7 +127,10 @@ class Attention(Mixer):
 
 @dataclass(frozen=True, kw_only=True)
 class Mha(Attention):
-    """Every query head has its own key head."""
+    """Every query head has its own key head.
+
+    Vaswani et al., "Attention Is All You Need" (arXiv:1706.03762).
+    """
 
     keyword = "mha"
 
@@ -141,7 +144,10 @@ class Mha(Attention):
 
 @dataclass(frozen=True, kw_only=True)
 class Mqa(Attention):
-    """All query heads share one key head."""
+    """All query heads share one key head.
+
+    Shazeer, "Fast Transformer Decoding: One Write-Head is All You Need" (arXiv:1911.02150).
+    """
 
     keyword = "mqa"
 
@@ -152,7 +158,10 @@ class Mqa(Attention):
 
 @dataclass(frozen=True, kw_only=True)
 class Gqa(Attention):
-    """Consecutive query heads share a key head."""
+    """Consecutive query heads share a key head.
+
+    Ainslie et al., "GQA: Training Generalized Multi-Query Transformer Models" (arXiv:2305.13245).
+    """
 
     keyword = "gqa"
 

@@ -21,6 +21,8 @@ class Compressed(Mixer):
     """One vector a token is key and value for every head. A softmax with a sink covers the window and the entries.
 
     HCA has a `rate`; CSA adds `overlap` and an `index`; with no `rate` there is only the window.
+
+    Compressed sparse attention (CSA) and heavily compressed attention (HCA): "DeepSeek-V4" (arXiv:2606.19348).
     """
 
     keyword = "compressed"

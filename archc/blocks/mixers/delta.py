@@ -26,7 +26,10 @@ def _delta_rule(g: Builder, x: Value, taps: int, keys: tuple[int, int], values: 
 
 @dataclass(frozen=True, kw_only=True)
 class GatedDeltaNet(Convolved):
-    """The delta rule with one decay for each head."""
+    """The delta rule with one decay for each head.
+
+    Yang et al., "Gated Delta Networks: Improving Mamba2 with Delta Rule" (arXiv:2412.06464).
+    """
 
     keyword = "gdn"
 
@@ -53,7 +56,10 @@ class GatedDeltaNet(Convolved):
 
 @dataclass(frozen=True, kw_only=True)
 class Kda(Convolved):
-    """The delta rule with one decay for each key channel."""
+    """The delta rule with one decay for each key channel.
+
+    Kimi Delta Attention: Kimi Team, "Kimi Linear" (arXiv:2510.26692).
+    """
 
     keyword = "kda"
 

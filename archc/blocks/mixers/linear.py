@@ -12,7 +12,10 @@ from archc.plugins.tokenwise import embed, positions
 
 @dataclass(frozen=True, kw_only=True)
 class LinearAttention(Mixer):
-    """Attention without the softmax: sum((q . k) v) / sqrt(head_dim) over the past, then a norm on each head."""
+    """Attention without the softmax: sum((q . k) v) / sqrt(head_dim) over the past, then a norm on each head.
+
+    Katharopoulos et al., "Transformers are RNNs" (arXiv:2006.16236), without the feature map and denominator.
+    """
 
     keyword = "linear_attention"
 
@@ -26,7 +29,10 @@ class LinearAttention(Mixer):
 
 @dataclass(frozen=True, kw_only=True)
 class Lightning(Mixer):
-    """Linear attention whose decay is fixed by the head and the layer's depth."""
+    """Linear attention whose decay is fixed by the head and the layer's depth.
+
+    Qin et al., "Lightning Attention-2" (arXiv:2401.04658), as used in "MiniMax-01" (arXiv:2501.08313).
+    """
 
     keyword = "lightning"
 

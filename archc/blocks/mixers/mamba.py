@@ -22,7 +22,10 @@ class Mamba(Convolved):
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba1(Mamba):
-    """Each channel has `state` numbers, each with its own decay."""
+    """Each channel has `state` numbers, each with its own decay.
+
+    Gu and Dao, "Mamba: Linear-Time Sequence Modeling with Selective State Spaces" (arXiv:2312.00752).
+    """
 
     keyword = "mamba1"
 
@@ -49,7 +52,10 @@ class Mamba1(Mamba):
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba2(Mamba):
-    """Each head has one decay. Heads share B and C, and the output norm, in `groups`."""
+    """Each head has one decay. Heads share B and C, and the output norm, in `groups`.
+
+    Dao and Gu, "Transformers are SSMs" (arXiv:2405.21060).
+    """
 
     keyword = "mamba2"
 

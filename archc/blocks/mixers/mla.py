@@ -16,7 +16,10 @@ from archc.plugins.attend import attend_latent
 
 @dataclass(frozen=True, kw_only=True)
 class Mla(Mixer):
-    """Caches one latent a token, which each head expands to a key and a value, and one shared rotary key."""
+    """Caches one latent a token, which each head expands to a key and a value, and one shared rotary key.
+
+    Multi-head latent attention: "DeepSeek-V2" (arXiv:2405.04434).
+    """
 
     keyword = "mla"
 

@@ -36,7 +36,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Tile:
+class ProductTile:
     """With one row, products are sums of float32 terms and use no tensor core."""
 
     rows: int
@@ -46,21 +46,21 @@ class Tile:
     stages: int
 
 
-def vector_tile(matrix: Matrix) -> Tile:
+def vector_tile(matrix: Matrix) -> ProductTile:
     """Few outputs and many inputs, so that many programs each have much of the matrix on its way at once."""
     inputs = min(padded(matrix.inputs, 32), 2048)
-    return Tile(1, min(padded(matrix.outputs), max(2, 2**16 // BITS[matrix.storage] // inputs)), inputs, 4, 1)
+    return ProductTile(1, min(padded(matrix.outputs), max(2, 2**16 // BITS[matrix.storage] // inputs)), inputs, 4, 1)
 
 
-def matrix_tile(plan: Planner, matrix: Matrix, rows: int, outputs: int, matrices: int = 1) -> Tile:
+def matrix_tile(plan: Planner, matrix: Matrix, rows: int, outputs: int, matrices: int = 1) -> ProductTile:
     """At most these sides, for products with this many matrices at once."""
     outputs = min(outputs, padded(matrix.outputs, 16))
     if matrix.dtype == tl.float32:
-        return Tile(min(rows, 32), min(outputs, 32), 32, 4, 2)
+        return ProductTile(min(rows, 32), min(outputs, 32), 32, 4, 2)
     inputs = min(padded(matrix.inputs, 32), 64 if rows > 32 else 256)
     while (stages := plan.shared // (2 * inputs * (rows + matrices * outputs))) < 3 and inputs > 32:
         inputs //= 2
-    return Tile(rows, outputs, inputs, 8 if rows * outputs * matrices > 2**14 else 4, max(1, min(stages, 4)))
+    return ProductTile(rows, outputs, inputs, 8 if rows * outputs * matrices > 2**14 else 4, max(1, min(stages, 4)))
 
 
 @triton.jit

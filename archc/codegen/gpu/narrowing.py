@@ -18,7 +18,7 @@ ROUNDED_AS = {
     "experts": {"x": "up"},
     "attend": {"new_keys": "ring_keys", "new_values": "ring_keys"},
     "append": {"new": "cache"},
-    "remember": {"new": "ring"},
+    "write_ring": {"new": "ring"},
 }
 
 

@@ -53,7 +53,7 @@ def pieces(length: Tensor, longest: int | None, size: Any) -> tuple[Size, Size]:
 
 
 @dataclass(frozen=True)
-class Tile:
+class TokenTile:
     """Some consecutive tokens of every row. The last tile may reach past the last token."""
 
     tokens: Tensor  # their indices
@@ -82,12 +82,12 @@ def by_tiles(like: Tensor, most: int, shape: Shape, body: Body, *carried: Tensor
     """
     scope, tokens = like.scope, like.dim(1)
     if scope.dialect.most_tokens and not carried:  # memory is bounded as it is, and TensorRT crashes on such loops
-        return [body(Tile(scope.arange(tokens), tokens, None))[0].reshape(0, 0, *shape)]
+        return [body(TokenTile(scope.arange(tokens), tokens, None))[0].reshape(0, 0, *shape)]
     turns = ceil_div(tokens, most)
     size = ceil_div(tokens, turns)
 
     def step(turn: Tensor, *state: Tensor) -> Sequence[Tensor]:
-        *state_after, result = body(Tile(turn * size + scope.arange(size), size, tokens - 1), *state)
+        *state_after, result = body(TokenTile(turn * size + scope.arange(size), size, tokens - 1), *state)
         return *state_after, result.reshape(0, 0, -1)
 
     *final, stacked = loop(scope, turns, step, *carried)

@@ -16,7 +16,7 @@ from archc.codegen.cpu.processors import LANES
 from archc.codegen.cpu.vectors import LOG2E, exp2, full, lane_max
 from archc.ir.value import Value
 from archc.plugins.attend import cpu_softmax as softmax
-from archc.plugins.attend.cpu_softmax import Tile
+from archc.plugins.attend.cpu_softmax import QueryTile
 
 TILE_BYTES = 2**19  # of a tile's queries and sums
 ENOUGH_TASKS = 32  # fixed, so that results do not depend on the number of threads
@@ -130,13 +130,13 @@ def _share(start: int, end: int, split: int, splits: int) -> tuple[int, int]:
 
 
 @inlined
-def _list_key(c: Call, tile: Tile, i: int, keys: Ptr, values: Ptr, index: int) -> None:
+def _list_key(c: Call, tile: QueryTile, i: int, keys: Ptr, values: Ptr, index: int) -> None:
     key = keys + index * c.width
     tile.key_rows[i], tile.value_rows[i] = address(key), address(values + index * c.value_dim if c.separate else key)
 
 
 @routine
-def _cached(c: Call, tile: Tile, row: int, head: int, first: int, split: int, splits: int) -> None:
+def _cached(c: Call, tile: QueryTile, row: int, head: int, first: int, split: int, splits: int) -> None:
     for t in range(tile.tokens):
         tile.low[t], tile.high[t] = 0, (c.past[row] + first + t + 1) // c.rate
     start, end = _share(0, tile.high[tile.tokens - 1], split, splits)
@@ -148,7 +148,7 @@ def _cached(c: Call, tile: Tile, row: int, head: int, first: int, split: int, sp
 
 
 @routine
-def _selected(c: Call, tile: Tile, row: int, head: int, t: int, split: int, splits: int) -> None:
+def _selected(c: Call, tile: QueryTile, row: int, head: int, t: int, split: int, splits: int) -> None:
     chosen, visible, count = _list_of(c, row, head, t), (c.past[row] + t + 1) // c.rate, 0
     tile.low[0], tile.high[0] = 0, tile.span
     for i in range(c.top * split // splits, c.top * (split + 1) // splits):
@@ -163,7 +163,7 @@ def _selected(c: Call, tile: Tile, row: int, head: int, t: int, split: int, spli
 
 
 @routine
-def _recent(c: Call, tile: Tile, row: int, head: int, first: int, split: int, plan: Plan) -> None:
+def _recent(c: Call, tile: QueryTile, row: int, head: int, first: int, split: int, plan: Plan) -> None:
     past = c.past[row]
     for t in range(tile.tokens):
         position = past + first + t
@@ -185,7 +185,7 @@ def _recent(c: Call, tile: Tile, row: int, head: int, first: int, split: int, pl
 
 
 @routine
-def _finish(c: Call, tile: Tile, row: int, head: int, first: int, split: int, plan: Plan) -> None:
+def _finish(c: Call, tile: QueryTile, row: int, head: int, first: int, split: int, plan: Plan) -> None:
     """Write each query's result, or this split's part of it: (peak, mass, sums)."""
     splits, partials = plan.splits, plan.partials
     for i in range(tile.tokens * c.group):

@@ -22,7 +22,7 @@ SLACK = 8.0  # a score may pass the recorded peak by this much before the sums a
 LOWEST = -1e30
 
 
-class Tile(NamedTuple):
+class QueryTile(NamedTuple):
     """A task's memory. Query i is head i % group of token i // group."""
 
     tokens: int
@@ -48,7 +48,7 @@ def _cut(memory: Ptr, count: int, kind: Ptr) -> tuple[Ptr, Ptr]:
 
 
 @routine
-def _arrange(c: Call, memory: Ptr, tokens: int, rows: int) -> Tile:
+def _arrange(c: Call, memory: Ptr, tokens: int, rows: int) -> QueryTile:
     """Few queries take short spans, which stay in the first-level cache; many take long ones, which cost less each."""
     depth, width = round_up(c.width, DEPTH), round_up(c.value_dim, PANEL)
     span = 64 if rows <= TOGETHER else 256 if depth + width <= 512 else 128
@@ -66,7 +66,7 @@ def _arrange(c: Call, memory: Ptr, tokens: int, rows: int) -> Tile:
     scores, memory = _cut(memory, TOGETHER * span, floats)
     weights, memory = _cut(memory, TOGETHER * span, c.operand)
     parts = queries, sums, masses, peaks, low, high, key_rows, value_rows, keys, values, scores, weights, memory
-    return Tile(tokens, span, *parts)
+    return QueryTile(tokens, span, *parts)
 
 
 @inlined
@@ -81,7 +81,7 @@ def _sums_stride(c: Call) -> int:
 
 
 @routine
-def begin(c: Call, memory: Ptr, row: int, head: int, first: int, tokens: int) -> Tile:
+def begin(c: Call, memory: Ptr, row: int, head: int, first: int, tokens: int) -> QueryTile:
     tile, stride = _arrange(c, memory, tokens, tokens * c.group), left_stride(c.width)
     for t in range(tokens):
         q = c.q + ((row * c.tokens + first + t) * c.heads + head * c.group) * c.width
@@ -95,12 +95,12 @@ def begin(c: Call, memory: Ptr, row: int, head: int, first: int, tokens: int) ->
 
 
 @inlined
-def result(c: Call, tile: Tile, i: int) -> tuple[float, float, Ptr]:
+def result(c: Call, tile: QueryTile, i: int) -> tuple[float, float, Ptr]:
     return tile.peaks[i], v.lane_sum(load(tile.masses + i * LANES)), tile.sums + i * _sums_stride(c)
 
 
 @routine
-def absorb(c: Call, tile: Tile, at: int, count: int) -> None:
+def absorb(c: Call, tile: QueryTile, at: int, count: int) -> None:
     """Take in the `count` keys listed in the tile, numbered from `at` for its `low` and `high`."""
     depth, span, stride, sums_stride = round_up(c.width, DEPTH), tile.span, left_stride(c.width), _sums_stride(c)
     rows = tile.tokens * c.group
@@ -133,7 +133,7 @@ def absorb(c: Call, tile: Tile, at: int, count: int) -> None:
 
 
 @inlined
-def _weigh(c: Call, tile: Tile, query: int, offset: int, low: int, high: int, end: int) -> None:
+def _weigh(c: Call, tile: QueryTile, query: int, offset: int, low: int, high: int, end: int) -> None:
     """Turn one query's scores into weights, which are zero outside low..high."""
     scores, weights, masses = tile.scores + offset, tile.weights + offset, tile.masses + query * LANES
     if low > 0 or high < end:

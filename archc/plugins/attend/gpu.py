@@ -6,7 +6,7 @@ from archc.codegen.gpu.matrices import Matrix, matrix_tile
 from archc.codegen.gpu.planner import PROCESSORS, Buffer, Planner, element
 from archc.codegen.gpu.sizes import BATCH, TOKENS, Size, blocks, padded
 from archc.options import BITS
-from archc.plugins.attend.gpu_kernels import Problem, Tile, flash, merge
+from archc.plugins.attend.gpu_kernels import FlashTile, Problem, flash, merge
 from archc.plugins.attend.gpu_latent import Latents, absorb, expand, to_values
 
 SPLIT_KEYS = 64  # the fewest keys of a split
@@ -111,20 +111,20 @@ def attend_latent(
         attend(long, q, past, lengths, scale=scale, value_dim=value, keys=keys, values=values)
 
 
-def _tiles(plan: Planner, problem: Problem, separate: bool, stored: int) -> dict[Tile, Size | int]:
+def _tiles(plan: Planner, problem: Problem, separate: bool, stored: int) -> dict[FlashTile, Size | int]:
     """Each tile, with the sizes that it serves. `stored` is the most bytes of a key's channel in memory."""
     query_bytes = (problem.padded_front + problem.padded_tail) * plan.itemsize
     channels = problem.padded_front + problem.padded_tail + separate * problem.padded_values
     key_bytes = channels * max(stored, plan.itemsize)
 
-    def fitted(rows: int, keys: int) -> Tile:
+    def fitted(rows: int, keys: int) -> FlashTile:
         while rows > 16 and rows * query_bytes > plan.shared // 3:
             rows //= 2
         room = plan.shared - rows * query_bytes
         while keys > 16 and 2 * keys * key_bytes > room:
             keys //= 2
         stages = min(3, room // (keys * key_bytes) + (rows < 64))  # a small tile keeps one stage in registers
-        return Tile(rows, keys, 8 if rows * max(problem.padded_values, 128) >= 128 * 128 else 4, max(1, stages))
+        return FlashTile(rows, keys, 8 if rows * max(problem.padded_values, 128) >= 128 * 128 else 4, max(1, stages))
 
     if plan.dtype == "float32":
         return {fitted(16, 32): 1}
@@ -132,7 +132,7 @@ def _tiles(plan: Planner, problem: Problem, separate: bool, stored: int) -> dict
     large = fitted(128 if problem.padded_values <= 256 else 64, 64)
     if problem.top and small.rows == 16:
         # Gathering is bound by memory, so a prompt gains from many small programs on each processor.
-        large = Tile(16, 32, 1, 3) if problem.padded_values <= 128 else replace(small, stages=min(small.stages, 2))
+        large = FlashTile(16, 32, 1, 3) if problem.padded_values <= 128 else replace(small, stages=min(small.stages, 2))
     elif problem.top:
         large = small
     if small == large:

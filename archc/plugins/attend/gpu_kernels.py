@@ -39,7 +39,9 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Tile:
+class FlashTile:
+    """The query rows of one program, and the keys that it takes at each step."""
+
     rows: int
     keys: int
     warps: int

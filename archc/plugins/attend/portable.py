@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from archc.codegen.onnx.control import Tile, by_tiles, loop, pieces
+from archc.codegen.onnx.control import TokenTile, by_tiles, loop, pieces
 from archc.codegen.onnx.storage import narrowed, widened
 from archc.codegen.onnx.tensor import LAST, Size, Tensor, maximum, minimum, product, where
 from archc.plugins.cache.portable import entries
@@ -35,7 +35,7 @@ class Source:
 class RunningSoftmax:
     """The greatest score so far, the sum of exp(score - greatest), and the values summed with those weights."""
 
-    def __init__(self, q: Tensor, tile: Tile, shape: tuple[int, int, int, int], sinks: Tensor | None) -> None:
+    def __init__(self, q: Tensor, tile: TokenTile, shape: tuple[int, int, int, int], sinks: Tensor | None) -> None:
         self.scope, self.size, self.planned = q.scope, tile.size, tile.planned
         self.groups, self.sharing, self.width, self.value_dim = shape
         self.q = q.reshape(0, 0, *shape[:3]).transpose(0, 2, 1, 3, 4)
@@ -130,7 +130,7 @@ def attend(
     heads, width = q.shape
     groups = next(it.shape[0] for it in (keys, ring_keys) if it)
 
-    def attend_tile(tile: Tile) -> list[Tensor]:
+    def attend_tile(tile: TokenTile) -> list[Tensor]:
         softmax = RunningSoftmax(tile.of(q) * scale, tile, (groups, heads // groups, width, value_dim), sinks)
         real, start = tile.real(lengths), past[:, None]
         position = start + tile.tokens

@@ -17,7 +17,7 @@ def append(cache: Value, new: Value, past: Value, lengths: Value, rate: int = 1)
 
 
 @Op
-def remember(ring: Value, new: Value, past: Value, lengths: Value, after: Value) -> Type:
+def write_ring(ring: Value, new: Value, past: Value, lengths: Value, after: Value) -> Type:
     """Write each token of new [heads, width] to slot position % slots of ring [heads, slots, width].
 
     Readers take `ring` and `new`, never the result. `after` is the last reader's result: it is not read, but

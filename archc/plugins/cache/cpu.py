@@ -10,8 +10,8 @@ def append(on: Machine, cache: Value, **operands: Value | int) -> Launch:
     return Launch(append_kernel, {**operands, **_state(cache)})
 
 
-def remember(on: Machine, ring: Value, after: Value, **operands: Value) -> Launch:
-    return Launch(remember_kernel, {**operands, **_state(ring)}, unnamed=[after])
+def write_ring(on: Machine, ring: Value, after: Value, **operands: Value) -> Launch:
+    return Launch(write_ring_kernel, {**operands, **_state(ring)}, unnamed=[after])
 
 
 def _state(state: Value) -> dict[str, Field]:
@@ -34,7 +34,7 @@ def append_kernel(c: Call) -> None:
 
 
 @routine
-def remember_kernel(c: Call) -> None:
+def write_ring_kernel(c: Call) -> None:
     for row in range(c.batch):
         for t in range(max(0, c.lengths[row] - c.size), c.lengths[row]):
             _write(c, row, (c.past[row] + t) % c.size, row * c.tokens + t)

@@ -35,7 +35,7 @@ def append(cache: Tensor, new: Tensor, past: Tensor, lengths: Tensor, rate: int)
     return cache
 
 
-def remember(ring: Tensor, new: Tensor, past: Tensor, lengths: Tensor, after: Tensor) -> Tensor:
+def write_ring(ring: Tensor, new: Tensor, past: Tensor, lengths: Tensor, after: Tensor) -> Tensor:
     for row, start, end in spans(past, lengths):
         kept = torch.arange(max(start, end - ring.shape[2]), end, device=ring.device)
         ring[row][:, kept % ring.shape[2]] = narrowed(new[row, kept - start], ring.dtype).transpose(0, 1)

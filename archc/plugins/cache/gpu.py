@@ -15,7 +15,7 @@ def append(plan: Planner, cache: Buffer, new: Buffer, past: Buffer, lengths: Buf
     _plan_write(plan, new, past, lengths, rate, ring=False)
 
 
-def remember(plan: Planner, ring: Buffer, new: Buffer, past: Buffer, lengths: Buffer, after: Buffer) -> None:
+def write_ring(plan: Planner, ring: Buffer, new: Buffer, past: Buffer, lengths: Buffer, after: Buffer) -> None:
     _plan_write(plan, new, past, lengths, 1, ring=True)
 
 

@@ -27,7 +27,7 @@ def append(cache: Tensor, new: Tensor, past: Tensor, lengths: Tensor, rate: int)
     return op("TensorScatter", cache, _merged(cache, slots, new, slots - first[:, None], end - first), start)
 
 
-def remember(ring: Tensor, new: Tensor, past: Tensor, lengths: Tensor, after: Tensor) -> Tensor:
+def write_ring(ring: Tensor, new: Tensor, past: Tensor, lengths: Tensor, after: Tensor) -> Tensor:
     scope, (heads, capacity, _) = ring.scope, ring.shape
     size = minimum(new.dim(1), capacity)
     tokens = (lengths - size)[:, None] + scope.arange(size)

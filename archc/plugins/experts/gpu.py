@@ -44,7 +44,7 @@ def experts(
         raise ArchcError(f"the experts' gate is {gate.dtype} and their up matrix {up.dtype}; on a GPU they must match")
     (out,), (count, inner, width) = plan.outputs, up.shape
     routing = Routing(ids.size, count, padded(count), weigh_input)
-    rising, falling = Matrix.of(plan, up), Matrix.of(plan, down)
+    up_matrix, down_matrix = Matrix.of(plan, up), Matrix.of(plan, down)
     pairs, few = BATCH * TOKENS * ids.size, max(2 * ids.size, count // 4)
     wide = "bfloat16" if plan.dtype == "bfloat16" else "float32"  # float16 might overflow
     hidden, results = plan.scratch(plan.dtype, pairs * inner), plan.scratch(wide, pairs * width)
@@ -63,8 +63,8 @@ def experts(
             shared = ids, shares, order, counts, routing, matrix, tile
             plan.launch(function, grid, *arguments, *shared, when=when, warps=tile.warps, stages=tile.stages)
 
-    launch(_rise, rising, 1 + bool(gate), hidden, x, gate, up, elementwise(activation))
-    launch(_fall, falling, 1, results, hidden, down)
+    launch(_up, up_matrix, 1 + bool(gate), hidden, x, gate, up, elementwise(activation))
+    launch(_down, down_matrix, 1, results, hidden, down)
     channels = min(padded(width), 1024)
     plan.launch(_add, (BATCH * TOKENS, blocks(width, channels)), out, results, ids.size, width, channels)
 
@@ -105,7 +105,7 @@ def _assignment(ids: tensor, order: tensor, counts: tensor, r: constexpr, m: con
 
 
 @triton.jit
-def _rise(
+def _up(
     hidden: tensor,
     x: tensor,
     gate: tensor,
@@ -135,7 +135,7 @@ def _rise(
 
 
 @triton.jit
-def _fall(
+def _down(
     results: tensor,
     hidden: tensor,
     down: tensor,

@@ -6,7 +6,7 @@ a sum of logs that are not positive, and never a quotient, so nothing overflows 
 
 import numpy as np
 
-from archc.codegen.onnx.control import Tile, by_tiles, loop
+from archc.codegen.onnx.control import TokenTile, by_tiles, loop
 from archc.codegen.onnx.tensor import Tensor, concat, maximum
 from archc.plugins.cache.portable import recent
 from archc.plugins.tokenwise.portable import unary
@@ -31,7 +31,7 @@ def recur(
 ) -> tuple[Tensor, Tensor]:
     groups, (heads, key_width, value_width) = k.shape[0], state.shape
 
-    def chunk(tile: Tile, s: Tensor) -> list[Tensor]:
+    def chunk(tile: TokenTile, s: Tensor) -> list[Tensor]:
         def part(x: Tensor) -> Tensor:
             return tile.of(x).reshape(0, 0, groups, x.shape[0] // groups, -1).transpose(0, 2, 3, 1, 4)
 

@@ -30,7 +30,9 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Tile:
+class ScoreTile:
+    """The queries and index keys that one program scores."""
+
     tokens: int
     runs: int
     entries: int  # of each run at once
@@ -76,14 +78,14 @@ def select(
     plan.launch(keep_best, (count * lists, BATCH), out, scores, places, *where, *ranking, warps=warps)
 
 
-def _tiles(plan: Planner, problem: Problem) -> dict[Tile, Size | int]:
+def _tiles(plan: Planner, problem: Problem) -> dict[ScoreTile, Size | int]:
     """Each tile, with the sizes that it serves."""
     vectors = plan.shared // (problem.padded_width * plan.itemsize)
     side = 16 if plan.dtype == "float32" else min(128, max(16, padded(vectors // 4 + 1) // 2))
     keys = side if problem.block > 64 else min(side, 64)
     entries = min(padded(problem.block), keys)
     small, large = (
-        Tile(max(1, columns // problem.padded_heads), keys // entries, entries)
+        ScoreTile(max(1, columns // problem.padded_heads), keys // entries, entries)
         for columns in (16, side if keys <= 64 else 64)
     )
     return {small: 1} if small == large else {small: small.tokens >= TOKENS, large: small.tokens < TOKENS}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from archc.codegen.onnx.control import Tile, by_tiles, pieces, stack
+from archc.codegen.onnx.control import TokenTile, by_tiles, pieces, stack
 from archc.codegen.onnx.storage import widened
 from archc.codegen.onnx.tensor import Tensor, ceil_div, maximum, minimum, op, product, top_k, where
 
@@ -25,7 +25,7 @@ def select(
     scope, (heads, width), slots = q.scope, q.shape, keys.shape[1]
     lists, capacity = heads if weights is None else 1, ceil_div(slots, block)
 
-    def best(tile: Tile) -> list[Tensor]:
+    def best(tile: TokenTile) -> list[Tensor]:
         visible = where(tile.real(lengths), (past[:, None] + tile.tokens + 1) // rate, 0)[..., None, None]
         seen = ceil_div(visible, block)  # runs
         room = minimum(scope.dialect.room // (tile.planned * heads), ENTRIES)
