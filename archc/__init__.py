@@ -8,7 +8,7 @@ from archc.errors import ArchcError, MismatchError, UnavailableError
 if TYPE_CHECKING:
     from archc.compiler.build import build
     from archc.compiler.eager_module import module
-    from archc.runtime.load import load
+    from archc.loading import load
     from archc.verification import verify
 
 __all__ = ["ArchcError", "MismatchError", "UnavailableError", "build", "load", "module", "verify"]
@@ -16,7 +16,7 @@ __all__ = ["ArchcError", "MismatchError", "UnavailableError", "build", "load", "
 # Imported on first use, so that running a bundle needs none of the compiler's dependencies.
 _HOMES = {
     "build": "archc.compiler.build",
-    "load": "archc.runtime.load",
+    "load": "archc.loading",
     "module": "archc.compiler.eager_module",
     "verify": "archc.verification",
 }

@@ -7,7 +7,7 @@ from types import ModuleType
 import numpy as np
 import pytest
 
-from archc.backends.native import BACKEND
+from archc.backends.onnxruntime import BACKEND
 from archc.options import Options
 from archc.passes import PASSES
 from tests.backends.onnx_graphs import job_for, running

@@ -7,7 +7,6 @@ from pathlib import Path
 from xxhash import xxh3_128_hexdigest
 
 import archc
-from archc.backends import TARGETS, backend
 from archc.blocks.base import LARGEST
 from archc.bundle.publish import Draft
 from archc.compiler.progress import Progress
@@ -19,6 +18,7 @@ from archc.counts import parse_count
 from archc.errors import ArchcError, MismatchError, UnavailableError
 from archc.options import CACHE_DTYPES, DTYPES, QUANTIZATIONS, Options, one_of
 from archc.sources import Name
+from archc.targets import TARGETS
 
 DEFAULT_CONTEXT = 32 * 1024
 
@@ -80,7 +80,7 @@ def build(
         sm=(sm,) if isinstance(sm, int) else tuple(sm),
     )
     path = Path("build", subject.name) if output is None else Path(output)
-    writer = Writer(subject, options, backend(target), draft := Draft(path), progress)
+    writer = Writer(subject, options, TARGETS[target].backend(), draft := Draft(path), progress)
     writer.backend.check(options)
 
     progress.say(headline(subject, options))

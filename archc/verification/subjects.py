@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from archc.backends.torch.runner import default_device
 from archc.bundle import Bundle
 from archc.checkpoints.reader import Checkpoint
 from archc.errors import ArchcError
+from archc.loading import follow, open_runner
 from archc.options import Options
-from archc.runtime.load import follow, open_runner
-from archc.runtime.pytorch import default_device
 from archc.sources import Name, find_weights, reference, resolve
 from archc.verification.comparison import Comparison, Status
 from archc.verification.foreign import ForeignRunner

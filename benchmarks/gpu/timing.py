@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from archc.backends.torch.cuda import Call
 from archc.codegen.gpu.plan import compile_plan, operands
 from archc.graph.lower import GraphRecorder
 from archc.ir.op import Op
 from archc.ir.types import ROWS, TOKENS, Type
 from archc.options import Options
 from archc.runtime.launcher import Launcher, current_sm
-from archc.runtime.pytorch_cuda import Call
 
 OF_ROWS = {"past", "lengths", "keys", "values", "state"}  # the arguments that have no axis of tokens
 

@@ -11,12 +11,14 @@ import pytest
 import archc
 from archc import blocks as b
 from archc import grammar
-from archc.backends.tensorrt import BACKEND, limits
+from archc.backends.tensorrt import limits
+from archc.backends.tensorrt.backend import BACKEND
+from archc.backends.tensorrt.engine import build_engine, means_wrong_engine
 from archc.backends.tensorrt.graph import EngineWriter
 from archc.blocks.model import Layer
 from archc.errors import ArchcError, UnavailableError
 from archc.options import Options
-from archc.runtime.tensorrt.build import Settings, build_engine, means_wrong_engine
+from archc.runtime.tensorrt.settings import Settings
 from tests.backends.onnx_graphs import job_for, running
 from tests.zoo import GQA, MLP, ZOO, eager, logits, model, prompts
 

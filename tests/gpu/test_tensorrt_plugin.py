@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 import torch
 
-from archc.backends.tensorrt import BACKEND
+from archc.backends.tensorrt.backend import BACKEND
 from archc.backends.tensorrt.graph import EngineWriter
 from archc.codegen.gpu.plan import operands
 from archc.graph.eager import Eager
 from archc.options import Options
 from archc.runtime.model import Model
-from archc.runtime.tensorrt.build import KERNELS, Settings
 from archc.runtime.tensorrt.device import Gpu
 from archc.runtime.tensorrt.plugin import _plugin_class
+from archc.runtime.tensorrt.settings import KERNELS, Settings
 from tests.backends.onnx_graphs import job_for
 from tests.gpu.harness import needs_gpu
 from tests.zoo import ZOO, eager, logits, prompts

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from archc.backends.portable import BACKEND
+from archc.backends.onnx import BACKEND
 from archc.errors import ArchcError, UnavailableError
 from archc.options import Options
 from archc.runtime.model import feed

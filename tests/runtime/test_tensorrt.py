@@ -13,8 +13,8 @@ from archc.errors import ArchcError
 from archc.graph.lower import signature
 from archc.options import Options
 from archc.runtime.model import Model, feed
-from archc.runtime.tensorrt.build import DECODE, PREFILL, Settings
 from archc.runtime.tensorrt.runner import EngineRunner
+from archc.runtime.tensorrt.settings import DECODE, PREFILL, Settings
 from tests.backends.onnx_graphs import job_for
 from tests.zoo import ZOO, eager, logits, prompts
 

@@ -11,8 +11,8 @@ from ml_dtypes import bfloat16
 from torch import fx
 
 from archc.backends.base import Job
+from archc.backends.onnx import StandardWriter
 from archc.backends.onnx_file import OPSET
-from archc.backends.portable import PortableWriter
 from archc.codegen.onnx.storage import Matrix
 from archc.codegen.onnx.tensor import Dialect, Scope, Tensor
 from archc.graph.listing import listing
@@ -20,14 +20,14 @@ from archc.graph.lower import GraphRecorder
 from archc.ir import ops
 from archc.ir.types import ROWS, Type
 from archc.plugins.tokenwise import tokenwise
-from archc.runtime.tensorrt.build import DOMAIN, KERNELS, Settings
+from archc.runtime.tensorrt.settings import DOMAIN, KERNELS, Settings
 from archc.weights.formats import GROUP
 from archc.weights.packing import RowLayout, pack
 
 LEFT_TO_TENSORRT = ("tokenwise", "linear")  # its own fusions and matrix products serve these plugins
 
 
-class EngineWriter(PortableWriter):
+class EngineWriter(StandardWriter):
     def __init__(self, job: Job, settings: Settings) -> None:
         dialect = Dialect(products=job.options.dtype, most_tokens=settings.tokens, room=2**25, checks_indices=False)
         super().__init__(job, dialect)

@@ -11,8 +11,8 @@ from archc.options import Options
 from archc.plugins.experts import experts
 from archc.plugins.select import select
 from archc.plugins.tokenwise import positions
-from archc.runtime.tensorrt.build import Settings
 from archc.runtime.tensorrt.package import FULL, RTX, installed, missing
+from archc.runtime.tensorrt.settings import Settings
 
 ROWS, TOKENS = 8, 512  # in one call of an engine, at most
 TOP_K = 3840

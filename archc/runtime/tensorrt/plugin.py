@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from archc.runtime.tensorrt.build import DOMAIN
 from archc.runtime.tensorrt.kernel import Kernel
+from archc.runtime.tensorrt.settings import DOMAIN
 
 NAME, VERSION, FIELD = "launch_plan", "1", "kernel"
 _creators: dict[tuple[str, str], Any] = {}  # the registry does not keep them alive

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +18,10 @@ from archc.ir.types import TOKENS, WANTED, State
 from archc.runtime.onnx_format import lead_sizes, sized
 from archc.runtime.runner import Arrays, Memory, Runner
 from archc.runtime.tensorrt import package
-from archc.runtime.tensorrt.build import DECODE, PREFILL, Settings, build_engine
+from archc.runtime.tensorrt.settings import DECODE, PREFILL, Settings
 
 if TYPE_CHECKING:
     from archc.runtime.tensorrt.device import Buffer, Gpu
-
-ENGINE_FILE = "model.engine"
 
 
 class Rows:
@@ -154,30 +151,16 @@ class EngineRunner(Runner):
             raise ArchcError(f"TensorRT could not run the engine: {self.log.errors()}")
 
 
-def open_runner(
-    folder: Path,
-    signature: Signature,
-    details: dict[str, Any],
-    *,
-    taps: bool = False,
-    threads: int | None = None,
-    device: str | None = None,
-) -> EngineRunner:
-    if device not in (None, "cuda"):
-        raise ArchcError(f"a TensorRT engine runs only on a GPU, not on `{device}`")
+def load_engine(path: Path, gpu: Gpu, signature: Signature, details: dict[str, Any], *, taps: bool) -> EngineRunner:
     settings = Settings(**details["settings"])
-    trt, gpu = package.load(settings.package), _gpu_for(settings)
+    trt = package.load(settings.package)
     if details["plugins"]:
         from archc.runtime.tensorrt.plugin import register
 
         register(trt)
     log = package.logger(trt, "ERROR")
     runtime = trt.Runtime(log)
-    with TemporaryDirectory() as scratch:
-        path = Path(scratch if taps else folder, ENGINE_FILE)
-        if taps:
-            build_engine(folder, path, settings, taps=True)
-        engine = runtime.deserialize_cuda_engine(np.memmap(path, mode="r"))
+    engine = runtime.deserialize_cuda_engine(np.memmap(path, mode="r"))
     if engine is None or (context := engine.create_execution_context()) is None:
         raise UnavailableError(
             f"{settings.package} {trt.__version__} cannot load this engine, which {details['version']} built: "
@@ -188,7 +171,10 @@ def open_runner(
     return runner
 
 
-def _gpu_for(settings: Settings) -> Gpu:
+def gpu_for(settings: Settings, device: str | None) -> Gpu:
+    if device not in (None, "cuda"):
+        raise ArchcError(f"a TensorRT engine runs only on a GPU, not on `{device}`")
+    package.load(settings.package)
     if not package.installed("cuda"):
         raise package.missing("cuda-bindings", settings.package)
     from archc.runtime.tensorrt.device import Gpu

@@ -10,8 +10,8 @@ from onnx.helper import make_opsetid
 from torch import Tensor, fx
 
 from archc.backends.base import Job
-from archc.backends.native.registration import DOMAIN
 from archc.backends.onnx_file import OnnxWriter
+from archc.backends.onnxruntime.registration import DOMAIN
 from archc.codegen.cpu import host
 from archc.codegen.cpu.calls import Variant
 from archc.codegen.cpu.launch import Absent, Field, Launch, Machine, Packed, Result, Words, float_bits
@@ -24,7 +24,7 @@ from archc.ir.types import Type
 from archc.ir.value import Value
 
 
-class NativeWriter(OnnxWriter):
+class OnnxRuntimeWriter(OnnxWriter):
     def __init__(self, job: Job, processor: Processor) -> None:
         super().__init__(job)
         self.machine = Machine(processor, job.options)

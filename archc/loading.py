@@ -1,6 +1,5 @@
 """Opening a bundle on its target's runner."""
 
-from importlib import import_module
 from os import PathLike, environ
 from pathlib import Path
 
@@ -9,8 +8,7 @@ from archc.errors import ArchcError, UnavailableError, not_installed
 from archc.runtime.generate import TextModel
 from archc.runtime.runner import Runner
 from archc.runtime.stages import Chain
-
-RUNNERS = {"onnxruntime": "onnxruntime", "onnx": "onnxruntime", "tensorrt": "tensorrt", "torch": "pytorch"}
+from archc.targets import TARGETS
 
 
 def load(path: str | PathLike[str], threads: int | None = None, device: str | None = None) -> TextModel:
@@ -32,13 +30,13 @@ def open_runner(bundle: Bundle, *, taps: bool = False, threads: int | None = Non
     if bundle.stages:
         stages = map(bundle.stage, range(len(bundle.stages)))
         return Chain([open_runner(stage, taps=taps, threads=threads, device=device) for stage in stages])
-    if bundle.options.target not in RUNNERS:
+    if bundle.options.target not in TARGETS:
         raise ArchcError(f"{bundle.path} is for the unknown target `{bundle.options.target}`")
     try:
-        target = import_module(f"archc.runtime.{RUNNERS[bundle.options.target]}")
+        opener = TARGETS[bundle.options.target].opener()
     except ModuleNotFoundError as error:
         raise not_installed(error) from None
-    return target.open_runner(bundle.path, bundle.signature, bundle.details, taps=taps, threads=threads, device=device)
+    return opener(bundle.path, bundle.signature, bundle.details, taps=taps, threads=threads, device=device)
 
 
 def follow(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Runs one node on its native kernel, in ONNX Runtime."""
+"""Runs one node on its CPU kernel, in ONNX Runtime."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import onnxruntime as ort
 import torch
 
 from archc.backends.base import Job
-from archc.backends.native import BACKEND
+from archc.backends.onnxruntime import BACKEND
 from archc.backends.weight_store import WeightStore
 from archc.graph.eager import torch_dtype
 from archc.ir.onnx_types import ELEMENT_TYPES
@@ -23,7 +23,7 @@ class Given(Recipe):
         yield self.content
 
 
-class NativeCase(Case):
+class OnnxRuntimeCase(Case):
     def __init__(self, folder, options, *rows):
         super().__init__(options, *rows)
         self.folder, self.past.node.target = folder, "past"

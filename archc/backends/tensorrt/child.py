@@ -1,4 +1,4 @@
-"""The process in which TensorRT builds an engine. `build.build_engine` starts it with a request in JSON."""
+"""The process in which TensorRT builds an engine. `engine.build_engine` starts it with a request in JSON."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from archc.runtime.onnx_format import MODEL_FILE, TAPS_FILE
 from archc.runtime.tensorrt import package
-from archc.runtime.tensorrt.build import KERNELS
+from archc.runtime.tensorrt.settings import KERNELS
 
 
 def main(request: dict[str, Any]) -> None:

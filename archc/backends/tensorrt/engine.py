@@ -7,30 +7,19 @@ import signal
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from archc.errors import ArchcError
+from archc.ir.signature import Signature
 from archc.runtime.tensorrt.package import RTX
+from archc.runtime.tensorrt.runner import EngineRunner, gpu_for, load_engine
+from archc.runtime.tensorrt.settings import ENGINE_FILE, Settings
 
-DOMAIN = "archc"  # of plugin nodes in ONNX, and the namespace of their creators in TensorRT
-KERNELS = "kernels"  # a bundle's folder with the bytes of each kind of plugin node, under the name of its type
-PREFILL, DECODE = 0, 1  # the optimisation profiles
 WRONG_ENGINE = re.compile(r"unused input|is unused|ignor|out(side)? of .*range|overflow|clamp|truncat", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Settings:
-    """How to build a bundle's engine. They are in its manifest."""
-
-    package: str
-    sm: list[int]
-    rows: int  # in one call, at most
-    tokens: int
-    unread: list[str]  # the inputs whose values the graph has no use for
 
 
 def build_engine(folder: Path, engine: Path, settings: Settings, *, taps: bool = False) -> dict[str, Any]:
@@ -39,7 +28,7 @@ def build_engine(folder: Path, engine: Path, settings: Settings, *, taps: bool =
         scratch = Path(name)
         paths = {"folder": folder, "engine": engine, "report": scratch / "report.json"}
         request = {key: str(path.resolve()) for key, path in paths.items()} | {"taps": taps} | asdict(settings)
-        command = [sys.executable, "-P", "-m", "archc.runtime.tensorrt.child", json.dumps(request)]
+        command = [sys.executable, "-P", "-m", "archc.backends.tensorrt.child", json.dumps(request)]
         child = subprocess.run(command, env=_environment(settings.package, scratch), capture_output=True, text=True)
         if child.returncode:
             cause = (
@@ -51,6 +40,25 @@ def build_engine(folder: Path, engine: Path, settings: Settings, *, taps: bool =
         if means_wrong_engine(warning, settings.unread):
             raise ArchcError(f"TensorRT gave a warning that means the engine would be wrong: {warning}")
     return {"version": report["version"], "layers": dict(sorted(Counter(report["layers"]).items()))}
+
+
+def open_runner(
+    folder: Path,
+    signature: Signature,
+    details: dict[str, Any],
+    *,
+    taps: bool = False,
+    threads: int | None = None,
+    device: str | None = None,
+) -> EngineRunner:
+    """The bundle's own engine or, for verification, a second one that also returns the taps."""
+    settings = Settings(**details["settings"])
+    gpu = gpu_for(settings, device)
+    if not taps:
+        return load_engine(folder / ENGINE_FILE, gpu, signature, details, taps=False)
+    with TemporaryDirectory() as scratch:
+        build_engine(folder, engine := Path(scratch, ENGINE_FILE), settings, taps=True)
+        return load_engine(engine, gpu, signature, details, taps=True)
 
 
 def means_wrong_engine(warning: str, unread: list[str]) -> bool:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from archc.backends.base import Backend, Job
-from archc.backends.native.library import link, linker
-from archc.backends.native.writer import NativeWriter
+from archc.backends.onnxruntime.library import link, linker
+from archc.backends.onnxruntime.writer import OnnxRuntimeWriter
 from archc.codegen.cpu.processors import processor
 from archc.errors import ArchcError
 from archc.graph.lower import signature
@@ -12,7 +12,7 @@ from archc.options import Options
 from archc.weights.formats import GROUP
 
 
-class Native(Backend):
+class OnnxRuntime(Backend):
     formats = frozenset(GROUP)
     fuses_tokenwise = True
 
@@ -23,7 +23,7 @@ class Native(Backend):
 
     def write(self, job: Job) -> dict[str, Any]:
         target = processor(job.options.cpu)
-        writer = NativeWriter(job, target)
+        writer = OnnxRuntimeWriter(job, target)
         writer.write()
         return {
             "library": link(writer.operators, target, job.folder, job.status),
@@ -34,4 +34,4 @@ class Native(Backend):
         }
 
 
-BACKEND = Native()
+BACKEND = OnnxRuntime()

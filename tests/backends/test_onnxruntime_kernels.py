@@ -1,4 +1,4 @@
-"""Every native kernel against its definition, for this machine's processor and for AVX2."""
+"""Every CPU kernel against its definition, for this machine's processor and for AVX2."""
 
 import platform
 from functools import partial
@@ -16,7 +16,7 @@ from archc.plugins.cache import append, write_ring
 from archc.plugins.linear import linear
 from archc.plugins.tokenwise import tokenwise
 from archc.weights.formats import GROUP
-from tests.backends.native_cases import NativeCase
+from tests.backends.onnxruntime_cases import OnnxRuntimeCase
 from tests.gpu.cases import attention, matrix, mixture, recurrence, selection
 
 OWN = processor(None).name
@@ -32,7 +32,7 @@ steps = pytest.mark.parametrize("rows", [DECODE, PREFILL], ids=["decode", "prefi
 @pytest.fixture(params=BUILDS, ids="-".join)
 def new_case(request, tmp_path):
     cpu, dtype = request.param
-    return partial(NativeCase, tmp_path, Options(cpu=cpu, dtype=dtype, max_context=3000))
+    return partial(OnnxRuntimeCase, tmp_path, Options(cpu=cpu, dtype=dtype, max_context=3000))
 
 
 ATTENTION = {
@@ -56,7 +56,7 @@ def test_attend(kind, rows, new_case):
 
 @steps
 def test_attend_over_a_float8_cache(rows, tmp_path):
-    case = NativeCase(tmp_path, Options(dtype="bfloat16", max_context=3000), *rows)
+    case = OnnxRuntimeCase(tmp_path, Options(dtype="bfloat16", max_context=3000), *rows)
     case.check(attention(case, slots=3000, cache="float8", window=9, rate=2))
 
 
@@ -79,10 +79,10 @@ def test_select(kind, rows, new_case):
 @pytest.mark.parametrize("cache", ["bfloat16", "float16", "float8"])
 @pytest.mark.parametrize("cpu", [OWN, OLD])
 def test_cache_writes_round_and_saturate(cache, cpu, tmp_path):
-    case = NativeCase(tmp_path, Options(cpu=cpu), (0, 19), (259, 37))
+    case = OnnxRuntimeCase(tmp_path, Options(cpu=cpu), (0, 19), (259, 37))
     new = case.activation(3, 21, then=lambda x: x * 10 ** (2 * x.roll(1)))
     case.check(append(case.state(3, 300, 21, dtype=cache), new, case.past, case.lengths))
-    case = NativeCase(tmp_path, Options(cpu=cpu), (0, 3), (259, 37))
+    case = OnnxRuntimeCase(tmp_path, Options(cpu=cpu), (0, 3), (259, 37))
     new = case.activation(3, 21)
     case.check(write_ring(case.state(3, 7, 21, dtype=cache), new, case.past, case.lengths, new))
 
@@ -113,7 +113,7 @@ def test_experts(activation, weigh_input, tokens, new_case):
 @pytest.mark.parametrize("fn", ["exp", "log", "sqrt", "tanh", "sigmoid", "silu", "softplus", "gelu_tanh"])
 @pytest.mark.parametrize("cpu", [OWN, OLD])
 def test_functions_keep_their_digits_at_every_size(fn, cpu, tmp_path):
-    case = NativeCase(tmp_path, Options(cpu=cpu), (0, 1))
+    case = OnnxRuntimeCase(tmp_path, Options(cpu=cpu), (0, 1))
     x = torch.logspace(-20, 1.8, 999)
     x = x if fn in ("log", "sqrt") else torch.cat([x, -x[x < 4]] if fn == "gelu_tanh" else [x, -x])
     body = GraphRecorder().trace(lambda x: ops.unary(x, fn), Type(x.shape))

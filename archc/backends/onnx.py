@@ -25,7 +25,7 @@ from archc.weights.recipes import Recipe
 READS_MATRICES = (linear, experts, embed)
 
 
-class PortableWriter(OnnxWriter):
+class StandardWriter(OnnxWriter):
     """Writes every node in its portable form."""
 
     def __init__(self, job: Job, dialect: Dialect) -> None:
@@ -117,12 +117,12 @@ def _packed(piece: Quantized, inputs: int) -> torch.Tensor:
     return codes[..., ::2] & 15 | codes[..., 1::2] << 4 if piece.format in ("int4", "fp4") else codes
 
 
-class Portable(Backend):
+class Onnx(Backend):
     formats = frozenset(GROUP)
 
     def write(self, job: Job) -> dict[str, Any]:
-        PortableWriter(job, Dialect()).write()
+        StandardWriter(job, Dialect()).write()
         return {"in_place": [name for name, it in signature(job.graph).state.items() if it.kind != "recurrent"]}
 
 
-BACKEND = Portable()
+BACKEND = Onnx()

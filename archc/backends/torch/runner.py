@@ -76,7 +76,7 @@ def open_runner(
         )
     if not (find_spec("triton") and find_spec("cuda") and find_spec("cuda.bindings")):
         raise UnavailableError('the GPU kernels need Triton and cuda-bindings; run `pip install ".[gpu]"` in a clone')
-    from archc.runtime.pytorch_cuda import CudaRunner
+    from archc.backends.torch.cuda import CudaRunner
 
     return CudaRunner(read_graph(folder), Options(dtype=details["dtype"]), taps=taps)
 

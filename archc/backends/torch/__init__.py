@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor, fx
 
 from archc.backends.base import Backend, Job
+from archc.backends.torch.runner import GRAPH_FILE
 from archc.errors import ArchcError
 from archc.graph.serialize import to_json
 from archc.options import Options
-from archc.runtime.pytorch import GRAPH_FILE
 from archc.weights.formats import GROUP
 from archc.weights.packing import pack
 from archc.weights.quantize import Quantized

@@ -9,8 +9,8 @@ import onnxruntime as ort
 import pytest
 
 import archc
-from archc.backends.native import BACKEND, NativeWriter
-from archc.backends.native.library import HOST, compiled
+from archc.backends.onnxruntime import BACKEND, OnnxRuntimeWriter
+from archc.backends.onnxruntime.library import HOST, compiled
 from archc.codegen.cpu.processors import processor
 from archc.errors import ArchcError, UnavailableError
 from archc.graph.lower import signature
@@ -23,14 +23,14 @@ from tests.zoo import SCHEDULES, ZOO, eager, logits, prompts
 OPTIONS = Options(max_context=150)
 
 
-def native_job(name, folder, options=OPTIONS):
+def onnxruntime_job(name, folder, options=OPTIONS):
     return job_for(ZOO[name], options, folder, BACKEND.formats, fuses_tokenwise=True)
 
 
 @pytest.mark.parametrize("cpu", [None, "avx2"] if platform.machine() == "x86_64" else [None])
 @pytest.mark.parametrize("name", ZOO)
 def test_logits_and_state_match_eager_up_to_a_full_context(name, cpu, tmp_path):
-    job, ids = native_job(name, tmp_path, replace(OPTIONS, cpu=cpu)), prompts(length=150)
+    job, ids = onnxruntime_job(name, tmp_path, replace(OPTIONS, cpu=cpu)), prompts(length=150)
     bundle, reference = running(job, BACKEND.write(job)), eager(ZOO[name], options=OPTIONS)
     expected = logits(reference, ids)
     for schedule in SCHEDULES:
@@ -45,14 +45,14 @@ def test_logits_and_state_match_eager_up_to_a_full_context(name, cpu, tmp_path):
 
 @pytest.mark.skipif(not processor(None).avx512, reason="needs AVX-512")
 def test_avx512_without_bfloat16_products_widens_weights_exactly(tmp_path):
-    job, ids = native_job("dense", tmp_path, replace(OPTIONS, cpu="avx512", dtype="bfloat16")), prompts()
+    job, ids = onnxruntime_job("dense", tmp_path, replace(OPTIONS, cpu="avx512", dtype="bfloat16")), prompts()
     got = logits(running(job, BACKEND.write(job)), ids, "ragged")
     np.testing.assert_allclose(got, logits(eager(ZOO["dense"]), ids), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["compressed", "sparse", "delta"])
 def test_results_do_not_depend_on_the_number_of_threads(name, tmp_path):
-    job, ids = native_job(name, tmp_path), prompts(length=150)
+    job, ids = onnxruntime_job(name, tmp_path), prompts(length=150)
     details = BACKEND.write(job)
     np.testing.assert_array_equal(*(logits(running(job, details, threads), ids, "split") for threads in (1, 3)))
 
@@ -60,7 +60,7 @@ def test_results_do_not_depend_on_the_number_of_threads(name, tmp_path):
 @pytest.fixture(scope="module", params=["compressed", "state_space"])
 def bare(request, tmp_path_factory):
     """A plain session, and inputs that it accepts."""
-    job = native_job(request.param, tmp_path_factory.mktemp("native"))
+    job = onnxruntime_job(request.param, tmp_path_factory.mktemp("onnxruntime"))
     settings = ort.SessionOptions()
     settings.log_severity_level = 4
     settings.register_custom_ops_library(str(job.folder / BACKEND.write(job)["library"]))
@@ -111,7 +111,7 @@ def test_kernels_compile_for_aarch64(tmp_path):
     target, variants = processor("aarch64"), {}
     for name, quantize in (("compressed", "int4"), ("state_space", "int4")):
         options = Options(dtype="bfloat16", cache_dtype="bfloat16", quantize=quantize, graph_only=True)
-        writer = NativeWriter(native_job(name, tmp_path, options), target)
+        writer = OnnxRuntimeWriter(onnxruntime_job(name, tmp_path, options), target)
         writer.write()
         variants |= writer.operators
     assert {"Attend", "Select", "Compress", "Experts", "Recur", "Scan", "Linear"} <= set(variants.values())

@@ -23,7 +23,7 @@ from llvmlite import binding
 from platformdirs import user_cache_path
 
 import archc
-from archc.backends.native.registration import registration
+from archc.backends.onnxruntime.registration import registration
 from archc.codegen.cpu import host
 from archc.codegen.cpu.calls import Variant
 from archc.codegen.cpu.objects import emit_object
@@ -111,7 +111,7 @@ def _sources(module: str) -> bytes:
     """A hash of everything that a module's kernels can be compiled from."""
     digest = blake2b(f"{numba.__version__} {llvmlite.__version__}".encode())
     plugins = "tokenwise", "cache", module.split(".")[-2]  # the first two lend routines to the others
-    shared = "codegen/cpu/*.py", "backends/native/library.py", "weights/formats.py", "ir/ops.py", "options.py"
+    shared = "codegen/cpu/*.py", "backends/onnxruntime/library.py", "weights/formats.py", "ir/ops.py", "options.py"
     for pattern in (*shared, *(f"plugins/{name}/cpu*.py" for name in plugins)):
         for path in sorted(PACKAGE.glob(pattern)):
             digest.update(path.read_bytes())

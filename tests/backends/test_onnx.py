@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from archc import blocks as b
+from archc.backends.onnx import BACKEND, StandardWriter
 from archc.backends.onnx_file import IR_VERSION, OPSET
-from archc.backends.portable import BACKEND, PortableWriter
 from archc.codegen.onnx import storage
 from archc.codegen.onnx.tensor import Dialect, Scope
 from archc.errors import ArchcError
@@ -58,7 +58,7 @@ def test_loops_of_many_pieces_change_nothing(name, most_tokens, tmp_path, monkey
     monkeypatch.setattr("archc.plugins.attend.portable.KEYS", 20)
     monkeypatch.setattr("archc.plugins.select.portable.ENTRIES", 14)
     job, ids = job_for(ZOO[name], OPTIONS, tmp_path), prompts(length=101)
-    PortableWriter(job, Dialect(most_tokens=most_tokens, room=1024)).write()
+    StandardWriter(job, Dialect(most_tokens=most_tokens, room=1024)).write()
     np.testing.assert_allclose(logits(running(job, {}), ids, "ragged"), logits(eager(ZOO[name]), ids), atol=1e-4)
 
 
