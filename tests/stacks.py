@@ -18,6 +18,7 @@ GAINS = (0.5, 0.75, 1.25, 1.7)
 CHOICES = {
     ("heads", "value_heads"): (1, 2, 3, 4, 6),
     ("kv_heads", "key_heads", "out_groups", "groups", "top_groups", "expand", "shared", "local", "streams"): (1, 2, 3),
+    ("group_best",): (1, 3),
     ("head_dim", "rope_dim"): (6, 8, 9, 12, 20, 34),
     ("channels",): (2, 4, 6),
     ("window", "chunk", "every", "original"): (1, 2, 5, 9, 13, 17),
@@ -30,7 +31,7 @@ CHOICES = {
     ("theta",): (50.0, 1e4, 1e6),
     ("fraction",): (0.25, 0.34, 0.5, 1.0),
     ("factor", "high", "beta_fast"): (2.0, 4.0, 32.0),
-    ("eps", "norm_eps", "latent_eps"): (1e-6, 1e-5, 1e-3),
+    ("eps", "norm_eps", "latent_eps", "renormalize_eps"): (1e-6, 1e-5, 1e-3),
     ("scale", "gain"): (0.1, 0.3, 1.1),
 }
 BY_OPTION = {name: values for names, values in CHOICES.items() for name in names}

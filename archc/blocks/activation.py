@@ -1,9 +1,10 @@
 """The nonlinearities of feed-forward blocks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from archc.blocks.base import Block
+from archc.blocks.base import Block, Problem
 from archc.ir.value import Value
 
 
@@ -23,14 +24,21 @@ class SwiGlu(Activation):
     keyword = "swiglu"
 
     limit: float | None = None
+    clip_after: bool = False  # clip g * sigmoid(alpha * g), and not g
     alpha: float = 1.0
     shift: float = 0.0
 
+    def conflicts(self) -> Iterator[Problem]:
+        if self.clip_after and not self.limit:
+            yield Problem("clip_after", "needs a `limit`")
+
     def lower(self, *projections: Value) -> Value:
         gate, up = projections
-        if self.limit:
-            gate, up = gate.clip(high=self.limit), up.clip(-self.limit, self.limit)
-        return (gate * self.alpha).apply("silu") * (1 / self.alpha) * (up + self.shift)
+        gate = self._swish(gate).clip(high=self.limit) if self.clip_after else self._swish(gate.clip(high=self.limit))
+        return gate * (up.clip(self.limit and -self.limit, self.limit) + self.shift)
+
+    def _swish(self, gate: Value) -> Value:
+        return (gate * self.alpha).apply("silu") * (1 / self.alpha)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -112,6 +112,7 @@ class Sublayer(Block):
 
     skip_gain: float = 1.0  # multiplies the stream that an additive residual adds to
     branch_gain: float = 1.0  # multiplies this block's result
+    norm_after: bool = False  # its norm is on its result, and not on its input
 
     def lower(self, g: Builder, x: Value) -> Value:
         raise NotImplementedError

@@ -23,9 +23,15 @@ class Mlp(FeedForward):
     width: Hidden
     activation: Activation = field(default=SwiGlu())
     bias: bool = False
+    gate_gain: float = 1.0  # multiplies the gate's projection
+
+    def conflicts(self) -> Iterator[Problem]:
+        if self.gate_gain != 1 and "gate" not in self.activation.inputs:
+            yield Problem("gate_gain", "needs an activation with a gate")
 
     def lower(self, g: Builder, x: Value) -> Value:
-        projections = (project(g, name, x, self.width, bias=self.bias) for name in self.activation.inputs)
+        gains = {"gate": self.gate_gain, "up": 1.0}
+        projections = (project(g, name, x, self.width, bias=self.bias) * gains[name] for name in self.activation.inputs)
         return project(g, "down", self.activation.lower(*projections), *x.shape, bias=self.bias)
 
 
@@ -40,16 +46,20 @@ class Moe(FeedForward):
     width: Annotated[int, Mini(64)]
     activation: Activation = field(default=SwiGlu())
     score: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
+    logit_bias: bool = False  # added to the router's logits, so that it changes the weights too
     router_bias: bool = False  # added to the scores for choosing, and not for weighing
     groups: int = 1
-    top_groups: int = 1  # choose within this many groups, ranked by the sum of their two best scores
+    top_groups: int = 1  # choose within this many groups
+    group_best: Annotated[int, Mini(2)] = 2  # a group ranks by the sum of this many of its best scores
     hashed: bool = False  # a table indexed by the token chooses the experts
     renormalize: bool = True
+    renormalize_eps: float = 1e-20  # added to the sum
     scale: float = 1.0
     expert_scales: bool = False  # a learned factor for each expert
     weigh_input: bool = False  # an expert's weight multiplies its input, and not its output
     shared: Annotated[int, Mini(2)] = 0  # shared experts, which act as one of `shared * width`
     shared_width: Annotated[int | None, Mini(96)] = None  # that width, if it is no multiple of `width`
+    shared_activation: Activation | None = None  # `activation` by default
     shared_gate: bool = False  # the shared expert's output is multiplied by sigmoid(w . x)
     latent: Annotated[int | None, Mini(64)] = None  # routed experts work in this width
     latent_norm: bool = False
@@ -60,14 +70,15 @@ class Moe(FeedForward):
             yield Problem("top_groups", f"must be at most `groups` ({self.groups})")
         elif self.active > (eligible := self.experts // self.groups * self.top_groups):
             yield Problem("active", f"must be at most the {eligible} experts that a token can choose from")
-        if self.groups > 1 and self.experts < 2 * self.groups:
-            yield Problem("groups", "must leave at least two experts in each")
+        if self.groups > 1 and self.experts < self.group_best * self.groups:
+            yield Problem("groups", f"must leave at least `group_best` ({self.group_best}) experts in each")
         if self.hashed and (self.router_bias or self.groups > 1):
             yield Problem("hashed", "leaves nothing for `router_bias` or `groups` to choose")
         if self.shared and self.shared_width:
             yield Problem("shared_width", "cannot be combined with `shared`")
-        if self.shared_gate and not (self.shared or self.shared_width):
-            yield Problem("shared_gate", "needs a shared expert")
+        for name in ("shared_gate", "shared_activation"):
+            if getattr(self, name) and not (self.shared or self.shared_width):
+                yield Problem(name, "needs a shared expert")
         if self.latent_norm and not self.latent:
             yield Problem("latent_norm", "needs a `latent`")
 
@@ -85,7 +96,7 @@ class Moe(FeedForward):
             y = project(g, "latent_up", g.norm("latent_norm", y) if self.latent_norm else y, *x.shape)
         if width := self.shared_width or self.shared * self.width:
             with g.scope("shared"):
-                shared = Mlp(width=width, activation=self.activation).lower(g, x)
+                shared = Mlp(width=width, activation=self.shared_activation or self.activation).lower(g, x)
             if self.shared_gate:
                 shared = shared * project(g, "shared_gate", x, 1, role="exact").apply("sigmoid")
             y = y + shared
@@ -93,6 +104,8 @@ class Moe(FeedForward):
 
     def _route(self, g: Builder, x: Value) -> tuple[Value, Value]:
         logits = project(g, "router", x, self.experts, role="exact")
+        if self.logit_bias:
+            logits = logits + g.weight("logit_bias", self.experts)
         match self.score:
             case "softmax":
                 scores = ops.softmax(logits)
@@ -107,7 +120,7 @@ class Moe(FeedForward):
             ids = self._choose(g, scores if self.groups > 1 else logits)
         shares = ops.take(scores, ids)
         if self.renormalize:
-            shares = shares / (ops.total(shares) + 1e-20)
+            shares = shares / (ops.total(shares) + self.renormalize_eps)
         if self.expert_scales:
             shares = shares * ops.take(g.weight("expert_scales", self.experts, mean=1.0), ids)
         return ids, shares * self.scale
@@ -119,7 +132,7 @@ class Moe(FeedForward):
         among = None
         if self.top_groups < self.groups:
             grouped = scores.reshape(self.groups, -1)
-            merit = ops.total(ops.take(grouped, ops.choose(grouped, 2))).flatten()
+            merit = ops.total(ops.take(grouped, ops.choose(grouped, self.group_best))).flatten()
             among = g.tap("groups", ops.choose(merit, self.top_groups))
         return g.tap("experts", ops.choose(scores, self.active, among, self.groups))
 
@@ -151,8 +164,8 @@ class Dual(FeedForward):
 
     def conflicts(self) -> Iterator[Problem]:
         for name, part in (("dense", self.dense), ("routed", self.routed)):
-            if (part.skip_gain, part.branch_gain) != (1, 1):
-                yield Problem(name, "cannot have a `skip_gain` or `branch_gain` of its own")
+            if (part.skip_gain, part.branch_gain, part.norm_after) != (1, 1, False):
+                yield Problem(name, "cannot have a `skip_gain`, `branch_gain` or `norm_after` of its own")
 
     def lower(self, g: Builder, x: Value) -> Value:
         unweighted = g.shared["unweighted input"]

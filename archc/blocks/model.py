@@ -43,6 +43,8 @@ class Model(Block):
     norm_offset: bool = False  # a norm's weight w means 1 + w
     tied: bool = False  # the head is the embedding
     scale_embedding: bool = False  # by sqrt(width), rounded to the build's dtype
+    embedding_gain: float = 1.0
+    logit_gain: float = 1.0  # before the cap
     logit_cap: float | None = None
     layer_inputs: Annotated[int | None, Mini(16)] = None  # the width of each layer's own token embedding
     layer_scalars: bool = False  # a stored number multiplies each layer's output
@@ -86,7 +88,7 @@ class Model(Block):
         )
         spread = self.width**-0.5 if self.tied or self.scale_embedding else 1.0
         table = g.weight("embedding", self.vocab, self.width, role="head", spread=spread, used=float(self.tied))
-        embedding = self._scaled(g, embed(g.ids, table))
+        embedding = self._scaled(g, embed(g.ids, table)) * self.embedding_gain
         stream = self.residual.start(g, embedding)
         for index, layer in enumerate(self.layers):
             g.stage += index in cuts
@@ -96,7 +98,7 @@ class Model(Block):
         with g.scope("final", Place(len(self.layers), "head", self.origin)):
             x = g.norm("norm", self.residual.finish(g, [pick(x, g.wanted) for x in stream]))
             head = table if self.tied else g.matrix("head", self.vocab, self.width, role="head")
-            return g, linear(x, head).soft_cap(self.logit_cap)
+            return g, linear(x * self.logit_gain, head).soft_cap(self.logit_cap)
 
     def _layer(self, g: Builder, stream: list[Value], layer: Layer, embedding: Value) -> list[Value]:
         for order, block in enumerate(layer.sublayers()):

@@ -28,8 +28,10 @@ class Residual(Block):
 
 
 def _branch(g: Builder, x: Value, block: Sublayer) -> tuple[Value, Value]:
-    """The block's normed input and its result."""
+    """The block's input and its result, of which one is normed."""
     g.shared["unweighted input"] = unweighted = ops.rms(x, g.eps)
+    if block.norm_after:
+        return x, g.norm("post_norm", block.lower(g, x))
     normed = unweighted * g.gain("pre_norm", *x.shape)
     return normed, block.lower(g, normed)
 
@@ -45,7 +47,7 @@ class Additive(Residual):
 
     def step(self, g: Builder, stream: list[Value], block: Sublayer, first: bool) -> list[Value]:
         normed, y = _branch(g, stream[0], block)
-        if self.post_norm:
+        if self.post_norm and not block.norm_after:
             y = g.norm("post_norm", y)
         return [(normed if self.normed_skip else stream[0]) * block.skip_gain + y * block.branch_gain]
 

@@ -10,6 +10,7 @@ from archc.blocks.parts import Ring, cached, project
 from archc.blocks.rope import Rope, misfit, rotated, score_scale
 from archc.ir import ops
 from archc.ir.builder import Builder
+from archc.ir.types import Role
 from archc.ir.value import Value
 from archc.plugins.attend import attend
 from archc.plugins.tokenwise import positions
@@ -37,6 +38,7 @@ class Temperature(Block):
 class Attention(Mixer):
     heads: Heads
     head_dim: HeadDim
+    value_dim: Annotated[int | None, Mini(24)] = None  # head_dim by default
     rope: Rope | None = None
     window: Annotated[int | None, Mini(24)] = None  # tokens, counting the current one
     chunk: Annotated[int | None, Mini(32)] = None  # see only tokens with the same position // chunk
@@ -45,10 +47,12 @@ class Attention(Mixer):
     temperature: Temperature | None = None
     qk_norm: bool = False
     qk_norm_weights: bool = True
+    qk_norm_across_heads: bool = False  # one norm of all query heads and one of all key heads
     v_norm: bool = False  # without a weight
     k_eq_v: bool = False  # values come from the keys' projection
     shared_kv: bool = False  # read the keys and values of the latest layer with the same shape and span
     gate: Literal["sigmoid"] | None = None
+    gate_per_head: bool = False  # one factor for a head, and not for each channel
     sinks: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
@@ -61,12 +65,17 @@ class Attention(Mixer):
         yield from misfit(self.rope, self.head_dim)
         if len(spans := [name for name in ("window", "chunk", "index") if getattr(self, name)]) > 1:
             yield Problem(spans[1], f"cannot be combined with `{spans[0]}`")
+        for option, needed in (("qk_norm_across_heads", "qk_norm"), ("gate_per_head", "gate")):
+            if getattr(self, option) and not getattr(self, needed):
+                yield Problem(option, f"needs `{needed}`")
+        if self.k_eq_v and self.value_dim:
+            yield Problem("value_dim", "cannot be combined with `k_eq_v`")
 
     def unmet(self, earlier: list[Mixer]) -> Iterator[Problem]:
         if self.index:
             yield from self.index.unmet(earlier)
         if self.shared_kv and not any(isinstance(m, Attention) and m._layout == self._layout for m in earlier):
-            yield Problem("shared_kv", "needs an earlier layer with the same key heads, head_dim, window and chunk")
+            yield Problem("shared_kv", "needs an earlier layer with the same key heads, widths, window and chunk")
 
     def boundaries(self) -> Iterator[Boundary]:
         yield from super().boundaries()
@@ -81,21 +90,25 @@ class Attention(Mixer):
             g.shared[self._layout] = self._keys_and_values(g, x)
         y = self._attend(g, x, q, *g.shared[self._layout])
         if self.gate:
-            y = y * project(g, "gate", x, *y.shape, bias=self.qkv_bias).apply(self.gate)
+            shape = (self.heads, 1) if self.gate_per_head else y.shape
+            role: Role = "dense" if self.gate_per_head else "matrix"
+            y = y * project(g, "gate", x, *shape, bias=self.qkv_bias, role=role).apply(self.gate)
         return project(g, "out", y, *x.shape, bias=self.out_bias)
 
     @property
     def _layout(self) -> tuple[int | None, ...]:
-        return self.key_heads, self.head_dim, self.window, self.chunk
+        return self.key_heads, self.head_dim, self.value_dim or self.head_dim, self.window, self.chunk
 
     def _position(self, g: Builder, norm: str, x: Value) -> Value:
         if self.qk_norm:
-            x = g.norm(norm, x) if self.qk_norm_weights else ops.rms(x, g.eps)
+            rows = x.flatten() if self.qk_norm_across_heads else x
+            x = (g.norm(norm, rows) if self.qk_norm_weights else ops.rms(rows, g.eps)).reshape(*x.shape)
         return rotated(g, self.rope, x)
 
     def _keys_and_values(self, g: Builder, x: Value) -> tuple[Value, Value]:
         k = project(g, "k", x, self.key_heads, self.head_dim, bias=self.qkv_bias)
-        v = k if self.k_eq_v else project(g, "v", x, *k.shape, bias=self.qkv_bias)
+        values = self.key_heads, self.value_dim or self.head_dim
+        v = k if self.k_eq_v else project(g, "v", x, *values, bias=self.qkv_bias)
         return self._position(g, "k_norm", k), ops.rms(v, g.eps) if self.v_norm else v
 
     def _attend(self, g: Builder, x: Value, q: Value, k: Value, v: Value) -> Value:
@@ -116,10 +129,10 @@ class Attention(Mixer):
             selection = self.index.select(g, x, x, self.key_heads)
             source = source | {"selection": selection.runs, "block": selection.block}
             read = min(read, selection.entries)
-        g.charge(4 * self.heads * self.head_dim * read)
+        g.charge(2 * self.heads * (self.head_dim + v.shape[1]) * read)
         scale = score_scale(self.rope, self.scale, self.head_dim)
         sinks = g.weight("sinks", self.heads, spread=1.0) if self.sinks else None
-        y = attend(q, g.past, g.lengths, scale=scale, value_dim=self.head_dim, sinks=sinks, **source)
+        y = attend(q, g.past, g.lengths, scale=scale, value_dim=v.shape[1], sinks=sinks, **source)
         for ring in rings:
             ring.advance(g, y)
         return y
