@@ -37,5 +37,5 @@ class Options:
 
 
 def one_of(what: str, value: str | None, choices: Collection[str]) -> None:
-    if value is not None and value not in choices:
+    if value is not None and not (isinstance(value, str) and value in choices):
         raise ArchcError(f"unknown {what} `{value}`; choose from {', '.join(choices)}")

@@ -28,6 +28,7 @@ class Resolved:
     dtype: str
     skipped: list[str]
     name: str  # for its bundle's folder
+    notes: list[str]
 
 
 def resolve(source: Name, overrides: Sequence[str] = (), *, weights: bool = False) -> Resolved:
@@ -41,10 +42,11 @@ def resolve(source: Name, overrides: Sequence[str] = (), *, weights: bool = Fals
         path = checkpoint / "config.json"
     elif suffix != ".json":
         model = grammar.read(path, overrides)
-        return Resolved(model, None, "float32", [], model.label)
+        return Resolved(model, None, "float32", [], model.label, [])
     imported = import_config(path)
     model = grammar.apply_overrides(imported.model, overrides)
-    return Resolved(model, checkpoint, imported.dtype, list(imported.skipped), _name(Path(source)) or model.label)
+    name = _name(Path(source)) or model.label
+    return Resolved(model, checkpoint, imported.dtype, list(imported.skipped), name, imported.notes)
 
 
 def _name(source: Path) -> str:

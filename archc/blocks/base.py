@@ -64,6 +64,12 @@ class Block:
             if isinstance(value, Block):
                 yield from value.boundaries()
 
+    def notes(self, max_context: int) -> Iterator[str]:
+        """What a build should say of how this block is set up for its context."""
+        for value in self.options().values():
+            if isinstance(value, Block):
+                yield from value.notes(max_context)
+
     def miniature(self) -> Self:
         """The same mechanisms at a size that a few hundred tokens exercise."""
         small: dict[str, Any] = {}

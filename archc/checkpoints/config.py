@@ -51,6 +51,7 @@ class Imported:
     family: Family
     prediction_layers: range  # the numbers that prediction heads take where they are stored as layers
     fp8_block: tuple[int, int]  # the rows and columns that share a scale
+    notes: list[str]  # what a build should say, such as where archc departs from transformers
 
 
 def import_config(path: str | Path) -> Imported:
@@ -83,7 +84,7 @@ def _import(outer: Keys) -> Imported:
     if problems := list(dict.fromkeys(_problems(model))):
         raise ArchcError("; ".join(problems[:20]))
     depth = len(model.layers)
-    return Imported(model, dtype, skipped, family, range(depth, depth + heads), block)
+    return Imported(model, dtype, skipped, family, range(depth, depth + heads), block, list(outer.notes))
 
 
 def _identify(outer: Keys) -> tuple[str, Family, Keys]:

@@ -49,7 +49,7 @@ class Inventory:
         """The tensor, if it is here with this shape (None is any) and a type that suits."""
         if not (stored := self.claimed.get(name) or self._open(name, ids)):
             return None
-        if shape is not None and not stored.fits(shape):
+        if shape is not None and stored.shape != shape:
             self.report(f"`{stored.entry.name}` has shape {list(stored.shape)}, but the model needs {list(shape)}")
             return None
         self.claimed[name] = stored

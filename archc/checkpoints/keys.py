@@ -48,6 +48,7 @@ class Keys:
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self.values, self.prefix = values, prefix
         self.defaults: Mapping[str, Any] = {}
+        self.notes: dict[str, None] = {}  # an ordered set, which every section of a config shares
         self._read: set[str] = set()
         self._sections: dict[str, Keys] = {}
 
@@ -56,6 +57,13 @@ class Keys:
 
     def error(self, key: str, problem: str) -> ArchcError:
         return ArchcError(f"`{self.prefix}{key}` {problem}")
+
+    def note(self, line: str) -> None:
+        self.notes[line] = None
+
+    def departs(self, key: str) -> None:
+        """Say that this key changed the model, as the released model needs, though transformers ignores it."""
+        self.note(f"archc follows `{self.prefix}{key}`, which transformers ignores")
 
     def count(self, *keys: str, default: int | None = None) -> int:
         return int(self._checked(keys, default, f"a whole number from 1 to {LARGEST:,}", lambda x: _is_whole(x, 1)))
@@ -113,6 +121,7 @@ class Keys:
         if key not in self._sections:
             value = self._checked((key,), None, "an object", lambda x: x is None or isinstance(x, dict))
             self._sections[key] = Keys(value or {}, f"{self.prefix}{key}.")
+            self._sections[key].notes = self.notes
         return self._sections[key]
 
     def ignore(self, *patterns: str) -> None:

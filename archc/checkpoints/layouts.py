@@ -13,13 +13,14 @@ class Run(NamedTuple):
     """Consecutive rows of a stored tensor. All its axes but the last count as rows, as do a vector's elements."""
 
     tensor: str
-    shape: Shape  # that the tensor must have, give or take axes of 1
+    shape: Shape  # that the tensor must have
     start: int
     rows: int
+    flat: bool = False  # every element counts as a row
 
     @property
     def width(self) -> int:
-        return prod(_row(self.shape))
+        return 1 if self.flat else prod(_row(self.shape))
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,21 @@ def transposed(arrange: Arrange = verbatim) -> Arrange:
         return replace(arrange(name, replace(site, shape=shape)), transposed=True)
 
     return swapped
+
+
+def depthwise(arrange: Arrange = verbatim) -> Arrange:
+    """A convolution [taps, channels], which PyTorch stores as [channels, 1, taps]."""
+
+    def stored(name: str, site: Site) -> Layout:
+        taps, channels = site.shape
+        return replace(arrange(name, replace(site, shape=(channels, 1, taps))), transposed=True)
+
+    return stored
+
+
+def one_row(name: str, site: Site) -> Layout:
+    """A vector that is stored as a projection to one output."""
+    return Layout((Run(name, (1, *site.shape), 0, prod(site.shape), flat=True),))
 
 
 class Rule(NamedTuple):

@@ -62,6 +62,8 @@ COMMON = names("", "", ENDS | NORMS) | attention() | feed_forward("{mlp,block_sp
 def layouts(weight: Weight, model: Model, table: Names) -> Iterator[Layout]:
     """Each way that a family's checkpoints may store a weight."""
     scope, layer, block, keys = "", 0, None, [weight.name]
+    if weight.name == "embedding" and model.tied:  # a file may hold the one tensor under either name
+        table = table | {"embedding": table["embedding"] + table["final.head"]}
     if weight.name.startswith("layers."):
         _, number, local = weight.name.split(".", 2)
         category, _, rest = local.partition(".")

@@ -15,6 +15,7 @@ from archc.blocks.model import Model
 from archc.checkpoints import shards
 from archc.checkpoints.buffers import account_for_the_rest
 from archc.checkpoints.config import import_config
+from archc.checkpoints.conversions import refuse_shifted_norms
 from archc.checkpoints.inventory import Inventory
 from archc.checkpoints.layouts import Layout, Names, Site, verbatim
 from archc.checkpoints.names import COMMON, layouts
@@ -90,6 +91,7 @@ class Checkpoint(Source):
         config = (self.path if self.path.is_dir() else self.path.parent) / "config.json"
         if self._names and config.exists():
             imported = import_config(config)
+            refuse_shifted_norms(self._entries, model, imported.family)
             self._names = COMMON | imported.family.names
             fp8_block, prediction_layers = imported.fp8_block, imported.prediction_layers
 

@@ -53,10 +53,6 @@ class Stored:
         """The format in which `quantized` gives it."""
         return None
 
-    def fits(self, shape: Shape) -> bool:
-        """Whether it has this shape, give or take axes of 1."""
-        return [size for size in self.shape if size != 1] == [size for size in shape if size != 1]
-
     def rows(self, width: int, start: int, stop: int, columns: range | None = None) -> Tensor:
         """Rows of the tensor, seen as a matrix `width` wide."""
         return _read(self.entry, (FLOATS | INTEGERS)[self.entry.dtype], width, start, stop, columns)
@@ -80,9 +76,6 @@ class Scaled(Stored):
         """The shape that the scales must have."""
         *stack, rows, columns = self.shape
         return *stack, -(-rows // self.block[0]), -(-columns // self.block[1])
-
-    def fits(self, shape: Shape) -> bool:
-        return self.shape == shape
 
     def rows(self, width: int, start: int, stop: int, columns: range | None = None) -> Tensor:
         values = self._values(start, stop).view(-1, width)

@@ -36,4 +36,5 @@ def _describe(source: str, overrides: Sequence[str]) -> str:
 
         skipped = Checkpoint(Path(source), model).skipped
         facts.append("every tensor in place")
-    return ", ".join(facts) + "".join(f"\n  skipped: {part}" for part in skipped)
+    remarks = [*(f"skipped: {part}" for part in skipped), *(f"note: {note}" for note in resolved.notes)]
+    return "\n  ".join([", ".join(facts), *remarks])

@@ -24,6 +24,8 @@ def import_(
     text = render(resolved.model)
     for skipped in resolved.skipped:
         print(f"skipped: {skipped}", file=sys.stderr)
+    for note in resolved.notes:
+        print(f"note: {note}", file=sys.stderr)
     if output is None:
         print(text, end="")
     elif output.is_file() and output.read_bytes() not in (b"", text.encode()) and not force:

@@ -7,6 +7,7 @@ from pathlib import Path
 from xxhash import xxh3_128_hexdigest
 
 import archc
+from archc import arguments
 from archc.blocks.base import LARGEST
 from archc.bundle.publish import Draft
 from archc.compiler.progress import Progress
@@ -53,8 +54,15 @@ def build(
     The keywords are the flags of `archc build`. A bundle already at `output` stays whole until the new one has
     been written and has verified.
     """
-    progress = progress or Progress()
-    one_of("target", target, TARGETS)
+    if not isinstance(progress := progress or Progress(), Progress):
+        raise arguments.wrong("progress", "an `archc.compiler.progress.Progress`", progress)
+    output = None if output is None else arguments.path("output", output)
+    graph_only = arguments.flag("graph_only", graph_only)
+    verify = arguments.flag("verify", verify) and not arguments.flag("no_verify", no_verify)
+    plugins = arguments.flag("plugins", plugins) and not arguments.flag("no_plugins", no_plugins)
+    sm = tuple(arguments.integer("sm", it, 1) for it in arguments.several(sm))
+    cpu = None if cpu is None else arguments.text("cpu", cpu)
+    one_of("target", arguments.text("target", target), TARGETS)
     one_of("dtype", dtype, DTYPES)
     one_of("cache dtype", cache_dtype, CACHE_DTYPES)
     one_of("quantization", quantize, QUANTIZATIONS)
@@ -74,10 +82,10 @@ def build(
         cache_dtype=cache_dtype or dtype or subject.dtype,
         quantize=quantize,
         max_context=max_context,
-        plugins=plugins and not no_plugins,
+        plugins=plugins,
         graph_only=graph_only,
         cpu=cpu,
-        sm=(sm,) if isinstance(sm, int) else tuple(sm),
+        sm=sm,
     )
     path = Path("build", subject.name) if output is None else Path(output)
     writer = Writer(subject, options, TARGETS[target].backend(), draft := Draft(path), progress)
@@ -86,6 +94,8 @@ def build(
     progress.say(headline(subject, options))
     for skipped in subject.skipped:
         progress.say(f"skipped: {skipped}")
+    for note in dict.fromkeys([*subject.notes, *(it for block in model.blocks() for it in block.notes(max_context))]):
+        progress.say(f"note: {note}")
     if max_context > model.context:
         progress.say(f"note: the context is longer than the model's own {model.context:,}")
     with draft.claimed(_key(subject, options, stages), progress.say):
@@ -94,7 +104,7 @@ def build(
         if graph_only:
             outcome = "built, not executed: the graph has no weights"
         else:
-            outcome = _verify(draft, device, progress) if verify and not no_verify else "built, not verified"
+            outcome = _verify(draft, device, progress) if verify else "built, not verified"
         draft.publish()
     progress.say(f"{outcome}\nwrote {path}")
     return path

@@ -5,11 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from archc import arguments
 from archc.blocks.model import Model
 from archc.bundle import Origin
 from archc.checkpoints.reader import Checkpoint
 from archc.checkpoints.shards import entries
 from archc.errors import ArchcError
+from archc.options import one_of
 from archc.sources import Name, find_weights, resolve
 from archc.weights.source import Seeded, Source
 
@@ -25,6 +27,7 @@ class Subject:
     origin: Origin
     dtype: str
     skipped: list[str]
+    notes: list[str]  # what the build says of how it read the source
     folder: Path | None = None  # of the weights, and so of a tokenizer
 
 
@@ -32,12 +35,14 @@ def choose(
     source: Name, overrides: Sequence[str], weights: Name | None, size: str | None, seed: int, graph_only: bool = False
 ) -> Subject:
     """The full model if there are weights for it, and otherwise its miniature, unless `size` says which."""
-    if size not in (None, *SIZES):
-        raise ArchcError(f"unknown size `{size}`; choose from {', '.join(SIZES)}")
+    source, seed = arguments.path("source", source), arguments.integer("seed", seed)
+    weights = None if weights is None else arguments.path("weights", weights)
+    overrides = [arguments.text("set", it) for it in arguments.several(overrides)]
+    one_of("size", size, SIZES)
     if graph_only and weights is not None:
         raise ArchcError("--graph-only writes no weights, so it cannot be combined with --weights")
     own_weights = weights is None and size != "mini" and not graph_only
-    resolved = resolve(source, [overrides] if isinstance(overrides, str) else overrides, weights=own_weights)
+    resolved = resolve(source, overrides, weights=own_weights)
     full = resolved.model
     if own_weights and resolved.checkpoint:
         weights, path, size = source, resolved.checkpoint, "full"
@@ -47,7 +52,7 @@ def choose(
         miniature = size == "mini" or (size is None and not resolved.checkpoint)
         model, dtype = (full.miniature(), "float32") if miniature else (full, resolved.dtype)
         origin = Origin() if graph_only else Origin(seed)
-        return Subject(resolved.name, model, miniature, Seeded(seed), origin, dtype, resolved.skipped)
+        return Subject(resolved.name, model, miniature, Seeded(seed), origin, dtype, resolved.skipped, resolved.notes)
 
     miniature, checkpoint = _fit(full, path, size)
     name = str(Path(weights).resolve() if Path(weights).exists() else weights)
@@ -62,6 +67,7 @@ def choose(
             *(it for it in resolved.skipped if not any(it in counted for counted in checkpoint.skipped)),
             *checkpoint.skipped,
         ],
+        resolved.notes,
         path if path.is_dir() else path.parent,
     )
 

@@ -146,7 +146,7 @@ GEMMA4 = GEMMA3 | {"vocab_size": 262144, "num_hidden_layers": 30, "sliding_windo
 UNIFIED = GEMMA4 | {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
 
 FAMILIES = [
-    Family(("gemma3_text",), gemma3, GEMMA3, NAMES, ("gemma3",), wrapper_has_head=True),
+    Family(("gemma3_text",), gemma3, GEMMA3, NAMES, ("gemma3",), wrapper_has_head=True, mlx_shifts_norms=False),
     Family(("gemma4_text",), gemma4, GEMMA4, NAMES, ("gemma4",), wrapper_has_head=True),
     Family(("gemma4_unified_text",), gemma4, UNIFIED, NAMES, ("gemma4_unified",), wrapper_has_head=True),
 ]

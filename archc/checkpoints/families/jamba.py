@@ -8,7 +8,7 @@ from archc.blocks.model import Model
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import gqa, mlp, model, moe, silu
 from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Rule, half, names, transposed
+from archc.checkpoints.layouts import Rule, depthwise, half, names, transposed
 from archc.checkpoints.names import feed_forward
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ NAMES = {
         {
             "in": Rule("in_proj.weight", half(0)),
             "gate": Rule("in_proj.weight", half(1)),
-            "conv": Rule("conv1d.weight", transposed()),
+            "conv": Rule("conv1d.weight", depthwise()),
             "conv_bias": "conv1d.bias",
             "select": "x_proj.weight",
             "step_norm": "dt_layernorm.weight",

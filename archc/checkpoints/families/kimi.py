@@ -8,7 +8,7 @@ from archc.checkpoints.families import deepseek
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import model
 from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Rule, each_of_qkv, names, padded, transposed
+from archc.checkpoints.layouts import Rule, depthwise, each_of_qkv, names, one_row, padded
 
 
 def _kda(c: Keys, own: Keys) -> Kda:
@@ -56,7 +56,7 @@ def kimi(c: Keys) -> Model:
     return model(c, _mixers(c), ffns, residual=residual, context=context)
 
 
-RECALL = {"norm": "norm.weight", "query": "proj.weight"}
+RECALL: dict[str, str | Rule] = {"norm": "norm.weight", "query": Rule("proj.weight", one_row)}
 NAMES = {
     **deepseek.NAMES,
     **names(
@@ -64,7 +64,7 @@ NAMES = {
         "self_attn.",
         {
             "qkv": Rule("#_proj.weight", each_of_qkv),
-            "conv": [Rule("#_conv1d.weight", transposed(each_of_qkv)), Rule("conv1d.weight", transposed())],
+            "conv": [Rule("#_conv1d.weight", depthwise(each_of_qkv)), Rule("conv1d.weight", depthwise())],
             "step_down": "{,forget_gate.}f_a_proj.weight",
             "step": "{,forget_gate.}f_b_proj.weight",
             "step_bias": "{,forget_gate.}dt_bias",

@@ -8,7 +8,7 @@ from archc.blocks.model import MOST_LAYERS, Model
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import UNGATED, attention_bias, gqa, grouped_routing, mlp, model, moe
 from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Rule, names, parts, transposed
+from archc.checkpoints.layouts import Rule, depthwise, names, parts
 from archc.checkpoints.names import attention, feed_forward
 
 # For initialising or running the model, or left over from another: attention here has no rotary embedding.
@@ -99,7 +99,7 @@ NAMES = {
             "in": _of_input(1),
             "step": _of_input(2),
             "step_bias": "dt_bias",
-            "conv": Rule("conv1d.weight", transposed()),
+            "conv": Rule("conv1d.weight", depthwise()),
             "conv_bias": "conv1d.bias",
             "a_log": "A_log",
             "skip": "D",

@@ -10,7 +10,7 @@ from archc.checkpoints.families.llama import windowed
 from archc.checkpoints.families.parts import activation, attention_bias, every, gqa, mlp, model, moe, silu
 from archc.checkpoints.families.rotary import rotary
 from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Rule, names, parts, transposed
+from archc.checkpoints.layouts import Rule, depthwise, names, parts
 
 
 def _window(c: Keys) -> int:
@@ -106,7 +106,7 @@ NAMES = names("attention.", "self_attn.", {"q": _of_head(0), "gate": _of_head(1)
         "step": [Rule("in_proj_a.weight"), _of_ba(1)],
         "step_bias": "dt_bias",
         "a_log": "A_log",
-        "conv": Rule("conv1d.weight", transposed()),
+        "conv": Rule("conv1d.weight", depthwise()),
         "norm": "norm.weight",
         "out": "out_proj.weight",
     },
