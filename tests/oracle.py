@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from archc.checkpoints.config import import_config
@@ -11,12 +12,13 @@ from archc.checkpoints.reader import Checkpoint
 
 DATA = Path(__file__).parent / "data"
 TINY = sorted(path.stem for path in (DATA / "tiny").glob("*.json"))
+NEXT = sorted(path.stem for path in (DATA / "next").glob("*.json"))
 GOLDEN = ("deepseek_v4", "gemma4", "glm_5_2", "kimi_k3", "llama4", "minimax_m3", "nemotron3", "qwen3_6")
 
 
 def tiny(name, without=(), **changes):
-    """A config of tests/data/tiny, less some keys and with others changed."""
-    config = json.loads((DATA / "tiny" / f"{name}.json").read_text()) | changes
+    """A config of tests/data/tiny or tests/data/next, less some keys and with others changed."""
+    config = json.loads((DATA / ("next" if name in NEXT else "tiny") / f"{name}.json").read_text()) | changes
     return {key: value for key, value in config.items() if key not in without}
 
 
@@ -36,10 +38,13 @@ def write_checkpoint(folder, config, seed=0, **saving):
 
     `config` is a dict or the name of a tiny one. `config.json` is as transformers respells it.
     """
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     config = tiny(config) if isinstance(config, str) else json.loads(json.dumps(config))  # transformers edits it
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), attn_implementation="eager")
+    if config["model_type"] not in CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {config['model_type']}")
+    auto = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+    model = auto.from_config(AutoConfig.for_model(**config), attn_implementation="eager")
     randomize(model, seed).save_pretrained(folder, **saving)
     return model
 
@@ -53,6 +58,8 @@ def randomize(model, seed=0):
         if name.endswith("tid2eid"):
             order = torch.rand(len(tensor), model.config.n_routed_experts, generator=generator).argsort()
             tensor.copy_(order[:, : tensor.shape[1]])
+        elif not tensor.is_floating_point():  # the constants of a hash
+            continue
         elif name.endswith("A_log"):
             tensor.copy_(noise - 2)  # a long memory
         elif name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
