@@ -1,12 +1,12 @@
 """The choices that shape a build."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from archc.errors import ArchcError
 
 DTYPES = ("float32", "bfloat16", "float16")
-CACHE_DTYPES = (*DTYPES, "float8")  # E4M3, saturating at 448, with no scale
+CACHE_DTYPES = (*DTYPES, "float8")  # E4M3, saturating at 448 times the cache's scale
 QUANTIZATIONS = ("int8", "int4")
 BITS = {
     "float32": 32,
@@ -34,6 +34,10 @@ class Options:
     graph_only: bool = False
     cpu: str | None = None  # the instruction set of native kernels; None is this machine's
     sm: tuple[int, ...] = ()  # CUDA compute capabilities, such as 90
+    # What the build found that the model needs. A block is named by its scope, such as "layers.3.mixer".
+    wide_blocks: tuple[str, ...] = ()  # whose plain matrices, products and caches are float32
+    wide_caches: tuple[str, ...] = ()  # blocks whose caches are in `dtype`, and not in `cache_dtype`
+    cache_scales: dict[str, float] = field(default_factory=dict, hash=False)  # by state; powers of two
 
 
 def one_of(what: str, value: str | None, choices: Collection[str]) -> None:

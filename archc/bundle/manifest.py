@@ -92,7 +92,9 @@ class Bundle:
             if data.pop("checksum") != _checksum(data):
                 raise ValueError("its checksum is wrong")
             data |= {
-                "options": Options(**data["options"] | {"sm": tuple(data["options"]["sm"])}),
+                "options": Options(
+                    **{key: tuple(x) if isinstance(x, list) else x for key, x in data["options"].items()}
+                ),
                 "weights": Origin(**data["weights"]),
                 "signature": Signature.from_json(data["signature"]),
                 "text": data["text"] and Text(**data["text"]),

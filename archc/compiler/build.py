@@ -100,7 +100,7 @@ def build(
         progress.say(f"note: the context is longer than the model's own {model.context:,}")
     with draft.claimed(_key(subject, options, stages), progress.say):
         cuts = balanced_cuts(model, options, stages) if stages > 1 else []
-        writer.write(writer.graphs(cuts, dump_after))
+        writer.write(writer.graphs(cuts, dump_after), cuts)
         if graph_only:
             outcome = "built, not executed: the graph has no weights"
         else:

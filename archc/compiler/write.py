@@ -51,7 +51,7 @@ class Writer:
             optimize(graph, context, dump)
         return graphs
 
-    def write(self, graphs: list[fx.Graph]) -> None:
+    def write(self, graphs: list[fx.Graph], cuts: Sequence[int]) -> None:
         """Fill the draft."""
         needed = 0 if self.options.graph_only else sum(map(weight_bytes, graphs))
         self.draft.require_room(needed)
@@ -65,7 +65,7 @@ class Writer:
             stages = {part.path.name: File.of(part.path / MANIFEST) for part in parts}
             readers = {name: index for index, part in enumerate(parts) for name in part.signature.inputs}
             bundle = self._begin(whole, joined([part.signature for part in parts]), text)
-            replace(bundle, stages=stages, details={"last_reader": readers}).save({})
+            replace(bundle, stages=stages, details={"last_reader": readers, "cuts": list(cuts)}).save({})
         self.progress.expect(None)
         kernels = {plugin for part in parts for plugin in part.details.get("plugins", ())}
         for line in plugins_by_kind(graphs, kernels):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from archc.ir import ops
@@ -21,6 +21,12 @@ class Place:
     layer: int | None = None
     kind: str = ""  # the block's name in the source
     origin: str = ""  # its file and line
+    block: str = "embedding"  # its scope, such as "layers.3.mixer"
+    wide: bool = False  # the block's products are float32, whatever the build's dtype
+
+    def within(self, options: Options) -> Options:
+        """The options that kernels here are made with."""
+        return replace(options, dtype="float32") if self.wide else options
 
 
 class Recorder:
@@ -68,7 +74,9 @@ class Builder:
     @contextmanager
     def scope(self, name: str, place: Place | None = None) -> Iterator[None]:
         outer = self._prefix, self.recorder.place
-        self._prefix, self.recorder.place = f"{self._prefix}{name}.", place or self.recorder.place
+        if place:
+            self.recorder.place = replace(place, block=self._prefix + name)
+        self._prefix += f"{name}."
         yield
         self._prefix, self.recorder.place = outer
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import fx
 
 from archc.graph.lower import prune
+from archc.passes.cache_scales import scale_caches
 from archc.passes.context import Context
 from archc.passes.fold_constants import fold_constants
 from archc.passes.fuse_tokenwise import fuse_tokenwise
@@ -13,8 +14,11 @@ from archc.passes.latents import absorb_latents
 from archc.passes.phases import tabulate_phases
 from archc.passes.projections import merge_projections
 from archc.passes.storage import choose_storage
+from archc.passes.widening import widen_blocks
 
 PASSES: tuple[Callable[[fx.Graph, Context], None], ...] = (
+    widen_blocks,
+    scale_caches,
     absorb_latents,
     tabulate_phases,
     fold_constants,

@@ -18,7 +18,8 @@ def choose_storage(graph: fx.Graph, context: Context) -> None:
     recorder = GraphRecorder(graph)
     for node in graph.find_nodes(op="get_attr"):
         recipe = node.meta["recipe"]
-        plain = plain_storage(recipe.role, context.options.dtype)
+        wide = any(user.meta["place"].wide for user in node.users)
+        plain = plain_storage(recipe.role, "float32" if wide else context.options.dtype)
         node.meta["storage"] = _quantized(recipe, context) or plain
         for user in [user for user in node.users if user.target is embed and node.meta["storage"] != plain]:
             with recorder.before(user):

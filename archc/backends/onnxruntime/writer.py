@@ -27,7 +27,7 @@ from archc.ir.value import Value
 class OnnxRuntimeWriter(OnnxWriter):
     def __init__(self, job: Job, processor: Processor) -> None:
         super().__init__(job)
-        self.machine = Machine(processor, job.options)
+        self.processor = processor
         self.operators: dict[Variant, str] = {}  # the ONNX operator that each kernel becomes
         self.plugins: set[str] = set()
         self._recorder = GraphRecorder(job.graph)
@@ -41,7 +41,8 @@ class OnnxRuntimeWriter(OnnxWriter):
         if node.target is ops.reshape:
             return arguments["x"]  # kernels are told their shapes
         self.plugins.add(node.target.plugin)
-        launch = node.target.form("cpu")(self.machine, **self._recorder.arguments(node))
+        machine = Machine(self.processor, node.meta["place"].within(self.job.options))
+        launch = node.target.form("cpu")(machine, **self._recorder.arguments(node))
         types = node.meta["type"] if isinstance(node.meta["type"], tuple) else (node.meta["type"],)
         call = _Call(launch, types, self._past(launch))
         name = self.unique(f"layers.{node.meta['place'].layer}.{node.target.name}")
@@ -81,7 +82,7 @@ class OnnxRuntimeWriter(OnnxWriter):
         return self._written[node, packed]
 
     def _panels(self, recipe: Any, storage: str) -> gs.Tensor:
-        processor, (*stack, outputs, inputs) = self.machine.processor, recipe.shape
+        processor, (*stack, outputs, inputs) = self.processor, recipe.shape
         columns = processor.panel
 
         def pieces() -> Iterator[Tensor]:

@@ -35,7 +35,7 @@ def narrow_activations(graph: fx.Graph, options: Options) -> None:
 def _is_product(node: Any) -> bool:
     """Whether it is a sum of products that stays inside the graph. Logits never are."""
     source = node.args[0] if node.target is getitem else node
-    if source.target.name == "linear" and storage(source.kwargs["weight"]) == "float32":
+    if node.meta["place"].wide or (source.target.name == "linear" and storage(source.kwargs["weight"]) == "float32"):
         return False
     inside = node.meta["type"].lead == TOKENS and not _leaves(node)
     return inside and source.target.name in ("linear", "experts", "attend", "attend_latent", "convolve", "recur")
@@ -59,7 +59,7 @@ def _readings(node: fx.Node, options: Options) -> set[str]:
 
 
 def _reading(user: Any, argument: str, options: Options) -> str:
-    name = user.target.name
+    name, options = user.target.name, user.meta["place"].within(options)
     if argument in MULTIPLIED.get(name, ()) or (
         name == "recur" and argument in ("q", "k", "v") and options.dtype == "bfloat16"
     ):

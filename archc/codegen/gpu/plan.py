@@ -61,6 +61,7 @@ def draft_plan(node: fx.Node, options: Options, sm: int, share: float = 1.0) -> 
     types = [replace(it.meta["type"], dtype=storage(it)) for it in nodes]
     results = result_types(node)
     buffers = [Buffer(index, it.dtype, it.shape, it.lead) for index, it in enumerate(types + results)]
+    options = node.meta["place"].within(options)
     planner, order = Planner(options, int(shared_memory(sm) * share), buffers[len(nodes) :]), count()
     op: Any = node.target
     op.form("gpu")(planner, **fx.map_arg(node.kwargs, lambda _: buffers[next(order)]))  # type: ignore[arg-type, return-value]

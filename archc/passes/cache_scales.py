@@ -1,0 +1,78 @@
+"""Fit a cache's entries to the narrow range of float8."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import fx
+
+from archc.graph.lower import GraphRecorder
+from archc.passes.context import Context
+from archc.plugins.attend import attend, attend_latent
+from archc.plugins.cache import append, write_ring
+from archc.plugins.select import select
+
+KEYS, VALUES = ("cache", "keys", "ring_keys"), ("values", "ring_values")  # the arguments of attention that are state
+UNCACHED = {"ring_keys": "new_keys", "ring_values": "new_values"}  # this call's tokens, which it reads beside a ring
+
+
+def scale_caches(graph: fx.Graph, context: Context) -> None:
+    """attend(q, append(K, k), append(V, v), scale) -> attend(q, append(K, k / a), append(V, v / b), scale * a) * b.
+
+    The scales are `options.cache_scales`. They are powers of two, so they change no digit of what is in range.
+    An indexer needs nothing undone, since a positive factor keeps the order of its scores.
+    """
+    recorder, scales = GraphRecorder(graph), context.options.cache_scales
+    scaled: dict[tuple[fx.Node, float], fx.Node] = {}
+
+    def divide(node: fx.Node, argument: str, state: fx.Node) -> None:
+        key = node.kwargs[argument], scales.get(str(state.target), 1.0)
+        if key not in scaled:
+            scaled[key] = (recorder.value(key[0]) * (1 / key[1])).node
+        node.update_kwarg(argument, scaled[key])
+
+    for node in list(graph.nodes) if scales else ():
+        if "state" in node.meta:
+            node.meta["state"] = replace(node.meta["state"], scale=scales.get(node.target, 1.0))
+        elif node.target in (append, write_ring):
+            with recorder.before(node):
+                divide(node, "new", state_of(node))
+        elif node.target in (attend, attend_latent):
+            keys, values = (_states(node, names) for names in (KEYS, VALUES))
+            key_scale, value_scale = (scales.get(str(it[0].target), 1.0) for it in (keys, values or keys))
+            with recorder.before(node):
+                for ring, new in UNCACHED.items():
+                    if node.kwargs.get(ring):
+                        divide(node, new, node.kwargs[ring])
+            node.update_kwarg("scale", node.kwargs["scale"] * key_scale)
+            users = list(node.users)
+            with recorder.before(node), graph.inserting_after(node):
+                result = (recorder.value(node) * value_scale).node
+            for user in users:
+                user.replace_input_with(node, result)
+
+
+def scalable(graph: fx.Graph) -> Iterator[list[fx.Node]]:
+    """The states that can have a scale, in groups that must share one because one softmax reads them all."""
+    for node in graph.nodes:
+        if node.target in (attend, attend_latent, select):
+            for names in (KEYS, VALUES):
+                if (group := _states(node, names)) and all(map(_only_attention_reads, group)):
+                    yield group
+
+
+def state_of(node: fx.Node) -> fx.Node:
+    """The input that a cache or a ring came in as, given it or a write to it."""
+    return node if node.op == "placeholder" else node.kwargs["cache" if node.target is append else "ring"]  # type: ignore[return-value]
+
+
+def _states(node: fx.Node, names: tuple[str, ...]) -> list[fx.Node]:
+    return [state_of(it) for name in names if isinstance(it := node.kwargs.get(name), fx.Node)]
+
+
+def _only_attention_reads(node: fx.Node) -> bool:
+    return all(
+        _only_attention_reads(user)
+        if user.target in (append, write_ring)
+        else user.op == "output" or user.target in (attend, attend_latent, select)
+        for user in node.users
+    )
