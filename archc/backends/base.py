@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import fx
 
     from archc.backends.weight_store import WeightStore
+    from archc.passes.context import Context
     from archc.weights.source import Source
 
 
@@ -33,6 +34,23 @@ class Backend(ABC):
     formats: ClassVar[frozenset[str]] = frozenset()  # the quantised formats that it can hold
     fuses_tokenwise: ClassVar[bool] = False  # whether it takes runs of primitives as `tokenwise` nodes
     expands_latents: ClassVar[bool] = False  # whether it takes `attend_latent` where there is no selection
+    fuses_sinkhorn: ClassVar[bool] = False  # whether, with plugins, it takes each `sinkhorn` as a `tokenwise` node
+    narrows_activations: ClassVar[bool] = False  # whether its kernels pass activations to each other in 16 bits
+
+    def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
+        """What the passes need to know to make this target's graph."""
+        from archc.passes.context import Context  # imports torch, which opening a bundle must not
+
+        return Context(
+            options,
+            source,
+            self.formats,
+            fuses_tokenwise=self.fuses_tokenwise,
+            expands_latents=self.expands_latents,
+            fuses_sinkhorn=self.fuses_sinkhorn and options.plugins,
+            narrows_activations=self.narrows_activations,
+            cuts=tuple(cuts),
+        )
 
     def check(self, options: Options) -> None:  # noqa: B027
         """Refuse, before any work, options that the target or this machine cannot serve."""

@@ -123,6 +123,10 @@ class Sublayer(Block):
     def lower(self, g: Builder, x: Value) -> Value:
         raise NotImplementedError
 
+    def branch(self, g: Builder, x: Value, unweighted: Value) -> Value:
+        """What a residual scheme calls. `unweighted` is the normed stream before its gain, which few blocks read."""
+        return self.lower(g, x)
+
     def unmet(self, earlier: list["Mixer"]) -> Iterator[Problem]:
         """What this block borrows from the mixers before it and does not find there."""
         yield from ()

@@ -167,8 +167,7 @@ class Dual(FeedForward):
             if (part.skip_gain, part.branch_gain, part.norm_after) != (1, 1, False):
                 yield Problem(name, "cannot have a `skip_gain`, `branch_gain` or `norm_after` of its own")
 
-    def lower(self, g: Builder, x: Value) -> Value:
-        unweighted = g.shared["unweighted input"]
+    def branch(self, g: Builder, x: Value, unweighted: Value) -> Value:
         with g.scope("dense"):
             dense = g.norm("post_norm", self.dense.lower(g, x))
         with g.scope("routed"):

@@ -29,11 +29,11 @@ class Residual(Block):
 
 def _branch(g: Builder, x: Value, block: Sublayer) -> tuple[Value, Value]:
     """The block's input and its result, of which one is normed."""
-    g.shared["unweighted input"] = unweighted = ops.rms(x, g.eps)
+    unweighted = ops.rms(x, g.eps)
     if block.norm_after:
-        return x, g.norm("post_norm", block.lower(g, x))
+        return x, g.norm("post_norm", block.branch(g, x, unweighted))
     normed = unweighted * g.gain("pre_norm", *x.shape)
-    return normed, block.lower(g, normed)
+    return normed, block.branch(g, normed, unweighted)
 
 
 @dataclass(frozen=True, kw_only=True)

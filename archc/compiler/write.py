@@ -12,7 +12,6 @@ from archc.backends.weight_store import WeightStore
 from archc.bundle.manifest import ARCH, MANIFEST, Bundle, File, Text
 from archc.bundle.publish import Draft
 from archc.compiler.progress import Progress
-from archc.compiler.stages import cut
 from archc.compiler.subject import Subject
 from archc.compiler.summary import plugins_by_kind, weight_bytes
 from archc.compiler.tokenizer import copy_tokenizer
@@ -20,8 +19,7 @@ from archc.graph.listing import listing
 from archc.graph.lower import lower, signature
 from archc.ir.signature import Signature
 from archc.options import Options
-from archc.passes import PASSES, optimize
-from archc.passes.context import Context
+from archc.passes import PASSES, run_passes
 from archc.runtime.stages import joined
 
 STEPS = ("lower", *(rewrite.__name__ for rewrite in PASSES))
@@ -43,13 +41,9 @@ class Writer:
                 self.progress.dump(listing(graph))
 
         self.progress.status("lowering")
-        abilities = self.backend.formats, self.backend.fuses_tokenwise, self.backend.expands_latents
-        context = Context(self.options, self.subject.source, *abilities)
-        graphs = cut(lower(self.subject.model, self.options, cuts), cuts)
-        for graph in graphs:
-            dump("lower", graph)
-            optimize(graph, context, dump)
-        return graphs
+        graph = lower(self.subject.model, self.options, cuts)
+        dump("lower", graph)
+        return run_passes(graph, self.backend.context(self.options, self.subject.source, cuts), dump)
 
     def write(self, graphs: list[fx.Graph], cuts: Sequence[int]) -> None:
         """Fill the draft."""

@@ -1,12 +1,14 @@
 """Running a graph on its operators' definitions. This is what a model means."""
 
 from collections.abc import Callable
+from copy import copy
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from archc.graph.lower import results, signature
 from archc.ir.signature import NEXT, TAP
@@ -63,6 +65,32 @@ class TensorMemory(Memory):
         return self.tensors[name].float().cpu().numpy()
 
 
+class _Interpreter(fx.Interpreter):
+    """Leaves each call to `evaluate`, which also reads the weights, since how they are read depends on the reader."""
+
+    evaluate: Callable[[fx.Node, dict[fx.Node, Any]], Any]
+
+    def __init__(self, graph: fx.Graph) -> None:
+        super().__init__(nn.Module(), graph=graph)
+        self.extra_traceback = False  # an error's message is for the user
+        self._results = {name: node for name, node in results(graph).items() if not name.startswith(TAP)}
+        # A tap is observed when it is made, so it is freed after its last reader and not held for the output.
+        last_reader = {it: node for node in graph.nodes if node.op != "output" for it in node.all_input_nodes}
+        self.user_to_last_uses = {}
+        for value in last_reader.keys() - self._results.values():
+            self.user_to_last_uses.setdefault(last_reader[value], []).append(value)
+
+    def run_node(self, node: fx.Node) -> Any:
+        match node.op:
+            case "call_function":
+                return self.evaluate(node, self.env)
+            case "placeholder":
+                return next(self.args_iter)
+            case "output":
+                return {name: self.env[result] for name, result in self._results.items()}
+        return None
+
+
 class Eager(Runner):
     """Computes in float32 on the source's own weights, or on those weights as `quantize` rounds them."""
 
@@ -70,7 +98,7 @@ class Eager(Runner):
         self.graph, self.source, self.quantize = graph, source, quantize
         self.signature = signature(graph)
         self._taps = {node: name for name, node in results(graph).items() if name.startswith(TAP)}
-        self._last_user = {operand: node for node in graph.nodes for operand in node.all_input_nodes}
+        self._interpreter = _Interpreter(graph)
         self._resident: dict[tuple[fx.Node, str | None], Tensor] = {}
         self._room = RESIDENT
 
@@ -87,16 +115,13 @@ class Eager(Runner):
 
     def run(self, inputs: dict[str, Tensor], observe: Observer | None = None) -> dict[str, Tensor]:
         """Every result of the graph but its taps, which go to `observe`."""
-        values: dict[fx.Node, Any] = {}
-        for node in self.graph.nodes:
-            if node.op == "placeholder":
-                values[node] = inputs[node.target]
-            elif node.op == "call_function":
-                values[node] = self._call(node, values, observe)
-                for operand in node.all_input_nodes:
-                    if self._last_user[operand] is node:
-                        values.pop(operand, None)
-        return {name: values[node] for name, node in results(self.graph).items() if not name.startswith(TAP)}
+        interpreter = copy(self._interpreter)  # it holds one run's values, and threads share a runner
+        interpreter.evaluate = partial(self._call, observe=observe)
+        return interpreter.run(*(inputs[node.target] for node in self.graph.find_nodes(op="placeholder")))
+
+    def call(self, node: Any, arguments: dict[str, Any]) -> Any:
+        """The value of an operator's node, from its evaluated arguments. Subclasses wrap this."""
+        return node.target.form("definition")(**arguments)
 
     def _call(self, node: Any, values: dict[fx.Node, Any], observe: Observer | None) -> Any:
         if node.args:
@@ -106,7 +131,7 @@ class Eager(Runner):
                 x: self._weight(x, node) if x.op == "get_attr" else values[x] for x in node.all_input_nodes
             }
             arguments = fx.map_arg(node.kwargs, operands.__getitem__)
-            value = node.target.form("definition")(**arguments)
+            value = self.call(node, arguments)
         return observe(self._taps[node], node, arguments, value) if observe and node in self._taps else value
 
     def _weight(self, node: fx.Node, user: Any) -> Tensor | OnDemand:

@@ -22,7 +22,7 @@ class GraphRecorder(Recorder):
     """Adds what blocks and passes write to a graph."""
 
     def __init__(self, graph: fx.Graph | None = None) -> None:
-        self.graph = graph or fx.Graph()
+        self.graph = fx.Graph() if graph is None else graph
 
     def value(self, node: fx.Node) -> Value:
         return Value(self, node, node.meta["type"])

@@ -75,6 +75,9 @@ def _decoded(x: Any, node: Callable[[str], fx.Node]) -> Any:
             if not isinstance(found, Op):
                 raise ArchcError(f"the graph has the unknown operator `{name}`")
             return found
+        case {"record": "Type", "fields": {"named": {"lead": ["batch", axis]} as fields}} if "rate" not in fields:
+            rate = int(axis.removeprefix("entries")) if axis.startswith("entries") else 1  # format 1 only names it
+            return Type(**_decoded({"named": fields}, node), rate=rate)
         case {"record": kind, "fields": fields}:
             return RECORDS[kind](**_decoded(fields, node))
         case {"named": items}:

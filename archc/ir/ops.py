@@ -39,7 +39,8 @@ def binary(x: Value, y: Value | float, fn: Binary) -> Type:
     assert all(len(type.shape) == rank for type in types if type.lead), types
     padded = [(1,) * (rank - len(type.shape)) + type.shape for type in types]
     assert all(len(set(sizes) - {1}) <= 1 for sizes in zip(*padded, strict=True)), types
-    return Type(tuple(max(sizes) for sizes in zip(*padded, strict=True)), max(type.lead for type in types))
+    shape = tuple(max(sizes) for sizes in zip(*padded, strict=True))
+    return replace(max(types, key=lambda type: len(type.lead)), shape=shape, dtype="float32")
 
 
 @Op
@@ -104,7 +105,7 @@ def rotate(x: Value, phases: Value, start: int, stride: int, gap: int, inverse: 
 @Op
 def phases(positions: Value, frequencies: tuple[float, ...], amplitude: float) -> Type:
     """amplitude * (cos, sin) of position * frequency, in float64. A pass replaces it with table look-ups."""
-    return Type((2, len(frequencies)), positions.type.lead)
+    return replace(positions.type, shape=(2, len(frequencies)), dtype="float32")
 
 
 @Op
@@ -119,4 +120,4 @@ def choose(scores: Value, top: int, among: Value | None = None, groups: int = 1)
 @Op
 def take(x: Value, ids: Value) -> Type:
     """Elements of x's last axis: [..., n] and ids [..., k] give [..., k]. x may be a weight."""
-    return Type(ids.shape, ids.type.lead)
+    return replace(ids.type, dtype="float32")

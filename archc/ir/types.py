@@ -11,11 +11,6 @@ WANTED = ("batch", "wanted")
 ROWS = ("batch",)
 
 
-def entries(rate: int) -> tuple[str, ...]:
-    """The leading axes of one value for every `rate` tokens: ceil(tokens / rate) slots a row."""
-    return TOKENS if rate == 1 else ("batch", f"entries{rate}")
-
-
 @dataclass(frozen=True)
 class Type:
     """A tensor of shape [*lead, *shape]. Only the leading axes vary at run time.
@@ -27,6 +22,15 @@ class Type:
     shape: Shape
     lead: tuple[str, ...] = TOKENS
     dtype: str = "float32"
+    rate: int = 1  # above 1, the second axis has one entry for every `rate` tokens: ceil(tokens / rate) a row
+
+    def __post_init__(self) -> None:
+        assert (self.rate == 1) == (self.lead in ((), ROWS, TOKENS, WANTED)), (self.lead, self.rate)
+
+    @classmethod
+    def entries(cls, shape: Shape, rate: int, dtype: str = "float32") -> "Type":
+        """One value for every `rate` tokens."""
+        return cls(shape, TOKENS if rate == 1 else ("batch", f"entries{rate}"), dtype, rate)
 
     @property
     def size(self) -> int:

@@ -4,19 +4,24 @@ from collections.abc import Callable
 
 from torch import fx
 
+from archc.graph.check import check
 from archc.graph.lower import prune
 from archc.passes.cache_scales import scale_caches
 from archc.passes.context import Context
 from archc.passes.fold_constants import fold_constants
-from archc.passes.fuse_tokenwise import fuse_tokenwise
+from archc.passes.fuse_tokenwise import fuse_sinkhorn, fuse_tokenwise
 from archc.passes.hoist_pick import hoist_pick
 from archc.passes.latents import absorb_latents
+from archc.passes.narrowing import narrow_activations
 from archc.passes.phases import tabulate_phases
 from archc.passes.projections import merge_projections
+from archc.passes.stages import cut_stages
 from archc.passes.storage import choose_storage
 from archc.passes.widening import widen_blocks
 
-PASSES: tuple[Callable[[fx.Graph, Context], None], ...] = (
+# A pass edits its graph in place, or returns the graphs that take its place.
+PASSES: tuple[Callable[[fx.Graph, Context], list[fx.Graph] | None], ...] = (
+    cut_stages,
     widen_blocks,
     scale_caches,
     absorb_latents,
@@ -25,15 +30,27 @@ PASSES: tuple[Callable[[fx.Graph, Context], None], ...] = (
     hoist_pick,
     choose_storage,  # after every pass that makes a weight
     merge_projections,  # needs to know the storage
-    fuse_tokenwise,  # last, since it hides the primitives
+    fuse_sinkhorn,
+    fuse_tokenwise,  # hides the primitives from later passes
+    narrow_activations,  # of the fused nodes, whose results are what is stored
 )
 
 
-def optimize(graph: fx.Graph, context: Context, after: Callable[[str, fx.Graph], None] = lambda *_: None) -> fx.Graph:
-    """Run every pass on the graph, in place. `after` sees it after each."""
+def run_passes(
+    graph: fx.Graph, context: Context, after: Callable[[str, fx.Graph], None] = lambda *_: None
+) -> list[fx.Graph]:
+    """Run every pass, and return the graph of each pipeline stage. `after` sees each graph after each pass."""
+    graphs = [graph]
     for rewrite in PASSES:
-        rewrite(graph, context)
-        prune(graph)
-        graph.lint()
-        after(rewrite.__name__, graph)
-    return graph
+        graphs = [result for graph in graphs for result in rewrite(graph, context) or [graph]]
+        for graph in graphs:
+            prune(graph)
+            after(rewrite.__name__, graph)  # first, so that a faulty graph can be dumped
+            check(graph, f"after the pass {rewrite.__name__}")
+    return graphs
+
+
+def optimize(graph: fx.Graph, context: Context) -> fx.Graph:
+    """Run every pass on a graph of one stage, in place."""
+    (optimized,) = run_passes(graph, context)
+    return optimized

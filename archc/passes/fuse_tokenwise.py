@@ -1,7 +1,9 @@
 """Gather the primitives between two plugins into one node."""
 
 from collections import defaultdict
+from functools import partial
 from operator import getitem
+from typing import NamedTuple
 
 from torch import fx
 
@@ -13,11 +15,16 @@ from archc.plugins.tokenwise import tokenwise
 VIEWS = (ops.reshape, ops.narrow)
 
 
+class Rank(NamedTuple):
+    round: int
+    plugin: bool  # or else a primitive, which sorts first
+
+
 def fuse_tokenwise(graph: fx.Graph, context: Context) -> None:
     """Primitives -> tokenwise(operands, body). Only reshapes, which move nothing, stay outside.
 
-    Nodes are ranked so that primitives get even ranks and everything else odd ones. Each primitive takes the
-    latest rank that its users allow, and those of one rank fuse. Views are repeated in each body that reads them.
+    Primitives that sit between the same two rounds of plugins become one body; see `_ranks`. Views (reshapes and
+    slices) are repeated in each body that reads them.
     """
     if not context.fuses_tokenwise:
         return
@@ -37,6 +44,19 @@ def fuse_tokenwise(graph: fx.Graph, context: Context) -> None:
         _fuse(recorder, members, first_of_rank[rank])
 
 
+def fuse_sinkhorn(graph: fx.Graph, context: Context) -> None:
+    """sinkhorn(x) -> tokenwise(x, sinkhorn), which is one kernel. In TensorRT's own layers it is several a round."""
+    if not context.fuses_sinkhorn:
+        return
+    recorder = GraphRecorder(graph)
+    for node in graph.find_nodes(op="call_function", target=ops.sinkhorn):
+        given = recorder.arguments(node)
+        x = given.pop("x")
+        with recorder.before(node):
+            (fused,) = tokenwise((x,), recorder.trace(partial(ops.sinkhorn, **given), x.type))
+        node.replace_all_uses_with(fused.node)
+
+
 def _is_primitive(node: fx.Node) -> bool:
     return getattr(node.target, "tokenwise", False)
 
@@ -46,18 +66,21 @@ def _escapes(view: fx.Node) -> bool:
     return any(not _is_primitive(user) or (user.target is ops.reshape and _escapes(user)) for user in view.users)
 
 
-def _ranks(graph: fx.Graph) -> dict[fx.Node, int]:
-    ranks: dict[fx.Node, int] = {}
-    for node in graph.nodes:
-        if node.op != "output":
-            latest = max((ranks[operand] for operand in node.all_input_nodes), default=-1)
-            if node.op != "call_function" or node.target is getitem:
-                ranks[node] = latest
-            else:
-                ranks[node] = latest + latest % 2 if _is_primitive(node) else (latest + 1) | 1
-    for node in reversed(ranks):
+def _ranks(graph: fx.Graph) -> dict[fx.Node, Rank]:
+    """When each node runs. A round runs its primitives first, fused, and then the plugins that read them."""
+    ranks: dict[fx.Node, Rank] = {}
+    for node in graph.nodes:  # each as early as its operands allow
+        if node.op == "output":
+            continue
+        latest = max((ranks[operand] for operand in node.all_input_nodes), default=Rank(-1, plugin=True))
+        if node.op != "call_function" or node.target is getitem:
+            ranks[node] = latest
+        else:
+            # What reads a plugin's result has to wait for the next round.
+            ranks[node] = Rank(latest.round + latest.plugin, plugin=not _is_primitive(node))
+    for node in reversed(ranks):  # then each primitive as late as its users allow, so that it fuses with them
         if _is_primitive(node) and (users := [ranks[user] for user in node.users if user in ranks]):
-            ranks[node] = min(users) // 2 * 2
+            ranks[node] = Rank(min(users).round, plugin=False)
     return ranks
 
 

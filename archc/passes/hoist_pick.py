@@ -1,12 +1,11 @@
 """Spare the last feed-forward block the tokens whose logits nobody wants."""
 
-from dataclasses import replace
-
 from torch import fx
 
+from archc.graph.check import inferred
 from archc.graph.lower import GraphRecorder, results
 from archc.ir.signature import TAP
-from archc.ir.types import TOKENS, WANTED
+from archc.ir.types import TOKENS
 from archc.passes.context import Context
 from archc.plugins.experts import experts
 from archc.plugins.linear import linear
@@ -34,13 +33,13 @@ def hoist_pick(graph: fx.Graph, context: Context) -> None:
 
     picked: dict[fx.Node, fx.Node] = {}
     for node in reversed(moved):
-        node.meta["type"] = replace(node.meta["type"], lead=WANTED)
         for operand in node.all_input_nodes:
             if operand not in moved and operand.meta["type"].lead == TOKENS:
                 if operand not in picked:
                     with recorder.before(node):
                         picked[operand] = pick(recorder.value(operand), wanted).node
                 node.replace_input_with(operand, picked[operand])
+        node.meta["type"] = inferred(node)
     for node in picks:
         if node.kwargs["x"] in moved:
             node.replace_all_uses_with(node.kwargs["x"])

@@ -11,7 +11,9 @@ from archc.weights.source import Seeded
 
 def job_for(spec, options, folder, formats=frozenset(), source=None, fuses_tokenwise=False):
     source = source or Seeded(0)
-    graph = optimize(lower(spec, options), Context(options, source, formats, fuses_tokenwise))
+    fuses_sinkhorn = options.target == "tensorrt" and options.plugins
+    context = Context(options, source, formats, fuses_tokenwise, fuses_sinkhorn=fuses_sinkhorn)
+    graph = optimize(lower(spec, options), context)
     return Job(graph, source, options, folder, WeightStore(folder))
 
 

@@ -100,9 +100,11 @@ class Case:
     def randn(self, *shape):
         return torch.randn(shape, generator=self.random)
 
-    def given(self, tensor, lead=TOKENS):
+    def given(self, tensor, lead=TOKENS, rate=1):
         dtype = "float8" if tensor.dtype == torch.float8_e4m3fn else str(tensor.dtype).removeprefix("torch.")
-        value = self.recorder.input(f"x{len(self.values)}", Type(tuple(tensor.shape[len(lead) :]), lead, dtype))
+        shape = tuple(tensor.shape[len(lead) :])
+        type = Type.entries(shape, rate, dtype) if rate > 1 else Type(shape, lead, dtype)
+        value = self.recorder.input(f"x{len(self.values)}", type)
         self.values[value.node] = tensor
         return value
 

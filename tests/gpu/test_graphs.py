@@ -2,7 +2,6 @@
 
 import pytest
 
-from archc.codegen.gpu.narrowing import narrow_activations
 from archc.codegen.gpu.plan import storage
 from archc.graph.eager import Eager, torch_dtype
 from archc.graph.lower import lower, results
@@ -15,7 +14,7 @@ from tests.zoo import ZOO, prompts
 
 
 def fused(spec, options):
-    return optimize(lower(spec, options), Context(options, Seeded(0), fuses_tokenwise=True))
+    return optimize(lower(spec, options), Context(options, Seeded(0), fuses_tokenwise=True, narrows_activations=True))
 
 
 class Checked(Eager):
@@ -43,8 +42,7 @@ def test_generated_kernels_match_the_primitives(name):
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_results_routers_and_sums_are_never_narrowed(name, dtype):
-    graph = fused(ZOO[name], options := Options(dtype=dtype, cache_dtype=dtype, max_context=256))
-    narrow_activations(graph, options)
+    graph = fused(ZOO[name], Options(dtype=dtype, cache_dtype=dtype, max_context=256))
     narrowed = {node for node in graph.nodes if node.op == "call_function" and "storage" in node.meta}
     assert {node.meta["storage"] for node in narrowed} == {dtype}
     assert all(storage(node) == node.meta["type"].dtype for node in results(graph).values())

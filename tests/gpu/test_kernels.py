@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from archc import blocks
-from archc.ir.types import entries
 from archc.options import Options
 from archc.plugins.attend import gpu as attend_gpu
 from archc.plugins.cache import append, write_ring
@@ -105,7 +104,7 @@ def test_cache_writes_round_and_saturate(cache, rows):
     new = case.activation(3, 10, then=every_size)
     case.check(append(case.state(3, 300, 10, dtype=cache), new, case.past, case.lengths))
     case.check(write_ring(case.state(3, 7, 10, dtype=cache), new, case.past, case.lengths, new))
-    pooled = case.given(case.randn(case.batch, -(-case.tokens // 3), 3, 10), entries(3))
+    pooled = case.given(case.randn(case.batch, -(-case.tokens // 3), 3, 10), rate=3)
     case.check(append(case.state(3, 100, 10, dtype=cache), pooled, case.past, case.lengths, 3))
 
 

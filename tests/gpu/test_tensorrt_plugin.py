@@ -34,7 +34,7 @@ class Engine(Eager):
         writer = EngineWriter(job, Settings("tensorrt", [gpu.sm], ROWS, TOKENS, []))
         writer.write()
         writer.write_kernels()
-        super().__init__(job.graph, job.source)  # which the writer has changed
+        super().__init__(job.graph, job.source)
         self.gpu, self.enqueued = gpu, set()
         self.plugins = {
             node: Plugin((job.folder / KERNELS / f"{node.target}_{index}.plan").read_bytes())

@@ -14,6 +14,7 @@ from archc.runtime.tensorrt.settings import ENGINE_FILE
 
 class TensorRT(Backend):
     formats = frozenset({"int8"})
+    fuses_sinkhorn = True
 
     def check(self, options: Options) -> None:
         check_options(options)

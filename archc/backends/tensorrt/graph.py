@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,6 @@ from archc.backends.onnx_file import OPSET
 from archc.codegen.onnx.storage import Matrix
 from archc.codegen.onnx.tensor import Dialect, Scope, Tensor
 from archc.graph.listing import listing
-from archc.graph.lower import GraphRecorder
-from archc.ir import ops
 from archc.ir.types import ROWS, Type
 from archc.plugins.tokenwise import tokenwise
 from archc.runtime.tensorrt.settings import DOMAIN, KERNELS, Settings
@@ -32,8 +29,6 @@ class EngineWriter(StandardWriter):
         dialect = Dialect(products=job.options.dtype, most_tokens=settings.tokens, room=2**25, checks_indices=False)
         super().__init__(job, dialect)
         self.settings = settings
-        if job.options.plugins:
-            _fuse_sinkhorn(job.graph)
         self.plugin_nodes: list[Any] = []  # the first to call each function
         self._functions: dict[Hashable, str] = {}
 
@@ -100,18 +95,6 @@ class EngineWriter(StandardWriter):
         self.graph.functions.append(function)
         self.plugin_nodes.append(node)
         return function.name
-
-
-def _fuse_sinkhorn(graph: fx.Graph) -> None:
-    """Make each a `tokenwise` node, and so one kernel. In TensorRT's own layers it is several for every round."""
-    recorder = GraphRecorder(graph)
-    for node in graph.find_nodes(op="call_function", target=ops.sinkhorn):
-        given = recorder.arguments(node)
-        x = given.pop("x")
-        with recorder.before(node):
-            (fused,) = tokenwise((x,), recorder.trace(partial(ops.sinkhorn, **given), x.type))
-        node.replace_all_uses_with(fused.node)
-        graph.erase_node(node)
 
 
 def _unpacked(matrix: Matrix) -> Matrix:

@@ -22,6 +22,7 @@ class Torch(Backend):
     formats = frozenset(GROUP)
     fuses_tokenwise = True
     expands_latents = True
+    narrows_activations = True
 
     def check(self, options: Options) -> None:
         if not options.plugins:
@@ -37,7 +38,7 @@ class Torch(Backend):
         content = {"graph": to_json(job.graph), "weights": locations}
         (job.folder / GRAPH_FILE).write_text(json.dumps(content), encoding="utf-8")
         plugins = {node.target.plugin for node in job.graph.nodes if hasattr(node.target, "plugin")}
-        return {"plugins": sorted(plugins), "dtype": job.options.dtype}
+        return {"plugins": sorted(plugins), "dtype": job.options.dtype, "narrowed": True}
 
 
 BACKEND = Torch()

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from archc.codegen.gpu.narrowing import narrow_activations
 from archc.codegen.gpu.plan import compile_plans, operands, result_types
 from archc.errors import UnavailableError
 from archc.graph.eager import TensorMemory, torch_dtype
 from archc.graph.lower import results, signature
 from archc.ir import ops
+from archc.ir.types import Type
 from archc.options import Options
 from archc.runtime.launcher import Launcher, current_sm
 from archc.runtime.onnx_format import lead_sizes, sized
@@ -40,7 +40,7 @@ class Call:
         batch, tokens = inputs[self.launcher.plan.sized_by].shape[:2]
         wanted, device = sizes.get("wanted", 0), inputs[0].device
         outputs = [
-            torch.empty(batch, _length(it.lead[1], sizes), *it.shape, dtype=dtype, device=device)
+            torch.empty(batch, _length(it, sizes), *it.shape, dtype=dtype, device=device)
             if alias is None
             else inputs[alias]
             for alias, it, dtype in self.results
@@ -52,9 +52,8 @@ class Call:
         return outputs
 
 
-def _length(axis: str, sizes: dict[str, int]) -> int:
-    """See `archc.ir.types.entries`."""
-    return sizes[axis] if axis in sizes else -(-sizes["tokens"] // int(axis.removeprefix("entries")))
+def _length(type: Type, sizes: dict[str, int]) -> int:
+    return sizes[type.lead[1]] if type.rate == 1 else -(-sizes["tokens"] // type.rate)
 
 
 class CudaMemory(TensorMemory):
@@ -80,7 +79,6 @@ class CudaRunner(Runner):
             self._weights = {
                 node: node.meta["recipe"].content.to(self.device) for node in graph.find_nodes(op="get_attr")
             }
-        narrow_activations(graph, options)
         nodes = [
             node for node in graph.nodes if node.op == "call_function" and node.target not in (getitem, ops.reshape)
         ]

@@ -14,6 +14,8 @@ from archc.graph.eager import Eager, torch_dtype
 from archc.graph.serialize import from_json
 from archc.ir.signature import Signature
 from archc.options import Options
+from archc.passes.context import Context
+from archc.passes.narrowing import narrow_activations
 from archc.runtime.runner import Arrays, Memory, Runner
 from archc.weights.formats import GROUP
 from archc.weights.packing import RowLayout, unpack
@@ -78,7 +80,10 @@ def open_runner(
         raise UnavailableError('the GPU kernels need Triton and cuda-bindings; run `pip install ".[gpu]"` in a clone')
     from archc.backends.torch.cuda import CudaRunner
 
-    return CudaRunner(read_graph(folder), Options(dtype=details["dtype"]), taps=taps)
+    graph, options = read_graph(folder), Options(dtype=details["dtype"])
+    if not details.get("narrowed"):  # format 1 left this pass to the runner
+        narrow_activations(graph, Context(options, Source(), narrows_activations=True))
+    return CudaRunner(graph, options, taps=taps)
 
 
 def read_graph(folder: Path) -> fx.Graph:

@@ -42,8 +42,7 @@ def describe(
 ) -> np.ndarray:
     """Each output comes with the index of the input that it updates. That, `lengths` and `past` are -1 for none."""
     tensors = [*((type, -1) for type in inputs), *outputs]
-    rates = [int(axis.removeprefix("entries")) for type, _ in tensors for axis in type.lead if "entries" in axis]
-    words = [len(inputs), len(outputs), len(fields), max(rates, default=1), context, lengths, past]
+    words = [len(inputs), len(outputs), len(fields), max(type.rate for type, _ in tensors), context, lengths, past]
     for type, updates in tensors:
         axes = len(type.lead) + (len(type.lead) == 2 and type.lead != TOKENS)
         shape = type.shape if type.lead else ()

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from archc.plugins.cache.definition import recent, spans
 
-QUERIES = 128  # scored at once, which bounds memory
+QUERIES = 128  # of a row are scored at once
+SCORES = 2**25  # fewer are, if they would make more scores than this
 
 
 def attend(
@@ -29,35 +30,43 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     out = q.new_zeros(*q.shape[:3], value_dim)
-    for row, start, end in spans(past, lengths):
+    for rows, start, end in spans(past, lengths):
         first = max(0, start - window + 1)
-        k, v = [], []
         if keys is not None:
-            k.append(keys[row, :, : end // rate].float())
-            v.append(k[-1] if values is None else values[row, :, : end // rate].float())
+            cached_keys = keys[rows, :, : end // rate].to(q.dtype)
+            cached_values = cached_keys if values is None else values[rows, :, : end // rate].to(q.dtype)
         if ring_keys is not None and new_keys is not None:
-            k.append(recent(ring_keys[row], new_keys[row], start, first, end))
-            alike = ring_values is None or new_values is None
-            v.append(k[-1] if alike else recent(ring_values[row], new_values[row], start, first, end))  # type: ignore[index]
-        all_keys, all_values = torch.cat(k, 1), torch.cat(v, 1)[..., :value_dim]
+            recent_keys = recent_values = recent(ring_keys[rows], new_keys[rows], start, first, end)
+            if ring_values is not None and new_values is not None:
+                recent_values = recent(ring_values[rows], new_values[rows], start, first, end)
 
-        for here in torch.arange(start, end, device=q.device).split(QUERIES):
-            tokens, position = here - start, here[:, None, None]
-            masks = []
+        queries = min(QUERIES, max(8, SCORES // (len(q[rows]) * q.shape[2] * end)))
+        for at in range(start, end, queries):
+            stop = min(at + queries, end)
+            tokens, position = slice(at - start, stop - start), torch.arange(at, stop, device=q.device)[:, None, None]
+            k, v, masks = [], [], []
             if keys is not None:
-                entry = torch.arange(end // rate, device=q.device)
+                entry = torch.arange(stop // rate, device=q.device)
+                k.append(cached_keys[:, :, : len(entry)])
+                v.append(cached_values[:, :, : len(entry), :value_dim])
                 masks.append(entry < (position + 1) // rate)
                 if selection is not None:
-                    masks[-1] = (
-                        masks[-1] & _listed(selection[row, tokens], len(entry) // block + 1)[..., entry // block]
-                    )
+                    listed = _listed(selection[rows, tokens], len(entry) // block + 1)
+                    masks[-1] = masks[-1] & listed[..., entry // block]
             if window:
-                other = torch.arange(first, end, device=q.device)
+                low = max(0, at - window + 1)
+                other = torch.arange(low, stop, device=q.device)
+                k.append(recent_keys[:, :, low - first : stop - first])
+                v.append(recent_values[:, :, low - first : stop - first, :value_dim])
                 oldest = position // window * window if chunked else position - window + 1
                 masks.append((oldest <= other) & (other <= position))
-            visible = torch.cat([mask.expand(-1, len(all_keys), -1) for mask in masks], -1)
-            out[row, tokens] = _weigh(q[row, tokens] * scale, all_keys, all_values, visible, sinks)
+            visible = torch.cat([mask.expand(len(k[0]), -1, k[0].shape[1], -1) for mask in masks], -1)
+            out[rows, tokens] = _weigh(q[rows, tokens] * scale, _joined(k), _joined(v), visible, sinks)
     return out
+
+
+def _joined(sources: list[Tensor]) -> Tensor:
+    return torch.cat(sources, 2) if len(sources) > 1 else sources[0]  # a long cache is not copied
 
 
 def _listed(selection: Tensor, runs: int) -> Tensor:
@@ -67,19 +76,22 @@ def _listed(selection: Tensor, runs: int) -> Tensor:
 
 
 def _weigh(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:
-    """q [tokens, heads, width] over keys [key heads, n, width], of which it sees visible [tokens, key heads, n]."""
-    scores = torch.einsum("tgqd,gnd->tgqn", q.unflatten(1, (len(keys), -1)), keys)
-    scores = scores.masked_fill(~visible[:, :, None], -torch.inf)
+    """q [rows, tokens, heads, width] over keys [rows, key heads, n, width].
+
+    `visible` [rows, tokens, key heads, n] marks the keys that each query sees.
+    """
+    scores = torch.einsum("btgqd,bgnd->bgtqn", q.unflatten(2, (keys.shape[1], -1)), keys)
+    scores = scores.masked_fill(~visible.transpose(1, 2)[:, :, :, None], -torch.inf)
     if sinks is not None:
-        scores = torch.cat([scores, sinks.view(len(keys), -1, 1).expand(len(q), -1, -1, -1)], -1)
-    return torch.einsum("tgqn,gnd->tgqd", scores.softmax(-1)[..., : keys.shape[1]], values).flatten(1, 2)
+        scores = torch.cat([scores, sinks.view(keys.shape[1], 1, -1, 1).expand(*scores.shape[:-1], 1)], -1)
+    return torch.einsum("bgtqn,bgnd->btgqd", scores.softmax(-1)[..., : keys.shape[2]], values).flatten(2, 3)
 
 
 def attend_latent(
     q: Tensor, past: Tensor, lengths: Tensor, *, cache: Tensor, up: Tensor, scale: float, selection: Tensor | None
 ) -> Tensor:
     heads, _, rank = up.shape
-    seen = cache[:, 0, : int((past + lengths).max())].float()
+    seen = cache[:, 0, : int((past + lengths).max())].to(q.dtype)
     latent, shared = seen[..., :rank], seen[..., rank:]
     expanded = torch.einsum("bnr,hdr->bhnd", latent, up[:])
     content = q.shape[-1] - shared.shape[-1]

@@ -1,6 +1,7 @@
 """What the cache writes mean. They update their first operand in place."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -8,17 +9,19 @@ from torch import Tensor
 from archc.errors import ArchcError
 
 
-def spans(past: Tensor, lengths: Tensor) -> Iterator[tuple[int, int, int]]:
-    """(row, first position, end position) of each row that has new tokens."""
-    for row, (start, length) in enumerate(zip(past.tolist(), lengths.tolist(), strict=True)):
+def spans(past: Tensor, lengths: Tensor) -> Iterator[tuple[slice, int, int]]:
+    """(rows, first position, end position) of the new tokens. Neighbouring rows with the same span come together."""
+    row = 0
+    for (start, length), alike in groupby(zip(past.tolist(), lengths.tolist(), strict=True)):
+        rows = slice(row, row := row + len(list(alike)))
         if length:
-            yield row, start, start + length
+            yield rows, start, start + length
 
 
 def recent(ring: Tensor, new: Tensor, start: int, first: int, end: int) -> Tensor:
-    """One row's positions first..end as [heads, positions, width]: from `ring` below `start`, then from `new`."""
-    old = ring[:, torch.arange(first, start, device=ring.device) % ring.shape[1]]
-    return torch.cat([old.float(), narrowed(new[: end - start], ring.dtype).float().transpose(0, 1)], 1)
+    """Positions first..end as [rows, heads, positions, width]: from `ring` below `start`, then from `new`."""
+    old = ring[:, :, torch.arange(first, start, device=ring.device) % ring.shape[2]]
+    return torch.cat([old.to(new.dtype), narrowed(new[:, : end - start], ring.dtype).to(new.dtype).transpose(1, 2)], 2)
 
 
 def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -27,16 +30,16 @@ def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def append(cache: Tensor, new: Tensor, past: Tensor, lengths: Tensor, rate: int) -> Tensor:
-    for row, start, end in spans(past, lengths):
+    for rows, start, end in spans(past, lengths):
         first, last = start // rate, end // rate
         if last > cache.shape[2]:
             raise ArchcError("the context is full")
-        cache[row, :, first:last] = narrowed(new[row, : last - first], cache.dtype).transpose(0, 1)
+        cache[rows, :, first:last] = narrowed(new[rows, : last - first], cache.dtype).transpose(1, 2)
     return cache
 
 
 def write_ring(ring: Tensor, new: Tensor, past: Tensor, lengths: Tensor, after: Tensor) -> Tensor:
-    for row, start, end in spans(past, lengths):
+    for rows, start, end in spans(past, lengths):
         kept = torch.arange(max(start, end - ring.shape[2]), end, device=ring.device)
-        ring[row][:, kept % ring.shape[2]] = narrowed(new[row, kept - start], ring.dtype).transpose(0, 1)
+        ring[rows, :, kept % ring.shape[2]] = narrowed(new[rows, kept - start], ring.dtype).transpose(1, 2)
     return ring

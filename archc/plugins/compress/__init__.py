@@ -1,7 +1,7 @@
 """Gated pooling of groups of tokens into cache entries."""
 
 from archc.ir.op import Op
-from archc.ir.types import Type, entries
+from archc.ir.types import Type
 from archc.ir.value import Value
 
 
@@ -14,4 +14,4 @@ def compress(new: Value, ring: Value, bias: Value, past: Value, lengths: Value, 
     With `overlap`, an entry has wide / 2 channels and pools the first half of the previous group's channels, if
     there is a previous group, together with the second half of its own.
     """
-    return Type((bias.shape[1] // (1 + overlap),), entries(rate))
+    return Type.entries((bias.shape[1] // (1 + overlap),), rate)

@@ -12,18 +12,18 @@ def compress(
     wide = bias.shape[1]
     width = wide // (1 + overlap)
     out = new.new_zeros(len(new), -(-new.shape[1] // rate), width)
-    for row, start, end in spans(past, lengths):
+    for rows, start, end in spans(past, lengths):
         first = max(0, start // rate - overlap)
-        tokens = recent(ring[row], new[row], start, first * rate, end)[0, : (end // rate - first) * rate]
-        values, gates = tokens.view(-1, rate, 2, wide).unbind(2)  # [groups, rate, wide]
+        tokens = recent(ring[rows], new[rows], start, first * rate, end)[:, 0, : (end // rate - first) * rate]
+        values, gates = tokens.view(len(tokens), -1, rate, 2, wide).unbind(3)  # [rows, groups, rate, wide]
         gates = gates + bias
         if overlap:
             values, gates = _with_previous(values, 0.0), _with_previous(gates, -torch.inf)
-        pooled = (values * gates.softmax(1)).sum(1)[start // rate - first :]
-        out[row, : len(pooled)] = pooled
+        pooled = (values * gates.softmax(2)).sum(2)[:, start // rate - first :]
+        out[rows, : pooled.shape[1]] = pooled
     return out
 
 
 def _with_previous(groups: Tensor, missing: float) -> Tensor:
     early, late = groups.chunk(2, -1)
-    return torch.cat([torch.cat([torch.full_like(early[:1], missing), early[:-1]]), late], 1)
+    return torch.cat([torch.cat([torch.full_like(early[:, :1], missing), early[:, :-1]], 1), late], 2)

@@ -7,6 +7,9 @@ PIECE = 2**24  # elements of a weight in memory at once, when it is read on dema
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
+    if isinstance(weight, Tensor):
+        x = x.to(weight.dtype)
+        return x @ weight.T if weight.ndim == 2 else torch.einsum("btgi,goi->btgo", x, weight)
     if len(weight.shape) == 3:
         return torch.stack([x[..., group, :] @ weight[group].T for group in range(len(weight))], -2)
     rows = max(1, PIECE // weight.shape[1])

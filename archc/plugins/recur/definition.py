@@ -9,11 +9,12 @@ from archc.plugins.cache.definition import recent, spans
 
 def convolve(new: Tensor, ring: Tensor, weight: Tensor, past: Tensor, lengths: Tensor, bias: Tensor | None) -> Tensor:
     out = torch.zeros_like(new[:, :, 0])
-    for row, start, end in spans(past, lengths):
+    for rows, start, end in spans(past, lengths):
         first = start - len(weight) + 1
-        inputs = functional.pad(recent(ring[row], new[row], start, max(first, 0), end)[0], (0, 0, max(-first, 0), 0))
-        summed = (inputs.unfold(0, len(weight), 1) * weight.T).sum(-1)
-        out[row, : end - start] = functional.silu(summed if bias is None else summed + bias)
+        inputs = recent(ring[rows], new[rows], start, max(first, 0), end)[:, 0]
+        inputs = functional.pad(inputs, (0, 0, max(-first, 0), 0))
+        summed = sum(inputs[:, tap : tap + end - start] * factor for tap, factor in enumerate(weight))
+        out[rows, : end - start] = functional.silu(summed if bias is None else summed + bias)
     return out
 
 
@@ -36,9 +37,9 @@ def recur(
 def scan(
     q: Tensor, k: Tensor, v: Tensor, step: Tensor, rates: Tensor, state: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor]:
-    out = torch.zeros_like(v)
-    for t in range(v.shape[1]):
-        s = (rates * step[:, t, None]).exp() * state + k[:, t, :, None] * (step[:, t] * v[:, t])[:, None]
-        out[:, t] = (q[:, t, None] @ s)[:, 0]
+    out = []
+    for t, (q_t, k_t, v_t, step_t) in enumerate(zip(*(x[:, :, None].unbind(1) for x in (q, k, v, step)), strict=True)):
+        s = (rates * step_t).exp() * state + k_t.mT * (step_t * v_t)
+        out.append(q_t @ s)
         state = s.where((t < lengths)[:, None, None], state)
-    return out, state
+    return torch.cat(out, 1), state

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from archc.plugins.cache.definition import spans
 from archc.plugins.tokenwise.definition import best
 
 QUERIES = 64  # scored at once, which bounds memory
@@ -17,8 +16,10 @@ def run_scores(
     q: Tensor, keys: Tensor, past: Tensor, lengths: Tensor, *, weights: Tensor | None, rate: int, block: int, local: int
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
     """(row, tokens, scores [tokens, lists, runs]), with -inf for unseen runs and inf for forced ones."""
-    for row, start, end in spans(past, lengths):
-        seen = keys[row, 0, : end // rate].float()
+    for row, (start, end) in enumerate(zip(past.tolist(), (past + lengths).tolist(), strict=True)):
+        if start == end:
+            continue
+        seen = keys[row, 0, : end // rate].to(q.dtype)
         entry = torch.arange(len(seen), device=q.device)
         for here in torch.arange(start, end, device=q.device).split(QUERIES):
             tokens, visible = here - start, (here[:, None, None] + 1) // rate

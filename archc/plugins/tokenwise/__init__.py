@@ -1,10 +1,16 @@
 """Runs of the primitives in `archc.ir.ops` as one node, and the operators that fetch a token's operands."""
 
+from dataclasses import replace
 from typing import Any
 
+from archc.ir import ops
 from archc.ir.op import Op
-from archc.ir.types import Type, entries
+from archc.ir.types import Type
 from archc.ir.value import Value
+
+PRIMITIVES = [op for op in vars(ops).values() if isinstance(op, Op)]
+for _primitive in PRIMITIVES:
+    _primitive.package = __name__  # this plugin's modules hold their forms too
 
 
 @Op
@@ -16,7 +22,7 @@ def tokenwise(operands: tuple[Value, ...], body: Any) -> tuple[Type, ...]:
 @Op
 def embed(ids: Value, table: Value) -> Type:
     """Row `ids` of a weight [rows, width]. An id out of range is an error."""
-    return Type(table.shape[1:], ids.type.lead, table.type.dtype)
+    return replace(ids.type, shape=table.shape[1:], dtype=table.type.dtype)
 
 
 @Op
@@ -25,10 +31,10 @@ def positions(ids: Value, past: Value, rate: int = 1, offset: int = 0, step: int
 
     With the defaults this is each token's position. `ids` gives only the number of tokens.
     """
-    return Type((), entries(rate), "int32")
+    return Type.entries((), rate, "int32")
 
 
 @Op
 def pick(x: Value, wanted: Value) -> Type:
     """The tokens of each row that `wanted` [batch, n] lists. An index past the row's padded length is an error."""
-    return Type(x.shape, wanted.type.lead, x.type.dtype)
+    return replace(wanted.type, shape=x.shape, dtype=x.type.dtype)

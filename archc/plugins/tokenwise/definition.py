@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from archc.errors import ArchcError
@@ -112,11 +112,7 @@ def take(x: Tensor, ids: Tensor) -> Tensor:
 
 
 def tokenwise(operands: tuple[Tensor, ...], body: fx.Graph) -> tuple[Tensor, ...]:
-    values = dict(zip(body.find_nodes(op="placeholder"), operands, strict=True))
-    for node in body.nodes:
-        if node.op == "call_function":
-            values[node] = node.target.form("definition")(**fx.map_arg(node.kwargs, values.__getitem__))
-    return tuple(values[node] for node in body.output_node().args[0])  # type: ignore[union-attr]
+    return fx.Interpreter(nn.Module(), graph=body).run(*operands)
 
 
 def embed(ids: Tensor, table: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from archc.codegen.gpu.plan import operands, storage
 from archc.ir import ops
 from archc.ir.types import TOKENS, Type
 from archc.options import Options
+from archc.passes.context import Context
 
 # The arguments that kernels take as operands of products in the build's dtype.
 MULTIPLIED = {"attend": {"q"}, "attend_latent": {"q"}, "select": {"q"}}
@@ -22,8 +23,11 @@ ROUNDED_AS = {
 }
 
 
-def narrow_activations(graph: fx.Graph, options: Options) -> None:
+def narrow_activations(graph: fx.Graph, context: Context) -> None:
     """Give such nodes a "storage". The residual stream, router scores and logits stay float32."""
+    if not context.narrows_activations:
+        return
+    options = context.options
     for node in graph.nodes:
         made = node.op == "call_function" and node.target is not ops.reshape and isinstance(node.meta["type"], Type)
         if made and (

@@ -1,23 +1,23 @@
 """Cutting a lowered graph into pipeline stages."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
 
 from torch import fx
 
-from archc.graph.lower import prune, results
+from archc.graph.lower import results
 from archc.ir.builder import Place
 from archc.ir.signature import CARRY
+from archc.passes.context import Context
 from archc.plugins.tokenwise import positions
 
 
-def cut(graph: fx.Graph, cuts: Sequence[int]) -> list[fx.Graph]:
-    """One graph for each stage of a graph that was lowered with these cuts.
+def cut_stages(graph: fx.Graph, context: Context) -> list[fx.Graph]:
+    """One graph for each stage of a graph that was lowered with `context.cuts`.
 
     Every stage has the model's inputs and its own layers' state. A value that crosses is an output `carry.N` of
     the stage that makes it and an input of each stage that reads it, unless it is cheaper to make again.
     """
-    if not cuts:
+    if not (cuts := context.cuts):
         return [graph]
     stages = [fx.Graph() for _ in range(len(cuts) + 1)]
     copies: list[dict[fx.Node, fx.Node]] = [{} for _ in stages]
@@ -48,7 +48,6 @@ def cut(graph: fx.Graph, cuts: Sequence[int]) -> list[fx.Graph]:
         outputs[home(node)][name] = copies[home(node)][node]
     for stage, named in zip(stages, outputs, strict=True):
         stage.output(named)
-        prune(stage)
     return stages
 
 
