@@ -84,7 +84,7 @@ ZOO = {
     ),
     "state_space": model(
         (b.Mamba2(heads=6, head_dim=8, state=12, groups=2),),
-        (None, b.Moe(experts=4, active=2, width=20, activation=b.SquaredRelu(), shared=2)),
+        (None, b.Moe(experts=4, active=2, width=20, activation=b.SquaredRelu(), shared=2, bias=True)),
         (b.Mamba1(state=5, step_rank=6, norms=True), MLP),
         (b.Lightning(heads=3, head_dim=10, skip_gain=1.5, branch_gain=0.9),),
         (b.LinearAttention(heads=2, head_dim=18),),

@@ -45,6 +45,7 @@ class Moe(FeedForward):
     active: int
     width: Annotated[int, Mini(64)]
     activation: Activation = field(default=SwiGlu())
+    bias: bool = False  # on every expert's projections
     score: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
     logit_bias: bool = False  # added to the router's logits, so that it changes the weights too
     router_bias: bool = False  # added to the scores for choosing, and not for weighing
@@ -96,7 +97,9 @@ class Moe(FeedForward):
             y = project(g, "latent_up", g.norm("latent_norm", y) if self.latent_norm else y, *x.shape)
         if width := self.shared_width or self.shared * self.width:
             with g.scope("shared"):
-                shared = Mlp(width=width, activation=self.shared_activation or self.activation).lower(g, x)
+                shared = Mlp(width=width, activation=self.shared_activation or self.activation, bias=self.bias).lower(
+                    g, x
+                )
             if self.shared_gate:
                 shared = shared * project(g, "shared_gate", x, 1, role="exact").apply("sigmoid")
             y = y + shared
@@ -137,20 +140,15 @@ class Moe(FeedForward):
         return g.tap("experts", ops.choose(scores, self.active, among, self.groups))
 
     def _routed(self, g: Builder, x: Value, ids: Value, shares: Value) -> Value:
-        def stack(name: str, outputs: int, inputs: int) -> Value:
-            return g.matrix(f"experts.{name}", self.experts, outputs, inputs, used=self.active / self.experts)
-
-        inputs = {name: stack(name, self.width, *x.shape) for name in self.activation.inputs}
-        return experts(
-            x,
-            ids,
-            shares,
-            gate=inputs.get("gate"),
-            up=inputs["up"],
-            down=stack("down", x.shape[0], self.width),
-            activation=g.recorder.trace(self.activation.lower, *[x.type.shaped(self.width)] * len(inputs)),
-            weigh_input=self.weigh_input,
-        )
+        shapes = dict.fromkeys(self.activation.inputs, (self.width, x.shape[0])) | {"down": (x.shape[0], self.width)}
+        used = self.active / self.experts
+        weights: dict[str, Value | None] = {"gate": None}
+        for name, (outputs, inputs) in shapes.items():
+            weights[name] = g.matrix(f"experts.{name}", self.experts, outputs, inputs, used=used)
+            if self.bias:
+                weights[f"{name}_bias"] = g.weight(f"experts.{name}_bias", self.experts, outputs, used=used)
+        activation = g.recorder.trace(self.activation.lower, *[x.type.shaped(self.width)] * len(self.activation.inputs))
+        return experts(x, ids, shares, activation=activation, weigh_input=self.weigh_input, **weights)
 
 
 @dataclass(frozen=True, kw_only=True)

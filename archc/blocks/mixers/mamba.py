@@ -62,10 +62,21 @@ class Mamba2(Mamba):
     heads: int
     head_dim: HeadDim
     groups: int = 1
+    norm: bool = True  # of the output
+    norm_before_gate: bool = False
+    step_bias: bool = False  # on the step's projection, besides the one that every step has
+    # These multiply the five parts of the input projection.
+    gate_gain: float = 1.0
+    u_gain: float = 1.0
+    b_gain: float = 1.0
+    c_gain: float = 1.0
+    step_gain: float = 1.0
 
     def conflicts(self) -> Iterator[Problem]:
         yield from super().conflicts()
         yield from must_divide(self, "groups", "heads")
+        if self.norm_before_gate and not self.norm:
+            yield Problem("norm_before_gate", "needs `norm`")
 
     def miniature(self) -> Self:
         groups, heads = shrink_groups(self.groups, self.heads)
@@ -74,11 +85,26 @@ class Mamba2(Mamba):
     def lower(self, g: Builder, x: Value) -> Value:
         channels, shared = self.heads * self.head_dim, self.groups * self.state
         mixed = project(g, "in", x, channels + 2 * shared, bias=self.bias)
+        if (self.u_gain, self.b_gain, self.c_gain) != (1, 1, 1):
+            v, b, c = mixed.split(channels, shared, shared)
+            mixed = ops.concat((v * self.u_gain, b * self.b_gain, c * self.c_gain), -1)
         v, b, c = short_convolution(g, mixed, self.conv, bias=self.conv_bias).split(channels, shared, shared)
         v, b, c = v.reshape(self.heads, -1), b.reshape(self.groups, -1), c.reshape(self.groups, -1)
-        step = project(g, "step", x, self.heads, 1, bias=True, role="dense").apply("softplus")
+        step = self._step(g, x)
         y = recurrence(g, c, b, v * step, step * -decay_rates(g, self.heads).reshape(-1, 1))
-        y = y + v * g.weight("skip", self.heads, mean=1.0).reshape(-1, 1)
-        y = y.flatten() * project(g, "gate", x, channels, bias=self.bias).apply("silu")
-        y = ops.rms(y.reshape(self.groups, -1), g.eps).flatten() * g.gain("norm", channels, offset=False)
+        y = (y + v * g.weight("skip", self.heads, mean=1.0).reshape(-1, 1)).flatten()
+        gate = (project(g, "gate", x, channels, bias=self.bias) * self.gate_gain).apply("silu")
+        y = self._normed(g, y) * gate if self.norm_before_gate else self._normed(g, y * gate)
         return project(g, "out", y, *x.shape, bias=self.bias)
+
+    def _step(self, g: Builder, x: Value) -> Value:
+        """Each head's step size, [heads, 1]."""
+        raw = project(g, "step", x, self.heads, role="dense")
+        if self.step_bias:
+            raw = raw + g.weight("step_input_bias", self.heads)
+        return (raw * self.step_gain + g.weight("step_bias", self.heads)).reshape(-1, 1).apply("softplus")
+
+    def _normed(self, g: Builder, y: Value) -> Value:
+        if not self.norm:
+            return y
+        return ops.rms(y.reshape(self.groups, -1), g.eps).flatten() * g.gain("norm", *y.shape, offset=False)

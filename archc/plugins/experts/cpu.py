@@ -24,6 +24,7 @@ class Work(NamedTuple):
     """A *choice* is one of a token's experts. Sorted by expert, choices are the rows of `left` and `products`."""
 
     rows: Ptr  # the row of each choice
+    owners: Ptr  # the expert of each row
     blocks: Ptr  # (expert, first row, rows) of each
     left: Ptr  # staged inputs, and later activations
     stride: int
@@ -31,16 +32,25 @@ class Work(NamedTuple):
 
 
 def experts(
-    on: Machine, *, gate: Value | None, up: Value, down: Value, activation: fx.Graph, weigh_input: bool, **routed: Value
+    on: Machine,
+    *,
+    ids: Value,
+    gate: Value | None,
+    up: Value,
+    down: Value,
+    activation: fx.Graph,
+    weigh_input: bool,
+    **others: Value | None,
 ) -> Launch:
     count, hidden, width = up.shape
-    fields: dict[str, Field] = {**routed, "out": Result(), "operand": on.operand(up), "weigh_input": weigh_input}
+    fields: dict[str, Field] = {name: value or Absent() for name, value in others.items()}
+    fields |= {"ids": ids, "out": Result(), "operand": on.operand(up), "weigh_input": weigh_input}
     fields |= {
         "gate": Packed(gate) if gate else Absent(up.node.meta["storage"]),
         "up": Packed(up),
         "down": Packed(down),
     }
-    fields |= {"experts": count, "active": routed["ids"].shape[0], "hidden": hidden, "width": width}
+    fields |= {"experts": count, "active": ids.shape[0], "hidden": hidden, "width": width}
     return Launch(experts_kernel, fields | {"gated": gate is not None, "activation": Words(assemble(activation))})
 
 
@@ -48,15 +58,15 @@ def experts(
 def experts_kernel(c: Call) -> None:
     tokens = c.batch * c.slots
     choices, stride = tokens * c.active, left_stride(round_up(max(c.width, c.hidden), PADDING))
-    indices = round_up(8 * (4 * choices + c.experts), LINE)
+    indices = round_up(8 * (5 * choices + c.experts), LINE)
     staged = choices * stride * itemsize(c.operand)
     memory = allocate(c, indices + staged + 4 * choices * max(2 * c.hidden, c.width))
     if not address(memory):
         return
     rows = cast(memory, "int64")
     left, products = cast(memory + indices, c.operand), cast(memory + indices + staged, "float32")
-    work = Work(rows, rows + choices, left, stride, products)
-    blocks = _sort(c, rows, work.blocks, rows + 4 * choices)
+    work = Work(rows, rows + choices, rows + 2 * choices, left, stride, products)
+    blocks = _sort(c, work, rows + 5 * choices)
     if blocks:
         parallel(_gather, cdiv(choices, ROWS_FOR_TASK), True, (c, work))
         panels = panels_for_task(choices // blocks, c.width)
@@ -71,9 +81,9 @@ def experts_kernel(c: Call) -> None:
 
 
 @routine
-def _sort(c: Call, rows: Ptr, blocks: Ptr, counts: Ptr) -> int:
+def _sort(c: Call, work: Work, counts: Ptr) -> int:
     """A counting sort. Returns the number of blocks, or 0 for an id out of range."""
-    choices = c.batch * c.slots * c.active
+    choices, rows, blocks = c.batch * c.slots * c.active, work.rows, work.blocks
     for expert in range(c.experts):
         counts[expert] = 0
     for choice in range(choices):
@@ -90,6 +100,7 @@ def _sort(c: Call, rows: Ptr, blocks: Ptr, counts: Ptr) -> int:
             made, row, left = made + 1, row + height, left - height
     for choice in range(choices):
         rows[choice] = counts[c.ids[choice]]
+        work.owners[rows[choice]] = c.ids[choice]
         counts[c.ids[choice]] += 1
     return made
 
@@ -104,7 +115,7 @@ def _gather(task: int, c: Call, work: Work) -> None:
 
 @routine
 def _expand(task: int, c: Call, work: Work, panels: int, strips: int) -> None:
-    _, blocks, left, stride, products = work
+    _, _, blocks, left, stride, products = work
     entry, part = blocks + 3 * (task // strips // (1 + c.gated)), task // strips % (1 + c.gated)
     expert, row, first = entry[0], entry[1], task % strips * panels
     out, block = (products + (2 * row + part) * c.hidden, 2 * c.hidden), (left + row * stride, stride, entry[2])
@@ -112,6 +123,13 @@ def _expand(task: int, c: Call, work: Work, panels: int, strips: int) -> None:
         project(c, out, block, (c.gate, expert, c.hidden, c.width), first, panels)
     else:
         project(c, out, block, (c.up, expert, c.hidden, c.width), first, panels)
+
+
+@routine
+def _add_bias(products: Ptr, biases: Ptr, expert: int, size: int) -> None:
+    if address(biases):
+        for i in range(0, size, LANES):
+            store(products + i, load(products + i, size - i) + load(biases + expert * size + i, size - i), size - i)
 
 
 @routine
@@ -123,7 +141,9 @@ def _activate(task: int, c: Call, work: Work) -> None:
         tensors[1 + c.gated] = address(result)
         for row in range(task * ROWS_FOR_TASK, min((task + 1) * ROWS_FOR_TASK, c.batch * c.slots * c.active)):
             for part in range(1 + c.gated):
-                tensors[part] = address(work.products + (2 * row + part) * c.hidden)
+                products = work.products + (2 * row + part) * c.hidden
+                _add_bias(products, c.gate_bias if part < c.gated else c.up_bias, work.owners[row], c.hidden)
+                tensors[part] = address(products)
             machine.run(c.activation, memory)
             stage(work.left + row * work.stride, result, c.hidden, padded_depth(c.down, c.hidden), 1.0)
         release(memory)
@@ -131,7 +151,7 @@ def _activate(task: int, c: Call, work: Work) -> None:
 
 @routine
 def _contract(task: int, c: Call, work: Work, panels: int, strips: int) -> None:
-    _, blocks, left, stride, products = work
+    _, _, blocks, left, stride, products = work
     entry = blocks + 3 * (task // strips)
     out, block = (products + entry[1] * c.width, c.width), (left + entry[1] * stride, stride, entry[2])
     project(c, out, block, (c.down, entry[0], c.width, c.hidden), task % strips * panels, panels)
@@ -140,6 +160,8 @@ def _contract(task: int, c: Call, work: Work, panels: int, strips: int) -> None:
 @routine
 def _combine(token: int, c: Call, work: Work) -> None:
     rows, products = work.rows, work.products
+    for choice in range(token * c.active, (token + 1) * c.active):
+        _add_bias(products + rows[choice] * c.width, c.down_bias, c.ids[choice], c.width)
     for i in range(0, c.width, LANES):
         total = full(0.0)
         for choice in range(token * c.active, (token + 1) * c.active):

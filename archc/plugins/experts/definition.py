@@ -16,6 +16,9 @@ def experts(
     down: Tensor,
     activation: fx.Graph,
     weigh_input: bool,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
 ) -> Tensor:
     # A pair is a token and one of its experts. Sorted by expert, each expert's pairs are one matrix product.
     chosen, pairs = ids.flatten().sort(stable=True)
@@ -23,12 +26,16 @@ def experts(
     tokens, share = pairs // ids.shape[-1], shares.flatten()[pairs, None]
     inputs = x.flatten(0, 1).index_select(0, tokens)
 
-    def products(vectors: Tensor, weight: Tensor) -> Tensor:
+    def products(vectors: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # Indexing a stack that needs a gradient would make a whole stack of zeros for each expert.
         matrices = weight.unbind() if getattr(weight, "requires_grad", False) else weight
-        return torch.cat([part @ matrices[expert].T for expert, part in zip(used, vectors.split(counts), strict=True)])
+        parts = zip(used, vectors.split(counts), strict=True)
+        result = torch.cat([part @ matrices[expert].T for expert, part in parts])
+        return result if bias is None else result + bias[chosen].to(result.dtype)
 
     inputs = inputs * share if weigh_input else inputs
-    (hidden,) = tokenwise(tuple(products(inputs, weight) for weight in (gate, up) if weight is not None), activation)
-    results = products(hidden, down) if weigh_input else products(hidden, down) * share
+    expanding = (gate, gate_bias), (up, up_bias)
+    (hidden,) = tokenwise(tuple(products(inputs, it, bias) for it, bias in expanding if it is not None), activation)
+    results = products(hidden, down, down_bias)
+    results = results if weigh_input else results * share
     return torch.zeros_like(x).flatten(0, 1).index_add(0, tokens, results).view_as(x)

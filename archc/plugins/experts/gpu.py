@@ -39,6 +39,9 @@ def experts(
     down: Buffer,
     activation: fx.Graph,
     weigh_input: bool,
+    gate_bias: Buffer | None,
+    up_bias: Buffer | None,
+    down_bias: Buffer | None,
 ) -> None:
     if gate and gate.dtype != up.dtype:
         raise ArchcError(f"the experts' gate is {gate.dtype} and their up matrix {up.dtype}; on a GPU they must match")
@@ -63,8 +66,8 @@ def experts(
             shared = ids, shares, order, counts, routing, matrix, tile
             plan.launch(function, grid, *arguments, *shared, when=when, warps=tile.warps, stages=tile.stages)
 
-    launch(_up, up_matrix, 1 + bool(gate), hidden, x, gate, up, elementwise(activation))
-    launch(_down, down_matrix, 1, results, hidden, down)
+    launch(_up, up_matrix, 1 + bool(gate), hidden, x, gate, up, gate_bias, up_bias, elementwise(activation))
+    launch(_down, down_matrix, 1, results, hidden, down, down_bias)
     channels = min(padded(width), 1024)
     plan.launch(_add, (BATCH * TOKENS, blocks(width, channels)), out, results, ids.size, width, channels)
 
@@ -105,11 +108,20 @@ def _assignment(ids: tensor, order: tensor, counts: tensor, r: constexpr, m: con
 
 
 @triton.jit
+def _biased(sums: tensor, bias: tensor, expert: tensor, output: tensor, m: constexpr) -> tensor:
+    if bias is not None:
+        sums += tl.load(bias + expert * m.outputs + output, output < m.outputs, 0.0)[None, :]
+    return sums
+
+
+@triton.jit
 def _up(
     hidden: tensor,
     x: tensor,
     gate: tensor,
     up: tensor,
+    gate_bias: tensor,
+    up_bias: tensor,
     activation: constexpr,
     ids: tensor,
     shares: tensor,
@@ -125,10 +137,12 @@ def _up(
         share = tl.load(shares + pair)[:, None] if r.weigh_input else 1.0
         if gate is not None:
             gates, ups = products(vectors, live, gate + offset, up + offset, output, m, t)
-            result = activation(gates * share, ups * share)
+            result = activation(
+                _biased(gates * share, gate_bias, expert, output, m), _biased(ups * share, up_bias, expert, output, m)
+            )
         else:
             ups, _ = products(vectors, live, up + offset, None, output, m, t)
-            result = activation(ups * share)
+            result = activation(_biased(ups * share, up_bias, expert, output, m))
         tl.store(
             hidden + pair[:, None] * m.outputs + output[None, :], result, live[:, None] & (output < m.outputs)[None, :]
         )
@@ -139,6 +153,7 @@ def _down(
     results: tensor,
     hidden: tensor,
     down: tensor,
+    bias: tensor,
     ids: tensor,
     shares: tensor,
     order: tensor,
@@ -150,6 +165,7 @@ def _down(
     expert, pair, live, output = _assignment(ids, order, counts, r, m, t)
     if expert < r.experts:
         result, _ = products(hidden + pair * m.inputs, live, down + expert * m.outputs * m.stride, None, output, m, t)
+        result = _biased(result, bias, expert, output, m)
         if not r.weigh_input:
             result *= tl.load(shares + pair)[:, None]
         tl.store(

@@ -21,6 +21,9 @@ def experts(
     down: Matrix,
     activation: fx.Graph,
     weigh_input: bool,
+    gate_bias: Matrix | None,
+    up_bias: Matrix | None,
+    down_bias: Matrix | None,
 ) -> Tensor:
     scope, (active,), (count, _, width) = x.scope, ids.shape, up.shape
     tokens = x.dim(0) * x.dim(1)
@@ -35,8 +38,14 @@ def experts(
         rows = x.reshape(-1, width).take(chosen // active)
         if weigh_input:
             rows = rows * shares.reshape(-1, 1).take(chosen)
-        (hidden,) = tokenwise(tuple(times(rows, it.take(expert)) for it in (gate, up) if it), activation)
-        return times(hidden, down.take(expert))
+
+        def project(vectors: Tensor, matrix: Matrix, bias: Matrix | None) -> Tensor:
+            product = times(vectors, matrix.take(expert))
+            return product + bias.take(expert).load() if bias else product
+
+        inputs = (project(rows, matrix, bias) for matrix, bias in ((gate, gate_bias), (up, up_bias)) if matrix)
+        (hidden,) = tokenwise(tuple(inputs), activation)
+        return project(hidden, down, down_bias)
 
     results = stack(scope, ends.take(count - 1), most, run, scope.full(0, size, width)).reshape(-1, width)
     results = results.take(places).reshape(x.dim(0), -1, active, width)
