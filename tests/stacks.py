@@ -108,6 +108,8 @@ class _Drawer:
     def value(self, name, option):
         if option.holds_block:
             return self.any(option.type)
+        if option.type is tuple:
+            return tuple(self.random.choices(GAINS, k=3))
         if option.type in (bool, str):
             return self.random.choice([value for value in option.words.values() if value != option.default])
         value = self.random.choice(BY_OPTION.get(name, WIDTHS if option.type is int else GAINS))

@@ -11,13 +11,13 @@ from archc.blocks.mixers.linear import Lightning, LinearAttention
 from archc.blocks.mixers.mamba import Mamba1, Mamba2
 from archc.blocks.mixers.mla import Mla
 from archc.blocks.residual import Additive, AttentionResiduals, HyperConnections
-from archc.blocks.rope import LinearScaling, Llama3Scaling, PartialRope, ProportionalRope, Rope, Yarn
+from archc.blocks.rope import LinearScaling, Llama3Scaling, LongRope, PartialRope, ProportionalRope, Rope, Yarn
 
 # Every block that a source file can construct.
 BLOCKS: tuple[type[Block], ...] = (
     *(Mha, Gqa, Mqa, Mla, Compressed, LinearAttention, Lightning, Mamba1, Mamba2, GatedDeltaNet, Kda),
     *(Dsa, Msa, Reuse, Temperature),
-    *(Rope, PartialRope, ProportionalRope, LinearScaling, Llama3Scaling, Yarn),
+    *(Rope, PartialRope, ProportionalRope, LinearScaling, Llama3Scaling, Yarn, LongRope),
     *(Mlp, Moe, Dual, SwiGlu, GeGlu, Situ, SquaredRelu),
     *(Additive, HyperConnections, AttentionResiduals),
 )

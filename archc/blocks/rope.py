@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import ceil, floor, log, tau
+from math import ceil, floor, log, sqrt, tau
 from typing import Annotated, Literal, Self
 
 from archc.blocks.base import Block, Mini, Problem
@@ -14,11 +14,15 @@ from archc.plugins.tokenwise import positions
 
 @dataclass(frozen=True, kw_only=True)
 class Scaling(Block):
-    """Slows some frequencies by `factor`."""
+    """Slows some frequencies, to make the context `factor` times as long."""
 
     category = "scaling"
 
     factor: float
+
+    def speed(self, pair: int, width: int, theta: float, max_context: int) -> float:
+        """What multiplies the frequency of a pair of channels."""
+        return 1 - self.slowed(pair, width, theta) * (1 - 1 / self.factor)
 
     def slowed(self, pair: int, width: int, theta: float) -> float:
         """How far, from 0 to 1, a pair of channels moves to its slowed frequency."""
@@ -100,6 +104,46 @@ class Yarn(Scaling):
         return 1 + 0.1 * mscale * log(max(self.factor, 1))
 
 
+@dataclass(frozen=True, kw_only=True)
+class LongRope(Scaling):
+    """Divides each frequency by a number of its own (Ding et al., 2024, arXiv:2402.13753).
+
+    Cached keys are already rotated, so one list serves every position: `long` if the bundle accepts more than
+    `original` tokens, and `short` otherwise. Cosines and sines are multiplied by sqrt(1 + ln factor / ln original),
+    or by `amplitude` if given.
+    """
+
+    keyword = "longrope"
+
+    original: Annotated[int, Mini(128)]
+    short: tuple[float, ...]  # from the fastest pair to the slowest; spread evenly if their numbers differ
+    long: tuple[float, ...]
+    amplitude: float | None = None
+
+    def conflicts(self) -> Iterator[Problem]:
+        if self.original < 2:
+            yield Problem("original", "must be at least 2")
+        for name in ("short", "long"):
+            if not all(1e-30 <= divisor <= 1e30 for divisor in getattr(self, name)):
+                yield Problem(name, "must hold numbers from 1e-30 to 1e30")
+        if len(self.long) != len(self.short):
+            yield Problem("long", f"must hold as many numbers as `short` ({len(self.short)})")
+
+    def notes(self, max_context: int) -> Iterator[str]:
+        chosen, other, how = ("long", "short", "at most") if max_context > self.original else ("short", "long", "over")
+        yield (
+            f"longrope uses its {chosen} factors at every position; "
+            f"a --max-context {how} {self.original:,} selects the {other} ones"
+        )
+
+    def speed(self, pair: int, width: int, theta: float, max_context: int) -> float:
+        divisors = self.long if max_context > self.original else self.short
+        return 1 / divisors[2 * pair * len(divisors) // width]
+
+    def table_gain(self) -> float:
+        return self.amplitude or sqrt(1 + log(max(self.factor, 1), self.original))
+
+
 def _clipped(share: float) -> float:
     return min(max(share, 0.0), 1.0)
 
@@ -135,18 +179,18 @@ class Rope(Block):
         stride, gap = (2, 1) if self.pairs == "adjacent" else (1, width // 2)
         return ops.rotate(x, table, start, stride, gap, inverse)
 
-    def frequencies(self, head_dim: int, *, scaled: bool = True) -> tuple[float, ...]:
+    def frequencies(self, head_dim: int, max_context: int) -> tuple[float, ...]:
         """The angle by which each turning pair moves for a token."""
         _, width, turning = self.layout(head_dim)
         frequencies = [self.theta ** (-2 * pair / width) for pair in range(turning)]
-        if self.scaling and scaled:
+        if self.scaling:
             for pair in range(turning):
-                frequencies[pair] *= 1 - self.scaling.slowed(pair, width, self.theta) * (1 - 1 / self.scaling.factor)
+                frequencies[pair] *= self.scaling.speed(pair, width, self.theta, max_context)
         return tuple(frequencies)
 
     def _phases(self, g: Builder, head_dim: int, rate: int) -> Value:
         gain = self.scaling.table_gain() if self.scaling else 1.0
-        return ops.phases(positions(g.ids, g.past, rate), self.frequencies(head_dim), gain)
+        return ops.phases(positions(g.ids, g.past, rate), self.frequencies(head_dim, g.options.max_context), gain)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Stored tensors that the model computes for itself or never reads. Those that could disagree are checked."""
 
+from dataclasses import replace
 from math import isqrt, prod
 
 import torch
@@ -42,7 +43,7 @@ def _check_frequencies(inventory: Inventory, name: str, mixer: Attention | Mla) 
     """Old checkpoints store the frequencies, before or after scaling."""
     if mixer.rope and name in inventory and (stored := inventory.claim(name, None)):
         width = mixer.rope_dim if isinstance(mixer, Mla) else mixer.head_dim
-        tables = (torch.tensor(mixer.rope.frequencies(width, scaled=scaled)) for scaled in (False, True))
+        tables = (torch.tensor(rope.frequencies(width, 1)) for rope in (replace(mixer.rope, scaling=None), mixer.rope))
         if not prod(stored.shape) or not any(_agrees(stored.flat(), table) for table in tables):
             inventory.report(f"`{stored.entry.name}` disagrees with the model's rotary frequencies")
 

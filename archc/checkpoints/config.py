@@ -10,6 +10,7 @@ from archc.checkpoints.families import FAMILIES, WRAPPERS
 from archc.checkpoints.families.family import Family
 from archc.checkpoints.keys import Keys, read_json
 from archc.checkpoints.quantization import fp8_block
+from archc.checkpoints.shards import entries
 from archc.errors import ArchcError
 from archc.grammar.limits import excesses
 from archc.options import DTYPES
@@ -22,12 +23,13 @@ BOOKKEEPING = """
     finetuning_task problem_type task_specific_params *_token_id *_token_ids *_token_index ignore_index
 """
 TRAINING = """
-    *dropout initializer_range router_aux_loss_coef router_jitter_noise aux_loss_alpha seq_aux pretraining_tp ep_size
-    gradient_checkpointing tf_legacy_loss
+    *dropout *_pdrop initializer_range router_aux_loss_coef router_jitter_noise aux_loss_alpha seq_aux
+    pretraining_tp ep_size gradient_checkpointing tf_legacy_loss
 """
 RUNNING = """
     use_cache cache_implementation attn_implementation output_attentions output_hidden_states output_router_logits
     return_dict torchscript use_bfloat16 chunk_size_feed_forward num_logits_to_keep is_decoder tie_encoder_decoder
+    use_grouped_mm
 """
 GENERATION = """
     bad_words_ids begin_suppress_tokens diversity_penalty do_sample early_stopping encoder_no_repeat_ngram_size
@@ -38,7 +40,7 @@ GENERATION = """
 # The same, in a multimodal wrapper.
 OTHER_MEDIA = """
     vision_* image_* img_* video_* audio_* mm_* *projector_* process_image_mode merged_hidden_size num_reward_heads
-    language_model_only
+    language_model_only spatial_merge_size projection_hidden_size projection_layer_norm_eps use_unified_vision_chunk
 """
 PREDICTION_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
@@ -58,15 +60,15 @@ def import_config(path: str | Path) -> Imported:
     """The text model that a `config.json` describes. Every key is understood, known to be harmless, or refused."""
     keys = Keys(read_json(Path(path), MOST_BYTES))
     try:
-        return _import(keys)
+        return _import(keys, Path(path).parent)
     except ArchcError as error:
         raise ArchcError(f"{path}: {error}") from None
 
 
-def _import(outer: Keys) -> Imported:
+def _import(outer: Keys, folder: Path) -> Imported:
     name, family, text = _identify(outer)
     text.defaults = family.defaults
-    model = replace(family.build(text), label=name.removesuffix("_text"), tied=_tied(family, outer, text))
+    model = replace(family.build(text), label=name.removesuffix("_text"), tied=_tied(family, outer, text, folder))
 
     dtype, block = "float32", (128, 128)
     for keys in (outer, text):
@@ -74,7 +76,7 @@ def _import(outer: Keys) -> Imported:
         block = fp8_block(keys.section("quantization_config")) or block
         _dismiss_general(keys)
     heads = max(text.size(key) for key in PREDICTION_COUNTS)
-    text.ignore("mtp_*", "*_for_mtp_*")
+    text.ignore("mtp_*", "use_mtp", "*_for_mtp_*")
     skipped = [f"the {medium} tower" for medium in ("vision", "audio") if f"{medium}_config" in outer]
     skipped += ["the multi-token prediction heads"] * bool(heads)
 
@@ -104,9 +106,11 @@ def _identify(outer: Keys) -> tuple[str, Family, Keys]:
     return name, FAMILIES[name], outer
 
 
-def _tied(family: Family, outer: Keys, text: Keys) -> bool:
+def _tied(family: Family, outer: Keys, text: Keys, folder: Path) -> bool:
     key = "tie_word_embeddings"
     inside, outside = text.flag(key), outer.flag(key)
+    if family.wrapper_ties and outer is not text and key not in outer and any(folder.glob("model*.safetensors")):
+        return not any(name.endswith("lm_head.weight") for name in entries(folder))
     return outside if family.wrapper_has_head and key in outer else inside or outside
 
 

@@ -40,6 +40,8 @@ class Inventory:
         """The first layout with a tensor here, or else the one whose name comes nearest to being here."""
         absent = []
         for layout in layouts:
+            if layout.only_if and not self._has(*layout.only_if):
+                continue
             if any(run.tensor in self for run in layout.runs):
                 return layout
             absent.append(layout)
@@ -61,6 +63,9 @@ class Inventory:
         for name in [name for name in self.unclaimed if matches(name)]:
             del self.unclaimed[name]
             self.skipped[reason] += 1
+
+    def _has(self, name: str, shape: Shape) -> bool:
+        return name in self and self._entries[name].shape == shape
 
     def _take(self, name: str) -> Entry | None:
         if not (entry := self._entries.get(name)):

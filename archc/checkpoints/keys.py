@@ -68,6 +68,10 @@ class Keys:
     def count(self, *keys: str, default: int | None = None) -> int:
         return int(self._checked(keys, default, f"a whole number from 1 to {LARGEST:,}", lambda x: _is_whole(x, 1)))
 
+    def count_or_none(self, *keys: str, default: int | None = None) -> int | None:
+        """Null means none, or the usual value. Unlike `size`, it refuses 0, which transformers takes at its word."""
+        return None if self.lookup(*keys, default=default)[1] is None else self.count(*keys, default=default)
+
     def size(self, *keys: str, default: int = 0) -> int:
         """A count that may be 0, or null for 0."""
         wanted = f"a whole number from 0 to {LARGEST:,}"
@@ -75,6 +79,15 @@ class Keys:
 
     def number(self, *keys: str, default: float | None = None) -> float:
         return float(self._checked(keys, default, "a positive number", lambda x: self._is_number(x) and x > 0))
+
+    def number_or_none(self, *keys: str, default: float | None = None) -> float | None:
+        return None if self.lookup(*keys, default=default)[1] is None else self.number(*keys, default=default)
+
+    def numbers(self, key: str, length: int) -> tuple[float, ...]:
+        def valid(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == length and all(map(self._is_number, value))
+
+        return tuple(map(float, self._checked((key,), None, f"a list of {length} positive numbers", valid)))
 
     def amount(self, *keys: str, default: float = 0.0) -> float:
         """A number that may be 0, or null for 0."""

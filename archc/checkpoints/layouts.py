@@ -29,6 +29,7 @@ class Layout:
     columns: range | None = None  # of each row, if not all
     transposed: bool = False  # the weight's last two axes are stored the other way round
     padded: bool = False  # zeros may follow a vector
+    only_if: tuple[str, Shape] | None = None  # this tensor has this shape, where names alone do not tell layouts apart
 
 
 @dataclass(frozen=True)

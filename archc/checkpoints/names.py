@@ -56,7 +56,7 @@ def feed_forward(theirs: str) -> Names:
     return mlp("mlp.", theirs) | experts("moe.", theirs) | shared | names("moe.", theirs, routing)
 
 
-COMMON = names("", "", ENDS | NORMS) | attention() | feed_forward("{mlp,block_sparse_moe}.")
+COMMON = names("", "", ENDS | NORMS | {"layers": "layers"}) | attention() | feed_forward("{mlp,block_sparse_moe}.")
 
 
 def layouts(weight: Weight, model: Model, table: Names) -> Iterator[Layout]:
@@ -67,7 +67,7 @@ def layouts(weight: Weight, model: Model, table: Names) -> Iterator[Layout]:
     if weight.name.startswith("layers."):
         _, number, local = weight.name.split(".", 2)
         category, _, rest = local.partition(".")
-        scope, layer, keys = f"layers.{number}.", int(number), [local]
+        scope, layer, keys = f"{table['layers'][0].pattern}.{number}.", int(number), [local]
         if block := getattr(model.layers[layer], category, None):
             keys.insert(0, f"{'attention' if isinstance(block, Attention) else block.keyword}.{rest}")
     for pattern, arrange in _rules(keys, table):

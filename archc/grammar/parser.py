@@ -210,3 +210,5 @@ class _TreeBuilder(Transformer):
 
     def group(self, *parts: s.Node) -> s.Group:
         return s.Group(parts[0].span.to(parts[-1].span), parts)
+
+    numbers = group

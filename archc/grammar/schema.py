@@ -15,7 +15,7 @@ RESERVED = (*CONSTANTS, "model", "from", "stack", "then")
 
 @dataclass(frozen=True)
 class Option:
-    type: Any  # int, float, bool, str or a class of block
+    type: Any  # int, float, bool, str, tuple (of floats) or a class of block
     words: dict[str, Any]  # the bare words that it takes, with their values
     default: Any  # MISSING if it must be given
 
@@ -36,7 +36,7 @@ def options_of(block: type[Block]) -> dict[str, Option]:
 @cache
 def _options(block: type) -> dict[str, Option]:
     hints = get_type_hints(block)
-    named = [field for field in fields(block) if field.compare and get_origin(hints[field.name]) is not tuple]
+    named = [field for field in fields(block) if field.compare and field.name != "layers"]
     named.sort(key=lambda field: field.default is not MISSING)
     return {field.name: _option(hints[field.name], field.default) for field in named}
 
@@ -45,6 +45,8 @@ def _option(hint: Any, default: Any) -> Option:
     words: dict[str, Any] = {}
     if type(None) in get_args(hint):
         hint, words = get_args(hint)[0], {"none": None}
+    if get_origin(hint) is tuple:
+        return Option(tuple, words, default)
     if get_origin(hint) is Literal:
         return Option(str, {word: word for word in get_args(hint)} | words, default)
     return Option(hint, ({"true": True, "false": False} if hint is bool else {}) | words, default)

@@ -8,7 +8,7 @@ from archc.grammar import syntax as s
 from archc.grammar.diagnostics import Code, Report, Reported, suggest
 from archc.grammar.schema import Option
 
-NUMBERS = {int: "a whole number", float: "a number"}
+NUMBERS = {int: "a whole number", float: "a number", tuple: "a list of numbers, such as [1, 2.5]"}
 
 
 def scalar(name: str, option: Option, node: s.Node, report: Report) -> Any:
@@ -19,7 +19,9 @@ def scalar(name: str, option: Option, node: s.Node, report: Report) -> Any:
             raise Reported
         case s.Call(_, word, ()) if word.key in option.words:
             return option.words[word.key]
-        case s.Number(span) if option.type in NUMBERS:
+        case s.Group(_, parts) if option.type is tuple:
+            return tuple(scalar(name, Option(float, {}, None), part, report) for part in parts)
+        case s.Number(span) if option.type in (int, float):
             with suppress(ValueError):
                 return parse_number(span.text, option.type)
             advice = "numbers look like 4096, 131_072, 128K, 1M, 0.25 or 1e-6"

@@ -82,6 +82,8 @@ class _Writer:
         if isinstance(value, Block):
             settings = ", ".join(self.settings(value))
             return self.names.get(value) or value.keyword + (f"({settings})" if settings else "")
+        if isinstance(value, tuple):
+            return f"[{', '.join(self._value(name, item) for item in value)}]"
         if value is None or isinstance(value, bool):
             return next(word for word, constant in CONSTANTS.items() if constant is value)
         if isinstance(value, float):

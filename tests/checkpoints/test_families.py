@@ -11,6 +11,7 @@ from tests.zoo import eager, logits, prompts
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 20}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 GEMMA4_SMALL = {
     "layer_types": [LOCAL, GLOBAL, LOCAL, LOCAL, GLOBAL, LOCAL, LOCAL, LOCAL, LOCAL, LOCAL, GLOBAL],
     "num_hidden_layers": 11,
@@ -20,8 +21,8 @@ GEMMA4_SMALL = {
 }
 
 
-def plain(model_type, **changes):
-    return tiny("llama3", ["architectures", "rope_scaling"], model_type=model_type, **changes)
+def plain(model_type, without=(), **changes):
+    return tiny("llama3", ["architectures", "rope_scaling", *without], model_type=model_type, **changes)
 
 
 SIBLINGS = {
@@ -29,6 +30,29 @@ SIBLINGS = {
     "llama_biased": plain("llama", attention_bias=True, mlp_bias=True, head_dim=10, num_key_value_heads=None),
     "mistral": plain("mistral", sliding_window=13, head_dim=24),
     "mixtral": plain("mixtral", num_local_experts=5, num_experts_per_tok=2),
+    "gemma": plain("gemma", head_dim=24, hidden_act="gelu", tie_word_embeddings=True),
+    "smollm3_windowed": tiny("smollm3", vocab_size=256, use_sliding_window=True, sliding_window=9, mlp_bias=True),
+    "mellum": plain(
+        "mellum",
+        head_dim=24,
+        num_experts=6,
+        sliding_window=9,
+        layer_types=[LOCAL, GLOBAL, LOCAL, GLOBAL],
+        mlp_layer_types=["dense", "sparse", "sparse", "sparse"],
+        rope_parameters={LOCAL: {"rope_type": "default", "rope_theta": 100.0}, GLOBAL: YARN | {"rope_theta": 1000.0}},
+        without=["rope_theta"],
+        **MOE,
+    ),
+    "glm4_moe_normed": tiny("glm4_moe", vocab_size=256, use_qk_norm=True, n_group=2, routed_scaling_factor=2.5),
+    "deepseek_v2_grouped": tiny(
+        "deepseek_v2",
+        vocab_size=256,
+        q_lora_rank=40,
+        topk_method="group_limited_greedy",
+        n_group=4,
+        topk_group=2,
+        routed_scaling_factor=3.0,
+    ),
     "qwen2": plain("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=2),
     "qwen2_unused_window": plain("qwen2", use_sliding_window=False, sliding_window=9, max_window_layers=0),
     "qwen3": plain("qwen3", head_dim=24, attention_bias=True, tie_word_embeddings=True),
@@ -129,13 +153,17 @@ def test_reads_multimodal_wrappers_that_transformers_saves(name, tmp_path):
     assert any("vision" in part for part in opened(tmp_path)[1].skipped) == bool(vision)
 
 
-@pytest.mark.parametrize("model_type", sorted(set(FAMILIES) - {"minimax_text_01"}))
+@pytest.mark.parametrize("model_type", sorted(set(FAMILIES) - {"minimax_text_01", "kimi_k2", "deepseek_ref"}))
 def test_missing_keys_take_transformers_defaults(model_type, tmp_path):
     from transformers import AutoConfig
 
     config = {"model_type": model_type}
     if model_type == "minimax_m3_vl_text":  # transformers saves a `rotary_dim` that means this, and then ignores it
         config["partial_rotary_factor"] = 0.5
+    if model_type == "deepseek_v2":  # which has no default
+        config["num_experts_per_tok"] = 6
+    if model_type == "glm4_moe":  # whose default sizes would rotate an odd number of channels
+        config["head_dim"] = 128
     AutoConfig.for_model(**config).save_pretrained(tmp_path)
     bare = import_config(write_config(tmp_path / "bare", config))
     assert bare.model == import_config(tmp_path / "config.json").model

@@ -1,8 +1,20 @@
 """The importers, a module for each maker or line of models. Each lists its `FAMILIES`."""
 
-from archc.checkpoints.families import deepseek, deepseek_v4, gemma, jamba, kimi, llama, llama4, minimax, nemotron, qwen
+from archc.checkpoints.families import (
+    deepseek,
+    deepseek_v4,
+    gemma,
+    jamba,
+    kimi,
+    llama,
+    llama4,
+    minimax,
+    nemotron,
+    phi,
+    qwen,
+)
 
-_MODULES = (llama, llama4, qwen, deepseek, deepseek_v4, kimi, minimax, gemma, nemotron, jamba)
+_MODULES = (llama, llama4, qwen, deepseek, deepseek_v4, kimi, minimax, gemma, nemotron, jamba, phi)
 _ALL = [family for module in _MODULES for family in module.FAMILIES]
 
 FAMILIES = {name: family for family in _ALL for name in family.model_types}

@@ -1,5 +1,6 @@
-"""DeepSeek-V3 and V3.2, and GLM-5, which shares their layers."""
+"""DeepSeek-V2, V3 and V3.2, and the models that share their layers: Kimi K2 and K2.5, GLM-4.5 and GLM-5."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from archc.blocks.activation import Activation
 from archc.blocks.base import FeedForward
 from archc.blocks.model import Model
 from archc.checkpoints.families.family import Family, defaults
-from archc.checkpoints.families.parts import activation, after, grouped_routing, mlp, model, moe
+from archc.checkpoints.families.parts import activation, after, expert_groups, gqa, grouped_routing, mlp, model, moe
 from archc.checkpoints.families.rotary import rotary
 from archc.checkpoints.keys import Keys
 from archc.checkpoints.layouts import names
@@ -28,18 +29,20 @@ def mla(c: Keys, **options: Any) -> Mla:
         rope_dim=rope_dim,
         value_dim=None if value_dim == head_dim else value_dim,
         kv_rank=c.count("kv_lora_rank", default=512),
-        q_rank=c.size("q_lora_rank") or None,
+        q_rank=c.count_or_none("q_lora_rank"),
         **options,
     )
 
 
-def dense_then_routed(c: Keys, activation: Activation, **options: Any) -> list[FeedForward]:
+def dense_then_routed(
+    c: Keys, activation: Activation, routing: Callable[[Keys], dict[str, Any]] = grouped_routing, **options: Any
+) -> list[FeedForward]:
     c.expect("moe_layer_freq", 1)
     c.expect("mlp_bias", False)
     c.expect("moe_router_dtype", "float32", None)
     width, dense = c.count("moe_intermediate_size"), mlp(c, activation)
     shared = width * c.size("n_shared_experts", "num_shared_experts", default=1)
-    experts = moe(c, width, activation, shared_width=shared, **grouped_routing(c), **options)
+    experts = moe(c, width, activation, shared_width=shared, **routing(c), **options)
     usual: list[FeedForward] = after(c, c.size("first_k_dense_replace"), dense, experts)
     return c.per_layer("mlp_layer_types", {"dense": dense, "sparse": experts}) or usual
 
@@ -62,6 +65,21 @@ def _indexed(c: Keys) -> Mla:
     return replace(attention, label="sparse", index=index)
 
 
+def _softmax_routing(c: Keys) -> dict[str, Any]:
+    c.expect("scoring_func", "softmax")
+    c.expect("norm_topk_prob", False, None)
+    groups = expert_groups(c)
+    if not c.choice("topk_method", {"greedy": False, "group_limited_greedy": True}, "greedy"):
+        groups = {}
+    ranking = {"group_best": 1} if groups else {}
+    return {"renormalize": False, "scale": c.number("routed_scaling_factor", default=1.0), **groups, **ranking}
+
+
+def deepseek_v2(c: Keys) -> Model:
+    attention = mla(c, rope=rotary(c, scales_scores=True).full(pairs="adjacent"))
+    return model(c, [attention] * c.depth, dense_then_routed(c, activation(c), _softmax_routing))
+
+
 def deepseek_v3(c: Keys) -> Model:
     return model(c, [mla(c, rope=_rope(c))] * c.depth, dense_then_routed(c, activation(c)))
 
@@ -70,8 +88,15 @@ def deepseek_v32(c: Keys) -> Model:
     return model(c, [_indexed(c)] * c.depth, dense_then_routed(c, activation(c)))
 
 
+def glm4(c: Keys) -> Model:
+    attention = gqa(c, rope=rotary(c).partial(), qkv_bias=c.flag("attention_bias"), qk_norm=c.flag("use_qk_norm"))
+    return model(c, [attention] * c.depth, dense_then_routed(c, activation(c)))
+
+
 def glm(c: Keys) -> Model:
-    own = _indexed(c)
+    own = replace(_indexed(c), latent_eps=c.number("rms_norm_eps"))  # as in Z.ai's training code, vLLM and SGLang
+    if own.latent_eps != Mla.latent_eps:
+        c.note("archc uses `rms_norm_eps` in the latents' norms, as GLM's own code does; transformers uses 1e-6")
     shared = replace(own, label="reused", index=Reuse())
     kinds = {"full": own, "F": own, "shared": shared, "S": shared}
     period, offset = c.size("index_topk_freq") or 1, c.size("index_skip_topk_offset", default=2)
@@ -98,12 +123,25 @@ NAMES = names(
         "index.weights": "indexer.weights_proj.weight",
     },
 )
+K25_NAMES = NAMES | names("", "", {"layers": "{layers,blocks}"})  # transformers saves K2.5's layers as `blocks`
 
 ROUTED = {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048, "routed_scaling_factor": 2.5}
 V3 = defaults(129280, 7168, 61, 128, None, 4096, intermediate_size=18432, first_k_dense_replace=3, **ROUTED) | {
     "q_lora_rank": 1536,
     "n_group": 8,
     "topk_group": 4,
+}
+V2 = defaults(102400, 4096, 32, 32, None, 2048, intermediate_size=11008, q_lora_rank=1536) | {
+    "num_experts": 64,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 1407,
+}
+GLM4 = defaults(151552, 4096, 46, 96, 8, 131072, intermediate_size=10944, first_k_dense_replace=1) | {
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1408,
+    "partial_rotary_factor": 0.5,
+    "rms_norm_eps": 1e-5,
 }
 V32 = V3 | {"max_position_embeddings": 163840, "index_n_heads": 64}
 GLM = defaults(154880, 6144, 78, 64, None, 202752, intermediate_size=12288, first_k_dense_replace=3, **ROUTED) | {
@@ -116,7 +154,11 @@ GLM = defaults(154880, 6144, 78, 64, None, 202752, intermediate_size=12288, firs
 }
 
 FAMILIES = [
-    Family(("deepseek_v3",), deepseek_v3, V3, NAMES),
+    Family(("deepseek_v2",), deepseek_v2, V2, NAMES),
+    Family(
+        ("deepseek_v3", "kimi_k2"), deepseek_v3, V3, K25_NAMES, ("kimi_k25",), wrapper_has_head=True, wrapper_ties=True
+    ),
+    Family(("glm4_moe",), glm4, GLM4),
     Family(("deepseek_v32",), deepseek_v32, V32, NAMES),
     Family(("glm_moe_dsa",), glm, GLM, NAMES),
 ]

@@ -25,10 +25,10 @@ def _rotaries(c: Keys) -> tuple[Rotary, Rotary]:
 
 
 def _rotated_channels(c: Keys, settings: Rotary, head_dim: int) -> int:
-    given = c.size("qk_rope_head_dim")
+    given = c.count_or_none("qk_rope_head_dim")
     if FRACTION not in settings.keys:
         return given or head_dim // 8
-    if given not in (0, channels := int(settings.fraction * head_dim)):
+    if given not in (None, channels := int(settings.fraction * head_dim)):
         raise c.error("qk_rope_head_dim", f"disagrees with `{FRACTION}`")
     return channels
 
@@ -38,8 +38,8 @@ def _kinds(c: Keys) -> list[tuple[str, int]]:
     given = c.section("compress_rates")
     rates = {
         WINDOW: 0,
-        CSA: c.size("compress_rate_csa") or given.count(CSA, default=4),
-        HCA: c.size("compress_rate_hca") or given.count(HCA, default=128),
+        CSA: c.count_or_none("compress_rate_csa") or given.count(CSA, default=4),
+        HCA: c.count_or_none("compress_rate_hca") or given.count(HCA, default=128),
     }
     usual = [CSA if layer > 2 and layer % 2 else HCA for layer in range(c.depth)]
     ratios, types = c.indices("compress_ratios"), c.pattern("layer_types", {kind: kind for kind in rates})
@@ -98,7 +98,7 @@ def _ffns(c: Keys) -> list[Moe]:
     experts = moe(
         c,
         width,
-        SwiGlu(label="clamped", limit=c.amount("swiglu_limit", default=10.0) or None),
+        SwiGlu(label="clamped", limit=c.number_or_none("swiglu_limit", default=10.0)),
         shared_width=width,
         score=c.choice("scoring_func", {"sqrtsoftplus": "sqrt_softplus", "sigmoid": "sigmoid"}, "sqrtsoftplus"),
         router_bias=True,
@@ -116,6 +116,15 @@ def deepseek_v4(c: Keys) -> Model:
         eps=c.number("hc_eps", default=1e-6),
     )
     return model(c, _mixers(c), _ffns(c), residual=residual)
+
+
+def deepseek_ref(c: Keys) -> Model:
+    """SGLang's spelling, whose configs may lack the one key on which Pro differs from the defaults."""
+    if (key := "routed_scaling_factor") not in c:
+        name, scale = ("Pro", 2.5) if (c.count("hidden_size"), c.depth) == (7168, 61) else ("Flash", 1.5)
+        c.defaults = {**c.defaults, key: scale}
+        c.note(f"`{key}` is missing, so archc takes DeepSeek-V4 {name}'s {scale}")
+    return deepseek_v4(c)
 
 
 def _hyper(ours: str, theirs: str) -> Names:
@@ -165,4 +174,7 @@ NAMES = {
 }
 DEFAULTS = defaults(129280, 4096, 43, 64, 1, 1048576, num_experts=256, num_experts_per_tok=6)
 
-FAMILIES = [Family(("deepseek_v4",), deepseek_v4, DEFAULTS, NAMES)]
+FAMILIES = [
+    Family(("deepseek_v4",), deepseek_v4, DEFAULTS, NAMES),
+    Family(("deepseek_ref",), deepseek_ref, DEFAULTS, NAMES),
+]

@@ -17,6 +17,7 @@ class Family:
     names: Names = field(default_factory=dict)  # where they add to or differ from the common ones
     wrappers: tuple[str, ...] = ()  # multimodal model types that hold it under `text_config`
     wrapper_has_head: bool = False  # so the wrapper's `tie_word_embeddings` overrides the text model's
+    wrapper_ties: bool = False  # a wrapper that lacks that key ties them, unless the files hold a head
     mlx_shifts_norms: bool = True  # mlx-lm's conversion adds the 1 of `norm_offset` to the stored weights
 
 

@@ -33,8 +33,17 @@ def _attention(c: Keys, local: Keys, full: Keys, **options: Any) -> tuple[Gqa, G
 
 
 def _model(c: Keys, mixers: list[Gqa], ffns: list[FeedForward], **options: Any) -> Model:
-    cap = c.amount("final_logit_softcapping") or None
+    cap = c.number_or_none("final_logit_softcapping")
     return model(c, mixers, ffns, residual=Additive(post_norm=True), scale_embedding=True, logit_cap=cap, **options)
+
+
+def gemma(c: Keys) -> Model:
+    c.expect("use_bidirectional_attention", False, None)
+    # The released configs say "gelu", and mean its tanh form.
+    activation = c.choice("hidden_act", ACTIVATIONS | {"gelu": GeGlu()}, "gelu")
+    c.choice("hidden_activation", {None: None} | {name: None for name, it in ACTIVATIONS.items() if it == activation})
+    attention = gqa(c, rope=rotary(c).full(), **attention_bias(c))
+    return model(c, [attention] * c.depth, [mlp(c, activation)] * c.depth, scale_embedding=True, norm_offset=True)
 
 
 def gemma3(c: Keys) -> Model:
@@ -57,9 +66,9 @@ def _gemma4_mixers(c: Keys) -> list[Gqa]:
         ropes.section(GLOBAL).defaults = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
     local, full = _attention(c, ropes.section(LOCAL), ropes.section(GLOBAL), scale=1.0, v_norm=True)
     full = replace(full, k_eq_v=c.flag("attention_k_eq_v"))
-    head_dim, kv_heads = c.count("global_head_dim", default=512), c.size("num_global_key_value_heads") * full.k_eq_v
+    head_dim, kv_heads = c.count("global_head_dim", default=512), c.count_or_none("num_global_key_value_heads")
     if "per_layer_config" not in c.values:  # which transformers saves in place of those two keys
-        full = replace(full, head_dim=head_dim, kv_heads=kv_heads or full.kv_heads)
+        full = replace(full, head_dim=head_dim, kv_heads=kv_heads if kv_heads and full.k_eq_v else full.kv_heads)
 
     mixers = c.per_layer("layer_types", {LOCAL: local, GLOBAL: full}) or [*every(c, 6, full, local)[:-1], full]
     if mixers[-1] != full:
@@ -139,6 +148,7 @@ NAMES = {
         },
     ),
 }
+GEMMA = defaults(256000, 3072, 28, 16, 16, 8192, head_dim=256, intermediate_size=24576, tie_word_embeddings=True)
 GEMMA3 = defaults(262208, 2304, 26, 8, 4, 131072, head_dim=256, intermediate_size=9216, tie_word_embeddings=True) | {
     "sliding_window": 4096
 }
@@ -146,6 +156,7 @@ GEMMA4 = GEMMA3 | {"vocab_size": 262144, "num_hidden_layers": 30, "sliding_windo
 UNIFIED = GEMMA4 | {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
 
 FAMILIES = [
+    Family(("gemma",), gemma, GEMMA, mlx_shifts_norms=False),
     Family(("gemma3_text",), gemma3, GEMMA3, NAMES, ("gemma3",), wrapper_has_head=True, mlx_shifts_norms=False),
     Family(("gemma4_text",), gemma4, GEMMA4, NAMES, ("gemma4",), wrapper_has_head=True),
     Family(("gemma4_unified_text",), gemma4, UNIFIED, NAMES, ("gemma4_unified",), wrapper_has_head=True),

@@ -41,16 +41,16 @@ def _mixers(c: Keys) -> list[Mixer]:
 
 
 def _activation(c: Keys) -> Activation:
-    gate_cap, up_cap = c.amount("activation_situ_beta") or 1.0, c.amount("activation_situ_linear_beta") or None
+    gate_cap, up_cap = c.number_or_none("activation_situ_beta") or 1.0, c.number_or_none("activation_situ_linear_beta")
     situ = Situ(label="capped", gate_cap=gate_cap, up_cap=up_cap)
     return c.choice("hidden_act", {"silu": SwiGlu(), "situ": situ}, "silu")
 
 
 def kimi(c: Keys) -> Model:
     c.expect("use_grouped_topk", True)
-    latent, normed = c.size("routed_expert_hidden_size") or None, c.flag("latent_moe_use_norm")
+    latent, normed = c.count_or_none("routed_expert_hidden_size"), c.flag("latent_moe_use_norm")
     ffns = deepseek.dense_then_routed(c, _activation(c), latent=latent, latent_norm=normed and bool(latent))
-    block = c.size("attn_res_block_size")
+    block = c.count_or_none("attn_res_block_size")
     residual = AttentionResiduals(block=block) if block else Additive()
     context = c.count("max_position_embeddings", "model_max_length")
     return model(c, _mixers(c), ffns, residual=residual, context=context)

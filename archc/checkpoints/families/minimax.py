@@ -1,4 +1,4 @@
-"""MiniMax-Text-01 and MiniMax-M3."""
+"""MiniMax-Text-01, MiniMax-M2 and MiniMax-M3."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,7 +8,7 @@ from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.llama import MIXTRAL
-from archc.checkpoints.families.parts import every, gqa, head_dim, mlp, model, moe, silu
+from archc.checkpoints.families.parts import activation, every, gqa, head_dim, mlp, model, moe, silu
 from archc.checkpoints.families.rotary import FRACTION, rotary
 from archc.checkpoints.keys import Keys
 from archc.checkpoints.layouts import names
@@ -16,11 +16,11 @@ from archc.checkpoints.layouts import names
 
 def _rope(c: Keys, width: int, label: str = "rotary") -> Rope:
     """For heads of this width. The released configs give `rotary_dim`, `partial_rotary_factor` or both."""
-    settings, given = rotary(c), c.size("rotary_dim")
+    settings, given = rotary(c), c.count_or_none("rotary_dim")
     channels = int(settings.fraction * head_dim(c))
     if given and given != channels and FRACTION in settings.keys:
         raise c.error("rotary_dim", f"disagrees with `{FRACTION}`")
-    if width == head_dim(c) and given in (0, channels):
+    if width == head_dim(c) and given in (None, channels):
         return settings.partial()
     return settings.channels(given or channels, width, label)
 
@@ -35,7 +35,7 @@ def _gains(c: Keys, saved: str, released: str) -> dict[str, Any]:
 def text_01(c: Keys) -> Model:
     c.ignore("block_size", "shared_moe_mode")  # a tile of the computation; the gate of an absent shared expert
     c.expect("shared_intermediate_size", 0, [0])
-    window = c.size("sliding_window") or None
+    window = c.count_or_none("sliding_window")
     full = gqa(c, rope=_rope(c, head_dim(c)), window=window, **_gains(c, "full_attn", "full_attention"))
     gains = _gains(c, "linear_attn", "linear_attention")
     linear = Lightning(label="linear", heads=full.heads, head_dim=full.head_dim, **gains)
@@ -43,6 +43,20 @@ def text_01(c: Keys) -> Model:
     mixers = c.per_layer("layer_types", {"linear_attention": linear, "full_attention": full}) or released
     experts = moe(c, c.count("intermediate_size"), silu(c), **_gains(c, "mlp", "mlp"))
     return model(c, mixers, [experts] * c.depth, residual=Additive(normed_skip=c.flag("postnorm", default=True)))
+
+
+def m2(c: Keys) -> Model:
+    c.ignore("mlp_intermediate_size", "shared_moe_mode")  # of dense layers and a shared expert, which it lacks
+    c.per_layer("attn_type_list", {1: None})
+    fixed = {"use_qk_norm": True, "qk_norm_type": "per_layer", "use_routing_bias": True, "scoring_func": "sigmoid"}
+    fixed |= {f"layernorm_{it}_beta": 1 for it in ("full_attention", "linear_attention", "mlp")}
+    for key, value in (fixed | {"shared_intermediate_size": 0, "sliding_window": None}).items():
+        c.expect(key, value)
+    if given := c.count_or_none("rotary_dim"):
+        c.defaults = {**c.defaults, FRACTION: given / head_dim(c)}
+    attention = gqa(c, rope=_rope(c, head_dim(c)), qk_norm=True, qk_norm_across_heads=True)
+    experts = moe(c, c.count("intermediate_size"), activation(c), score="sigmoid", router_bias=True)
+    return model(c, [attention] * c.depth, [experts] * c.depth)
 
 
 def _m3_mixers(c: Keys) -> list[Gqa]:
@@ -114,6 +128,10 @@ M3_NAMES = names(
     "self_attn.{index_,indexer.}",
     {"q": "q_proj.weight", "k": "k_proj.weight", "q_norm": "q_norm.weight", "k_norm": "k_norm.weight"},
 )
+M2 = defaults(200064, 3072, 62, 48, 8, 196608, head_dim=128, rope_theta=5e6, intermediate_size=1536) | {
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+}
 M3 = defaults(200064, 6144, 60, 64, 4, 524288, head_dim=128, rope_theta=5e6) | {
     "intermediate_size": 3072,
     "dense_intermediate_size": 12288,
@@ -123,5 +141,6 @@ M3 = defaults(200064, 6144, 60, 64, 4, 524288, head_dim=128, rope_theta=5e6) | {
 
 FAMILIES = [
     Family(("minimax", "minimax_text_01"), text_01, MIXTRAL, TEXT_01_NAMES),
+    Family(("minimax_m2",), m2, M2),
     Family(("minimax_m3_vl_text",), m3, M3, M3_NAMES, wrappers=("minimax_m3_vl",)),
 ]

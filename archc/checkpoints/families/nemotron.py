@@ -24,7 +24,7 @@ def _mamba(c: Keys) -> Mamba2:
     c.expect("mamba_proj_bias", False)
     c.expect("use_bias", False)
     for key in ("time_step_limit", "mamba_dt_limit"):
-        c.expect(key, [0, inf], [0, {"__float__": "Infinity"}], None)
+        c.expect(key, [0, inf], [0, 1e308], [0, {"__float__": "Infinity"}], None)
     return Mamba2(
         label="mamba",
         heads=c.count("mamba_num_heads", default=128),
@@ -47,7 +47,7 @@ def _sublayers(c: Keys) -> list[Sublayer]:
         c.count("moe_intermediate_size", default=7688),
         activation,
         shared_width=c.count("moe_shared_expert_intermediate_size", default=7688),
-        latent=c.size("moe_latent_size") or None,
+        latent=c.count_or_none("moe_latent_size"),
         **grouped_routing(c),
     )
     kinds: dict[str, Sublayer] = {"linear_attention": mamba, "moe": experts, "full_attention": full, "mlp": dense}

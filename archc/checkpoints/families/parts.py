@@ -47,14 +47,14 @@ def after(c: Keys, count: int, first: T, rest: T) -> list[T]:
 
 
 def head_dim(c: Keys) -> int:
-    return c.size("head_dim") or c.count("hidden_size") // c.count("num_attention_heads")
+    return c.count_or_none("head_dim") or c.count("hidden_size") // c.count("num_attention_heads")
 
 
 def gqa(c: Keys, label: str = "global", **options: Any) -> Gqa:
     heads = c.count("num_attention_heads")
     shape: dict[str, Any] = {
         "heads": heads,
-        "kv_heads": c.size("num_key_value_heads") or heads,
+        "kv_heads": c.count_or_none("num_key_value_heads") or heads,
         "head_dim": head_dim(c),
     }
     return Gqa(label=label, **(shape | options))
@@ -91,15 +91,19 @@ def moe(c: Keys, width: int, activation: Activation, *, shared_width: int = 0, *
     )
 
 
+def expert_groups(c: Keys) -> dict[str, Any]:
+    groups, top = c.count_or_none("n_group", "num_expert_group") or 1, c.count_or_none("topk_group") or 1
+    return {} if top == groups else {"groups": groups, "top_groups": top}
+
+
 def grouped_routing(c: Keys) -> dict[str, Any]:
     """DeepSeek-V3's router: biased sigmoid scores, chosen within the best groups."""
     c.choice(("scoring_func", "moe_router_activation_func"), {"sigmoid": None}, "sigmoid")
     c.expect("topk_method", "noaux_tc")
-    groups, top = c.size("n_group", "num_expert_group") or 1, c.size("topk_group") or 1
     return {
         "score": "sigmoid",
         "router_bias": True,
         "renormalize": c.flag("norm_topk_prob", "moe_renormalize", default=True),
         "scale": c.number("routed_scaling_factor", default=1.0),
-        **({} if top == groups else {"groups": groups, "top_groups": top}),
+        **expert_groups(c),
     }

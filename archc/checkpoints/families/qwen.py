@@ -1,24 +1,24 @@
-"""Qwen2, Qwen3, Qwen3-Next, and Qwen3.5 and 3.6."""
+"""Qwen2, Qwen3 and Qwen3-VL, Qwen3-Next, Qwen3.5 and 3.6, and Mellum, which has Qwen3's layers."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from archc.blocks import GatedDeltaNet
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
 from archc.checkpoints.families.family import Family, defaults
-from archc.checkpoints.families.llama import windowed
+from archc.checkpoints.families.llama import optional_window, uniform, windowed
 from archc.checkpoints.families.parts import activation, attention_bias, every, gqa, mlp, model, moe, silu
 from archc.checkpoints.families.rotary import rotary
 from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Rule, depthwise, names, parts
-
-
-def _window(c: Keys) -> int:
-    return c.size("sliding_window", default=4096) * c.flag("use_sliding_window")
+from archc.checkpoints.layouts import Layout, Rule, Site, columns, depthwise, names, parts, transposed
+from archc.checkpoints.names import COMMON
 
 
 def _dense(c: Keys, **options: Any) -> Model:
-    mixers = windowed(c, gqa(c, rope=rotary(c).full(), **options), _window(c), c.size("max_window_layers", default=28))
+    full = gqa(c, rope=rotary(c).full(), **options)
+    mixers = windowed(c, full, optional_window(c, 4096), c.size("max_window_layers", default=28))
     return model(c, mixers, [mlp(c, activation(c))] * c.depth)
 
 
@@ -27,8 +27,19 @@ def qwen2(c: Keys) -> Model:
     return _dense(c, qkv_bias=True)
 
 
+def _qwen3_options(c: Keys) -> dict[str, Any]:
+    c.expect("use_qk_norm", True)
+    c.expect("qkv_bias", c.flag("attention_bias"))
+    return {"qk_norm": True, **attention_bias(c)}
+
+
 def qwen3(c: Keys) -> Model:
-    return _dense(c, qk_norm=True, **attention_bias(c))
+    return _dense(c, **_qwen3_options(c))
+
+
+def qwen3_vl(c: Keys) -> Model:
+    mixers = uniform(c, gqa(c, rope=rotary(c).full(), **_qwen3_options(c)), None)
+    return model(c, mixers, [mlp(c, activation(c))] * c.depth)
 
 
 def _routed(c: Keys, *, shared: bool) -> list[FeedForward]:
@@ -43,8 +54,27 @@ def _routed(c: Keys, *, shared: bool) -> list[FeedForward]:
 def qwen3_moe(c: Keys) -> Model:
     c.ignore("max_window_layers")  # this family's window covers every layer
     c.expect("shared_expert_intermediate_size", 0, None)
-    mixers = windowed(c, gqa(c, rope=rotary(c).full(), qk_norm=True, **attention_bias(c)), _window(c))
+    mixers = uniform(c, gqa(c, rope=rotary(c).full(), **_qwen3_options(c)), optional_window(c, 4096))
     return model(c, mixers, _routed(c, shared=False))
+
+
+def qwen3_vl_moe(c: Keys) -> Model:
+    c.expect("norm_topk_prob", True)
+    c.expect("use_sliding_window", False)
+    return qwen3_moe(c)
+
+
+def mellum(c: Keys) -> Model:
+    c.ignore("max_window_layers")  # `layer_types` alone says where the windows are
+    ropes, options = c.section("rope_parameters"), _qwen3_options(c)
+    full = gqa(c, rope=rotary(c, ropes.section("full_attention"), theta=5e5).full(), **options)
+    local_rope = rotary(c, ropes.section("sliding_attention"), theta=1e4).full("local_rotary")
+    local = gqa(c, "local", rope=local_rope, window=c.count_or_none("sliding_window", default=1024), **options)
+    mixers = c.per_layer("layer_types", {"full_attention": full, "sliding_attention": local}) or [full] * c.depth
+    c.expect("use_sliding_window", True, any(mixer.window for mixer in mixers))
+    experts = moe(c, c.count("moe_intermediate_size"), activation(c), renormalize=c.flag("norm_topk_prob"))
+    ffns = c.per_layer("mlp_layer_types", {"dense": mlp(c, activation(c)), "sparse": experts})
+    return model(c, mixers, ffns or [experts] * c.depth)
 
 
 def _hybrid(c: Keys, ffns: list[FeedForward]) -> Model:
@@ -96,6 +126,26 @@ def _of_ba(part: int) -> Rule:
     return Rule("in_proj_ba.weight", arrange)
 
 
+def _input_major(ours: str, stack: str, which: int, among: int) -> list[Rule]:
+    """Qwen3-VL's stacked experts are [experts, inputs, outputs] as released, and may be saved the other way round.
+
+    Only a stack that is not square tells which. Its two stacks are never both square.
+    """
+
+    def arrange(name: str, site: Site) -> Layout:
+        experts, inner, width = site.block.experts, site.block.width, site.shape[1 if ours == "down" else 2]
+        witness, *shape = ("gate_up_proj", width, 2 * inner) if width == inner else ("down_proj", inner, width)
+        layout = transposed(partial(columns, which=which, among=among))(name, site)
+        return replace(layout, only_if=(name.removesuffix(stack) + witness, (experts, *shape)))
+
+    return [Rule(f"mlp.experts.{stack}", arrange), *COMMON[f"moe.experts.{ours}"]]
+
+
+VL_NAMES = {
+    "moe.experts.gate": _input_major("gate", "gate_up_proj", 0, 2),
+    "moe.experts.up": _input_major("up", "gate_up_proj", 1, 2),
+    "moe.experts.down": _input_major("down", "down_proj", 0, 1),
+}
 NAMES = names("attention.", "self_attn.", {"q": _of_head(0), "gate": _of_head(1)}) | names(
     "gdn.",
     "linear_attn.",
@@ -114,6 +164,14 @@ NAMES = names("attention.", "self_attn.", {"q": _of_head(0), "gate": _of_head(1)
 
 QWEN2 = defaults(151936, 4096, 32, 32, 32, 32768, intermediate_size=22016)
 QWEN3_MOE = defaults(151936, 2048, 24, 32, 4, 32768, intermediate_size=6144, moe_intermediate_size=768)
+VL = QWEN2 | {"head_dim": 128, "max_position_embeddings": 128000, "rope_theta": 5e5}
+ROUTED = {"norm_topk_prob": True, "num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408}
+VL_MOE = defaults(151936, 2048, 24, 16, 16, 128000, intermediate_size=5632, rope_theta=5e5, **ROUTED)
+MELLUM = defaults(98304, 2304, 28, 32, 4, 131072, head_dim=128, intermediate_size=7168, **ROUTED) | {
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 896,
+}
 HYBRID = {"head_dim": 256, "partial_rotary_factor": 0.25, "moe_intermediate_size": 512, "norm_topk_prob": True}
 NEXT = defaults(151936, 2048, 48, 16, 2, 32768, intermediate_size=5632, num_experts=512, num_experts_per_tok=10)
 QWEN3_5 = defaults(248320, 4096, 32, 16, 4, 32768, intermediate_size=12288)
@@ -123,6 +181,16 @@ FAMILIES = [
     Family(("qwen2",), qwen2, QWEN2),
     Family(("qwen3",), qwen3, QWEN2 | {"head_dim": 128}),
     Family(("qwen3_moe",), qwen3_moe, QWEN3_MOE | {"num_experts": 128, "num_experts_per_tok": 8}),
+    Family(("qwen3_vl_text",), qwen3_vl, VL, wrappers=("qwen3_vl",), wrapper_has_head=True),
+    Family(
+        ("qwen3_vl_moe_text",),
+        qwen3_vl_moe,
+        VL_MOE | {"tie_word_embeddings": True},
+        VL_NAMES,
+        ("qwen3_vl_moe",),
+        wrapper_has_head=True,
+    ),
+    Family(("mellum",), mellum, MELLUM),
     Family(("qwen3_next",), hybrid_moe, HYBRID | NEXT, NAMES),
     Family(("qwen3_5_text",), hybrid_dense, HYBRID | QWEN3_5, NAMES, ("qwen3_5",), wrapper_has_head=True),
     Family(("qwen3_5_moe_text",), hybrid_moe, HYBRID | QWEN3_5_MOE, NAMES, ("qwen3_5_moe",), wrapper_has_head=True),

@@ -1,14 +1,15 @@
 """Rotary embeddings from `rope_parameters`, or from the older `rope_theta` and `rope_scaling`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from archc.blocks import LinearScaling, Llama3Scaling, PartialRope, ProportionalRope, Rope, Yarn
+from archc.blocks import LinearScaling, Llama3Scaling, LongRope, PartialRope, ProportionalRope, Rope, Yarn
 from archc.blocks.rope import Scaling
-from archc.checkpoints.families.parts import context
+from archc.checkpoints.families.parts import context, head_dim
 from archc.checkpoints.keys import Keys
 
-KINDS = ("default", "linear", "llama3", "yarn", "proportional")
+KINDS = {kind: kind for kind in ("default", "linear", "llama3", "yarn", "longrope", "proportional")}
 FRACTION = "partial_rotary_factor"
 
 
@@ -55,21 +56,28 @@ def parameters(c: Keys) -> Keys:
     return old if old.values else new
 
 
-def rotary(c: Keys, p: Keys | None = None, *, theta: float | None = None, scales_scores: bool = False) -> Rotary:
+def rotary(
+    c: Keys,
+    p: Keys | None = None,
+    *,
+    theta: float | None = None,
+    scales_scores: bool = False,
+    kinds: Mapping[str, str] = KINDS,
+) -> Rotary:
     """Read the section `p` of the config `c`. Its keys override those beside it, such as `theta`.
 
     With `scales_scores`, YaRN's `mscale_all_dim` multiplies whole attention scores, as in DeepSeek-V3.
     """
     p = p or parameters(c)
-    kind = p.choice(("rope_type", "type"), {kind: kind for kind in KINDS}, "default")
+    kind = p.choice(("rope_type", "type"), kinds, "default")
     p.ignore("mrope_section", "mrope_interleaved")  # text has the same position on every axis
     theta = p.number("rope_theta", default=theta or c.number("rope_theta", default=10000.0))
-    fraction = p.amount(FRACTION, default=c.amount(FRACTION)) or 1.0
-    scaling = _scaling(c, p, kind, scales_scores)
+    fraction = p.number_or_none(FRACTION, default=c.number_or_none(FRACTION)) or 1.0
+    scaling = _scaling(c, p, kind, fraction, scales_scores)
     return Rotary(theta, scaling, fraction, kind == "proportional", keys=p if FRACTION in p else c)
 
 
-def _scaling(c: Keys, p: Keys, kind: str, scales_scores: bool) -> Scaling | None:
+def _scaling(c: Keys, p: Keys, kind: str, fraction: float, scales_scores: bool) -> Scaling | None:
     if kind == "default":
         p.expect("factor", 1)
         return None
@@ -77,12 +85,17 @@ def _scaling(c: Keys, p: Keys, kind: str, scales_scores: bool) -> Scaling | None
         factor = p.number("factor", default=1.0 if kind == "proportional" else None)
         return LinearScaling(factor=factor) if factor != 1 else None
     key = "original_max_position_embeddings"
-    original = c.size(key, default=p.size(key)) or context(c)
+    original = c.count_or_none(key, default=p.count_or_none(key)) or context(c)
     if kind == "llama3":
         low, high = p.number("low_freq_factor"), p.number("high_freq_factor")
         return Llama3Scaling(factor=p.number("factor"), original=original, low=low, high=high)
+    factor = p.number_or_none("factor") or context(c) / original
+    if kind == "longrope":
+        short, long = (p.numbers(f"{it}_factor", int(head_dim(c) * fraction) // 2) for it in ("short", "long"))
+        amplitude = p.number_or_none("attention_factor")
+        return LongRope(factor=factor, original=original, short=short, long=long, amplitude=amplitude)
     yarn = Yarn(
-        factor=p.amount("factor") or context(c) / original,
+        factor=factor,
         original=original,
         beta_fast=p.amount("beta_fast") or 32.0,
         beta_slow=p.amount("beta_slow") or 1.0,
@@ -95,6 +108,6 @@ def _with_gains(yarn: Yarn, p: Keys, scales_scores: bool) -> Yarn:
     """Give the gains that the keys mean, in the plainest options that express them."""
     mscale, all_dim = p.amount("mscale"), p.amount("mscale_all_dim")
     ratio = replace(yarn, mscale=mscale, score_mscale=all_dim) if mscale and all_dim else yarn
-    amplitude = p.amount("attention_factor") or ratio.table_gain()
+    amplitude = p.number_or_none("attention_factor") or ratio.table_gain()
     yarn = replace(yarn, score_mscale=all_dim if scales_scores else 0.0)
     return yarn if yarn.table_gain() == amplitude else replace(yarn, amplitude=amplitude)
