@@ -18,7 +18,7 @@ def parts(block):
 
 
 def test_random_stacks_are_legal_and_change_every_option_of_every_block():
-    models = [random_model(Random(seed)) for seed in range(300)]
+    models = [random_model(Random(seed)) for seed in range(600)]
     assert not any(map(problems, models))
     blocks = {part for model in models for block in (model.residual, *model.blocks()) for part in parts(block)}
     assert {type(block) for block in blocks} == set(BLOCKS)
