@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from archc.blocks.base import Block, FeedForward, Mixer
 from archc.blocks.model import Layer, Model
+from archc.blocks.residual import Additive, Residual
 from archc.grammar.limits import excesses
 from archc.grammar.schema import kinds_of, options_of
 
@@ -19,10 +20,11 @@ CHOICES = {
     ("heads", "value_heads"): (1, 2, 3, 4, 6),
     ("kv_heads", "key_heads", "out_groups", "groups", "top_groups", "expand", "shared", "local", "streams"): (1, 2, 3),
     ("group_best",): (1, 3),
-    ("head_dim", "rope_dim"): (6, 8, 9, 12, 20, 34),
+    ("head_dim",): (6, 8, 9, 12, 20, 34),
+    ("rope_dim",): (0, 6, 8, 9, 12, 20, 34),
     ("channels",): (2, 4, 6),
     ("window", "chunk", "every", "original"): (1, 2, 5, 9, 13, 17),
-    ("top", "rate", "block", "rounds", "conv", "state", "step_rank"): (1, 2, 3, 5, 7),
+    ("top", "rate", "pool", "block", "rounds", "conv", "state", "step_rank"): (1, 2, 3, 5, 7),
     ("experts",): (1, 3, 4, 6, 9, 12),
     ("active",): (1, 2, 3),
     ("vocab",): (61, 97, 130),
@@ -31,7 +33,7 @@ CHOICES = {
     ("theta",): (50.0, 1e4, 1e6),
     ("fraction",): (0.25, 0.34, 0.5, 1.0),
     ("factor", "high", "beta_fast"): (2.0, 4.0, 32.0),
-    ("eps", "norm_eps", "latent_eps", "renormalize_eps"): (1e-6, 1e-5, 1e-3),
+    ("eps", "norm_eps", "latent_eps", "write_eps", "renormalize_eps"): (1e-6, 1e-5, 1e-3),
     ("scale", "gain"): (0.1, 0.3, 1.1),
 }
 BY_OPTION = {name: values for names, values in CHOICES.items() for name in names}
@@ -49,9 +51,12 @@ def stacks(large=False):
     return st.randoms(use_true_random=True).map(lambda random: random_model(random, large))
 
 
-def random_model(random, large=False, mixers=MIXERS):
-    """A legal model of up to six layers, or forty if `large`. `random` is a `random.Random`."""
-    return _Drawer(random, large).model(mixers)
+def random_model(random, large=False, mixers=MIXERS, first=None):
+    """A legal model of up to six layers, or forty if `large`. `random` is a `random.Random`.
+
+    `first` is the kind of mixer that it begins with.
+    """
+    return _Drawer(random, large).model(mixers, first)
 
 
 def problems(model):
@@ -63,14 +68,18 @@ def problems(model):
 class _Drawer:
     def __init__(self, random, large):
         self.random, self.large = random, large
+        self.unused = ()  # options that keep their defaults
 
-    def model(self, mixers):
-        random = self.random
+    def model(self, mixers, first):
+        random, residual = self.random, self.any(Residual)
+        self.unused = () if isinstance(residual, Additive) else ("skip_gain", "layer_inputs", "layer_scalars")
         while True:
             kinds = [self.layer(random.choice(mixers)) for _ in range(random.randint(1, 4))]
+            if first:
+                kinds[0] = replace(kinds[0], mixer=self.legal(first))
             kinds += self.borrowers(kinds)
             layers = (*kinds, *random.choices(kinds, k=random.randint(0, 34 if self.large else 6 - len(kinds))))
-            if model := self.block(Model, layers=layers):
+            if model := self.block(Model, layers=layers, residual=residual):
                 return model
 
     def layer(self, mixer):
@@ -81,7 +90,7 @@ class _Drawer:
         """Layers that share an earlier one's keys and values, or its selection. By chance they would be rare."""
         mixer = self.random.choice(layers).mixer
         changes = [{"shared_kv": True}] * hasattr(mixer, "shared_kv")
-        if getattr(mixer, "index", None) and mixer.index.keyword == "dsa" and not hasattr(mixer, "rate"):
+        if getattr(mixer, "index", None) and mixer.index.keyword in ("dsa", "qsa") and not hasattr(mixer, "rate"):
             changes.append({"index": kinds_of(Block)["reuse"]()})
         return [Layer(replace(mixer, **change), self.any(FeedForward)) for change in changes]
 
@@ -97,7 +106,7 @@ class _Drawer:
         """A block whose conflicting options are put back to their defaults, or None if that does not mend it."""
         options = options_of(kind)
         chosen = [name for name, option in options.items() if option.required or self.random.random() < 0.45]
-        values = {name: self.value(name, options[name]) for name in chosen}
+        values = {name: self.value(name, options[name]) for name in chosen if name not in (*given, *self.unused)}
         while faults := (block := kind(**values, **given)).problems() or list(excesses(block)):
             name = faults[0].option
             if name not in values or options[name].required:

@@ -82,6 +82,18 @@ ZOO = {
         (b.Mla(**MLA, gate="sigmoid"), MLP),
         residual=b.AttentionResiduals(block=2),
     ),
+    "pooled": model(
+        (b.GatedDeltaNet(key_heads=1, value_heads=2, head_dim=12, gate="sigmoid", beta_scale=2.0, norm_eps=1e-3), MLP),
+        (b.Gqa(**GQA, index=b.Qsa(heads=16, head_dim=10, top=4, pool=3, rope=b.PartialRope(channels=4))), MLP),
+        (b.Mla(**MLA | {"rope_dim": 0}, index=b.Dsa(heads=16, head_dim=12, top=3, pool=5, eps=1e-3)), MLP),
+        (b.Mla(**MLA, index=b.Reuse(), sinks=True, gate="sigmoid", gate_per_head=True),),
+        residual=b.GatedStreams(streams=3, rank=9),
+    ),
+    "unmixed": model(
+        (b.Kda(heads=2, head_dim=10, full_decay=True),),
+        (b.Mla(**MLA | {"rope_dim": 0}, sinks=True), MLP),
+        residual=b.HyperConnections(streams=3, mixing=False, write_scale=1.5, write_eps=1e-3, merge="mean"),
+    ),
     "state_space": model(
         (b.Mamba2(heads=6, head_dim=8, state=12, groups=2),),
         (None, b.Moe(experts=4, active=2, width=20, activation=b.SquaredRelu(), shared=2, bias=True)),

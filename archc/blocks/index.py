@@ -5,22 +5,24 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
 from archc.blocks.base import Block, Boundary, HeadDim, Mini, Mixer, Problem
-from archc.blocks.parts import cached, project
+from archc.blocks.parts import cached, pooled, project
 from archc.blocks.rope import Rope, misfit, rotated
 from archc.ir import ops
 from archc.ir.builder import Builder
 from archc.ir.value import Value
 from archc.plugins.select import select
+from archc.plugins.tokenwise import positions
 
 
 @dataclass(frozen=True)
 class Selection:
     runs: Value  # [lists, top]
     block: int  # entries in a run
+    tail: bool = False  # one run is the query's unfinished group, which is never full
 
     @property
     def entries(self) -> int:
-        return self.runs.shape[1] * self.block
+        return self.runs.shape[1] * self.block - self.tail
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,54 +37,116 @@ class Index(Block):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dsa(Index):
+class Scoring(Index):
     """Keeps the `top` entries by sum(w * relu(q . k)) over index heads, which share one key.
 
-    DeepSeek Sparse Attention: "DeepSeek-V3.2" (arXiv:2512.02556).
+    An entry is a token or, with `pool`, a finished group of tokens. The unfinished group is then always seen too.
     """
-
-    keyword = "dsa"
 
     heads: Annotated[int, Mini(16)]  # with fewer, scores often tie at exactly zero
     head_dim: HeadDim
     top: Annotated[int, Mini(16)]
+    pool: Annotated[int | None, Mini(4)] = None  # tokens in a group
     rope: Rope | None = None
 
     def conflicts(self) -> Iterator[Problem]:
         yield from misfit(self.rope, self.head_dim)
 
     def boundaries(self) -> Iterator[Boundary]:
-        yield Boundary("top-k", self.top)
+        if self.pool:
+            yield Boundary("pool", self.pool)
+        yield Boundary("top-k", (self.top + 1) * (self.pool or 1) - 1)
 
     def select(self, g: Builder, x: Value, query_source: Value, key_heads: int) -> Selection:
+        rate = self.pool or 1
         with g.scope("index"):
-            key = project(g, "k", x, 1, self.head_dim)
-            key = key - ops.total(key) * (1 / self.head_dim)
-            key = g.norm("k_norm", key, eps=1e-6, offset=False) + g.weight("k_norm_bias", self.head_dim)
-            g.shared[Dsa] = self.rank(g, x, query_source, cached(g, "keys", rotated(g, self.rope, key)), rate=1)
-        return g.shared[Dsa]
+            keys = cached(g, "keys", rotated(g, self.rope, self._keys(g, x), rate=rate), rate)
+            selection = self.rank(g, x, query_source, keys, rate)
+        if self.pool:
+            # Position p is in group (p + 1) // pool, unless it completes its own; that run then has nothing to see.
+            tail = positions(g.ids, g.past, offset=1, step=rate).reshape(1, 1)
+            selection = Selection(ops.concat((tail, selection.runs), -1), rate, tail=True)
+        g.shared[Reuse] = selection
+        return selection
 
     def rank(self, g: Builder, x: Value, query_source: Value, keys: Value, rate: int) -> Selection:
         """Choose among `keys`, a cache with one entry for every `rate` tokens."""
-        q = rotated(g, self.rope, project(g, "q", query_source, self.heads, self.head_dim))
-        weights = project(g, "weights", x, self.heads, role="dense") * (self.heads * self.head_dim) ** -0.5
+        q, weights = self._queries(g, x, project(g, "q", query_source, self.heads, self.head_dim))
         g.charge(2 * self.heads * self.head_dim * keys.shape[1])
-        runs = select(q, keys, g.past, g.lengths, top=min(self.top, keys.shape[1]), weights=weights, rate=rate)
+        top = min(self.top, keys.shape[1])
+        runs = select(rotated(g, self.rope, q), keys, g.past, g.lengths, top=top, weights=weights, rate=rate)
         return Selection(g.tap("selection", runs), 1)
+
+    def _keys(self, g: Builder, x: Value) -> Value:
+        """The key [1, head_dim] of each new entry, before its rotation."""
+        raise NotImplementedError
+
+    def _queries(self, g: Builder, x: Value, q: Value) -> tuple[Value, Value]:
+        """The projected queries as they are before their rotation, and each head's weight."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dsa(Scoring):
+    """Each token weighs the index heads. Keys are layer-normed, and a group's are pooled by learned gates.
+
+    DeepSeek Sparse Attention: "DeepSeek-V3.2" (arXiv:2512.02556).
+    """
+
+    keyword = "dsa"
+
+    eps: float = 1e-6  # of the keys' layer norm
+
+    def _keys(self, g: Builder, x: Value) -> Value:
+        key = project(g, "k", x, 1, self.head_dim)
+        key = key - ops.total(key) * (1 / self.head_dim)
+        key = g.norm("k_norm", key, eps=self.eps, offset=False) + g.weight("k_norm_bias", self.head_dim)
+        if not self.pool:
+            return key
+        with g.scope("pool"):
+            gates = project(g, "gates", x, 1, self.head_dim)
+            return pooled(g, key, gates, g.weight("bias", self.pool, self.head_dim, spread=0.5))
+
+    def _queries(self, g: Builder, x: Value, q: Value) -> tuple[Value, Value]:
+        return q, project(g, "weights", x, self.heads, role="dense") * (self.heads * self.head_dim) ** -0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Qsa(Scoring):
+    """The index heads count equally. Queries are normed, and a group's key is the normed mean of its tokens'."""
+
+    keyword = "qsa"
+
+    def _keys(self, g: Builder, x: Value) -> Value:
+        key = project(g, "k", x, 1, self.head_dim)
+        if self.pool:
+            with g.scope("pool"):  # equal gates give the mean
+                no_bias = g.constant([0.0] * (self.pool * self.head_dim), self.pool, self.head_dim)
+                key = pooled(g, key, _filled(key, 0.0), no_bias)
+        return g.norm("k_norm", key)
+
+    def _queries(self, g: Builder, x: Value, q: Value) -> tuple[Value, Value]:
+        return g.norm("q_norm", q), _filled(ops.narrow(q, -1, 0, 1).flatten(), self.head_dim**-0.5)
+
+
+def _filled(like: Value, number: float) -> Value:
+    """One number in the shape of an activation, for an operator that reads that operand token by token."""
+    return like.clip(number, number)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reuse(Index):
-    """IndexShare: the tokens that the latest `dsa` indexer chose."""
+    """IndexShare: the tokens that the latest `dsa` or `qsa` indexer chose."""
 
     keyword = "reuse"
 
     def unmet(self, earlier: list[Mixer]) -> Iterator[Problem]:
-        if not any(isinstance(getattr(mixer, "index", None), Dsa) and not hasattr(mixer, "rate") for mixer in earlier):
-            yield Problem("index", "reuses a selection, but no earlier layer has a `dsa` index over tokens")
+        over_tokens = (getattr(mixer, "index", None) for mixer in earlier if not hasattr(mixer, "rate"))
+        if not any(isinstance(index, Scoring) for index in over_tokens):
+            yield Problem("index", "reuses a selection, but no earlier layer has a `dsa` or `qsa` index over tokens")
 
     def select(self, g: Builder, x: Value, query_source: Value, key_heads: int) -> Selection:
-        return g.shared[Dsa]
+        return g.shared[Reuse]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -96,7 +96,7 @@ class Model(Block):
                 stream = self._layer(g, stream, layer, embedding)
                 g.tap("residual", stream[-1])
         with g.scope("final", Place(len(self.layers), "head", self.origin)):
-            x = g.norm("norm", self.residual.finish(g, [pick(x, g.wanted) for x in stream]))
+            x = self.residual.finish(g, [pick(x, g.wanted) for x in stream])
             head = table if self.tied else g.matrix("head", self.vocab, self.width, role="head")
             return g, linear(x * self.logit_gain, head).soft_cap(self.logit_cap)
 

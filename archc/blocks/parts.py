@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from archc.ir import ops
 from archc.ir.builder import Builder
 from archc.ir.types import Role
 from archc.ir.value import Value
 from archc.plugins.cache import append, write_ring
+from archc.plugins.compress import compress
 from archc.plugins.linear import linear
 
 
@@ -14,6 +16,11 @@ def project(g: Builder, name: str, x: Value, *shape: int, bias: bool = False, ro
     size = x.type.shaped(*shape).size
     y = linear(x.flatten(), g.matrix(name, size, x.type.size, role=role))
     return (y + g.weight(f"{name}_bias", size) if bias else y).reshape(*shape)
+
+
+def stream_norm(g: Builder, name: str, x: Value) -> Value:
+    """Norm each row of x [streams, width] by itself, with its own weights."""
+    return ops.rms(x, g.eps) * g.gain(name, x.type.size).reshape(*x.shape)
 
 
 def cached(g: Builder, name: str, new: Value, rate: int = 1) -> Value:
@@ -40,3 +47,15 @@ class Ring:
     def advance(self, g: Builder, after: Value) -> None:
         """Call after each read. The latest call's write is the one that stays in the graph."""
         g.updates[self.key] = write_ring(self.old, self.new, g.past, g.lengths, after)
+
+
+def pooled(g: Builder, values: Value, gates: Value, bias: Value, *, overlap: bool = False) -> Value:
+    """One entry [1, width] for each finished group of tokens, whose `values` are weighed by softmax(gates + bias).
+
+    `bias` has a row for each token of a group. With `overlap`, an entry also pools the group before its own.
+    """
+    rate, token = bias.shape[0], ops.concat((values, gates), -1)
+    ring = Ring.of(g, "tokens", token, (1 + overlap) * rate)
+    entries = compress(token, ring.old, bias, g.past, g.lengths, rate=rate, overlap=overlap)
+    ring.advance(g, entries)
+    return entries.reshape(1, -1)

@@ -1,9 +1,11 @@
 """How sublayers read from and write to the residual stream."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
-from archc.blocks.base import Block, Mini, Sublayer
+from archc.blocks.base import Block, Mini, Problem, Sublayer
+from archc.blocks.parts import project, stream_norm
 from archc.ir import ops
 from archc.ir.builder import Builder
 from archc.ir.value import Value
@@ -24,7 +26,8 @@ class Residual(Block):
         raise NotImplementedError
 
     def finish(self, g: Builder, stream: list[Value]) -> Value:
-        return stream[-1]
+        """What the head reads."""
+        return g.norm("norm", stream[-1])
 
 
 def _branch(g: Builder, x: Value, block: Sublayer) -> tuple[Value, Value]:
@@ -53,28 +56,49 @@ class Additive(Residual):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HyperConnections(Residual):
-    """Several streams, which each sublayer reads, mixes and writes with weights that depend on the token."""
-
-    keyword = "hyper"
+class Streams(Residual):
+    """Several streams [streams, width], which begin as copies of the embedding."""
 
     streams: Annotated[int, Mini(4)] = 4
-    rounds: Annotated[int, Mini(20)] = 20  # of Sinkhorn normalisation
-    eps: float = 1e-6
 
     def start(self, g: Builder, embedding: Value) -> list[Value]:
         return [ops.concat((embedding.reshape(1, -1),) * self.streams, -2)]
 
+    def _mean(self, x: Value) -> Value:
+        first, *others = x.split(*[1] * self.streams, axis=-2)
+        return sum(others, first).flatten() * (1 / self.streams)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HyperConnections(Streams):
+    """Several streams, which each sublayer reads, mixes and writes with weights that depend on the token."""
+
+    keyword = "hyper"
+
+    mixing: bool = True  # otherwise each stream is carried over as it is
+    rounds: Annotated[int, Mini(20)] = 20  # of Sinkhorn normalisation
+    eps: float = 1e-6
+    write_scale: float = 2.0  # a stream gains (write_scale * sigmoid(...) + write_eps) * f
+    write_eps: float = 0.0
+    merge: Literal["learned", "mean"] = "learned"  # how the head reads the streams
+
+    def conflicts(self) -> Iterator[Problem]:
+        if not self.mixing and self.rounds != HyperConnections.rounds:
+            yield Problem("rounds", "needs `mixing`")
+
     def step(self, g: Builder, stream: list[Value], block: Sublayer, first: bool) -> list[Value]:
         (x,), n = stream, self.streams
-        read, write, carry = self._coefficients(g, x, n, n, n * n)
+        read, write, *mixing = self._coefficients(g, x, n, n, *[n * n] * self.mixing)
         _, y = _branch(g, self._merge(x, read), block)
-        write = write.apply("sigmoid").reshape(n, 1) * (2 * block.branch_gain)
-        carry = ops.sinkhorn(ops.softmax(carry.reshape(n, n)) + self.eps, self.rounds, self.eps)
-        return [ops.mix(carry, x) + write * y.reshape(1, -1)]
+        write = (write.apply("sigmoid").reshape(n, 1) * self.write_scale + self.write_eps) * block.branch_gain
+        if mixing:
+            x = ops.mix(ops.sinkhorn(ops.softmax(mixing[0].reshape(n, n)) + self.eps, self.rounds, self.eps), x)
+        return [x + write * y.reshape(1, -1)]
 
     def finish(self, g: Builder, stream: list[Value]) -> Value:
-        return self._merge(stream[0], *self._coefficients(g, stream[0], self.streams))
+        (x,) = stream
+        merged = self._mean(x) if self.merge == "mean" else self._merge(x, *self._coefficients(g, x, self.streams))
+        return g.norm("norm", merged)
 
     def _coefficients(self, g: Builder, x: Value, *sizes: int) -> list[Value]:
         with g.scope("hyper"):
@@ -88,6 +112,37 @@ class HyperConnections(Residual):
 
 
 @dataclass(frozen=True, kw_only=True)
+class GatedStreams(Streams):
+    """Several streams that never mix. A sublayer reads their gated mean, and adds to each with its own weight.
+
+    Each stream is normed before it is read, and that takes the place of the sublayer's norm and of the final one.
+    """
+
+    keyword = "gated"
+
+    rank: Annotated[int, Mini(24)]  # of the projection to the read gates
+
+    def step(self, g: Builder, stream: list[Value], block: Sublayer, first: bool) -> list[Value]:
+        (x,), n = stream, self.streams
+        with g.scope("gated"):
+            normed = stream_norm(g, "norm", x)
+            read = self._read(g, normed)
+            write = (project(g, "write", normed, n, 1, role="dense") * (1 / n)).apply("sigmoid")
+        y = block.branch(g, read, read)
+        if block.norm_after:
+            y = g.norm("post_norm", y)
+        return [x + write * (2 * block.branch_gain) * y.reshape(1, -1)]
+
+    def finish(self, g: Builder, stream: list[Value]) -> Value:
+        with g.scope("gated"):
+            return self._read(g, stream_norm(g, "norm", stream[0]))
+
+    def _read(self, g: Builder, normed: Value) -> Value:
+        latent = (project(g, "down", normed, self.rank) * (1 / self.streams)).apply("silu")
+        return self._mean(project(g, "up", latent, *normed.shape).apply("sigmoid") * normed)
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttentionResiduals(Residual):
     """Each sublayer reads a softmax mixture of the finished blocks of layers and the running sum of its own."""
 
@@ -96,10 +151,13 @@ class AttentionResiduals(Residual):
     block: Annotated[int, Mini(2)]  # layers
 
     def step(self, g: Builder, stream: list[Value], block: Sublayer, first: bool) -> list[Value]:
-        y = _branch(g, self.finish(g, stream), block)[1] * block.branch_gain
+        y = _branch(g, self._recall(g, stream), block)[1] * block.branch_gain
         return [*stream, y] if first and g.layer % self.block == 0 else [*stream[:-1], stream[-1] + y]
 
     def finish(self, g: Builder, stream: list[Value]) -> Value:
+        return g.norm("norm", self._recall(g, stream))
+
+    def _recall(self, g: Builder, stream: list[Value]) -> Value:
         (width,) = stream[0].shape
         query = g.gain("recall_norm", width) * g.matrix("recall_query", width, role="exact")
         if len(stream) == 1:

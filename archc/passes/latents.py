@@ -26,8 +26,12 @@ def absorb_latents(graph: fx.Graph, context: Context) -> None:
         shared = cache.shape[2] - rank
         with recorder.before(node):
             to_latent, to_value = map(recorder.recipe, _halves(up.node.meta["recipe"], q.shape[1] - shared))
-            content, rotary = q.split(q.shape[1] - shared, shared)
-            mixed = attend(ops.concat((linear(content, to_latent), rotary), -1), keys=cache, value_dim=rank, **given)
+            if shared:
+                content, rotary = q.split(q.shape[1] - shared, shared)
+                absorbed = ops.concat((linear(content, to_latent), rotary), -1)
+            else:
+                absorbed = linear(q, to_latent)
+            mixed = attend(absorbed, keys=cache, value_dim=rank, **given)
             node.replace_all_uses_with(linear(mixed, to_value).node)
 
 

@@ -7,8 +7,6 @@ from archc.grammar import render
 from tests.building import EXAMPLES
 from tests.stacks import MIXERS, random_model
 
-SEEDS = range(14)
-
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.rglob("*.arch")), ids=lambda path: path.stem)
 def test_every_example_builds_and_verifies(example, tmp_path):
@@ -16,15 +14,11 @@ def test_every_example_builds_and_verifies(example, tmp_path):
     assert report.passed, report.summary()
 
 
-def test_the_random_stacks_have_every_mixer():
-    assert {type(layer.mixer) for seed in SEEDS for layer in random_model(Random(seed)).layers} >= set(MIXERS)
-
-
 @pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_stacks_build_and_verify(seed, target, tmp_path):
+@pytest.mark.parametrize("first", MIXERS, ids=lambda kind: kind.keyword)
+def test_random_stacks_build_and_verify(first, target, tmp_path):
     source = tmp_path / "random.arch"
-    source.write_text(render(random_model(Random(seed))))
+    source.write_text(render(random_model(Random(first.keyword), first=first)))
     bundle = archc.build(source, tmp_path / "bundle", target=target, size="full", verify=False)
     report = archc.verify(bundle, cases=["split", "ragged", "repeated"])
     assert report.passed, f"{source.read_text()}\n{report.summary()}"

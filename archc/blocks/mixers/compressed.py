@@ -6,13 +6,12 @@ from typing import Annotated, Any, Self
 
 from archc.blocks.base import Boundary, HeadDim, Mini, Mixer, Problem, Rank, must_divide, shrink_groups
 from archc.blocks.index import Dsa
-from archc.blocks.parts import Ring, cached, project
+from archc.blocks.parts import Ring, cached, pooled, project
 from archc.blocks.rope import Rope, misfit, rotated, score_scale
 from archc.ir import ops
 from archc.ir.builder import Builder
 from archc.ir.value import Value
 from archc.plugins.attend import attend
-from archc.plugins.compress import compress
 from archc.plugins.linear import linear
 
 
@@ -44,6 +43,8 @@ class Compressed(Mixer):
         for option in ("overlap", "index"):
             if getattr(self, option) and not self.rate:
                 yield Problem(option, "needs a `rate`")
+        if self.index and (self.index.pool or self.index.eps != Dsa.eps):
+            yield Problem("index", "cannot have a `pool` or an `eps` here, where its keys are made as the entries are")
 
     def boundaries(self) -> Iterator[Boundary]:
         yield Boundary("window", self.window)
@@ -92,9 +93,6 @@ class Compressed(Mixer):
     def _entries(self, g: Builder, x: Value, width: int, rope: Rope | None, rate: int) -> Value:
         groups = 1 + self.overlap
         with g.scope("pool"):
-            token = ops.concat(tuple(project(g, name, x, 1, groups * width) for name in ("values", "gates")), -1)
-            ring = Ring.of(g, "tokens", token, groups * rate)
-            bias = g.weight("bias", rate, groups * width, spread=0.5)
-            pooled = compress(token, ring.old, bias, g.past, g.lengths, rate=rate, overlap=self.overlap)
-            ring.advance(g, pooled)
-            return cached(g, "entries", rotated(g, rope, g.norm("norm", pooled.reshape(1, -1)), rate=rate), rate)
+            values, gates = (project(g, name, x, 1, groups * width) for name in ("values", "gates"))
+            entries = pooled(g, values, gates, g.weight("bias", rate, groups * width, spread=0.5), overlap=self.overlap)
+            return cached(g, "entries", rotated(g, rope, g.norm("norm", entries), rate=rate), rate)

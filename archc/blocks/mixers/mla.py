@@ -1,8 +1,8 @@
 """Multi-head latent attention."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self
 
 from archc.blocks.base import HeadDim, Heads, Mini, Mixer, Problem, Rank
 from archc.blocks.index import Index, Msa
@@ -22,10 +22,11 @@ class Mla(Mixer):
     """
 
     keyword = "mla"
+    may_be_zero = ("rope_dim",)
 
     heads: Heads
     head_dim: HeadDim  # the key's channels that come from the latent
-    rope_dim: Annotated[int, Mini(16, fixed=True)]  # its channels that all heads share
+    rope_dim: int  # its channels that all heads share
     kv_rank: Rank
     q_rank: Annotated[int | None, Mini(40)] = None
     value_dim: Annotated[int | None, Mini(24)] = None  # head_dim by default
@@ -33,16 +34,23 @@ class Mla(Mixer):
     index: Index | None = None
     scale: float | None = None
     gate: Literal["sigmoid"] | None = None
+    gate_per_head: bool = False  # one factor for a head, and not for each channel
+    sinks: bool = False
     latent_eps: float = 1e-6
 
     def conflicts(self) -> Iterator[Problem]:
         yield from misfit(self.rope, self.rope_dim)
         if isinstance(self.index, Msa):
             yield Problem("index", "cannot be `msa`, which needs key heads")
+        if self.gate_per_head and not self.gate:
+            yield Problem("gate_per_head", "needs `gate`")
 
     def unmet(self, earlier: list[Mixer]) -> Iterator[Problem]:
         if self.index:
             yield from self.index.unmet(earlier)
+
+    def miniature(self) -> Self:
+        return replace(super().miniature(), rope_dim=16 if self.rope_dim else 0)
 
     def lower(self, g: Builder, x: Value) -> Value:
         key_dim, value_dim = self.head_dim + self.rope_dim, self.value_dim or self.head_dim
@@ -52,10 +60,12 @@ class Mla(Mixer):
             content, rotary = q.split(self.head_dim, self.rope_dim)
             q = ops.concat((content, self.rope.rotate(g, rotary)), -1)
 
-        latent, shared = project(g, "kv_down", x, 1, self.kv_rank + self.rope_dim).split(self.kv_rank, self.rope_dim)
-        entry = ops.concat((g.norm("kv_norm", latent, eps=self.latent_eps), rotated(g, self.rope, shared)), -1)
-        selection = self.index and self.index.select(g, x, source, 1)
-        g.charge(2 * self.heads * (key_dim + value_dim) * (selection.entries if selection else g.options.max_context))
+        entry, read = self._entry(g, x), g.options.max_context
+        selected: dict[str, Any] = {}
+        if self.index:
+            selection = self.index.select(g, x, source, 1)
+            selected, read = {"selection": selection.runs, "block": selection.block}, min(read, selection.entries)
+        g.charge(2 * self.heads * (key_dim + value_dim) * read)
         y = attend_latent(
             q,
             g.past,
@@ -63,8 +73,22 @@ class Mla(Mixer):
             cache=cached(g, "latents", entry),
             up=g.matrix("kv_up", self.heads, self.head_dim + value_dim, self.kv_rank, role="dense"),
             scale=score_scale(self.rope, self.scale, key_dim),
-            selection=selection and selection.runs,
+            sinks=g.weight("sinks", self.heads, spread=1.0) if self.sinks else None,
+            **selected,
         )
         if self.gate:
-            y = y * project(g, "gate", x, *y.shape).apply(self.gate)
+            gate = (
+                project(g, "gate", x, self.heads, 1, role="dense")
+                if self.gate_per_head
+                else project(g, "gate", x, *y.shape)
+            )
+            y = y * gate.apply(self.gate)
         return project(g, "out", y, *x.shape)
+
+    def _entry(self, g: Builder, x: Value) -> Value:
+        """What is cached of a token: its normed latent, and then its shared key."""
+        projected = project(g, "kv_down", x, 1, self.kv_rank + self.rope_dim)
+        if not self.rope_dim:
+            return g.norm("kv_norm", projected, eps=self.latent_eps)
+        latent, shared = projected.split(self.kv_rank, self.rope_dim)
+        return ops.concat((g.norm("kv_norm", latent, eps=self.latent_eps), rotated(g, self.rope, shared)), -1)

@@ -32,7 +32,7 @@ def attend(
 
     The cache: `keys` and `values` [key heads, slots, width], already holding this call's entries. Position p sees
     entries below (p + 1) // rate. `selection` [1 or key heads, top] narrows that to the listed runs of `block`
-    entries; -1, anywhere in the list, is no run.
+    entries; -1, anywhere in the list, is no run, and no run is listed twice.
 
     The recent tokens: `ring_keys` and `ring_values` as they were before this call, and this call's `new_keys` and
     `new_values` [key heads, width]. Position p sees the last `window` positions, itself included, or if `chunked`
@@ -45,12 +45,22 @@ def attend(
 
 @Op
 def attend_latent(
-    q: Value, past: Value, lengths: Value, *, cache: Value, up: Value, scale: float, selection: Value | None = None
+    q: Value,
+    past: Value,
+    lengths: Value,
+    *,
+    cache: Value,
+    up: Value,
+    scale: float,
+    selection: Value | None = None,
+    block: int = 1,
+    sinks: Value | None = None,
 ) -> Type:
     """Attention over a cache [1, slots, rank + shared] of latents. A pass turns it into `attend`.
 
     `up` [heads, content + value width, rank] expands a latent to each head's key content and value. The last
-    `shared` channels end every head's key as they are, so q is [heads, content + shared].
+    `shared` channels end every head's key as they are, so q is [heads, content + shared]. There may be none.
+    `selection`, `block` and `sinks` are those of `attend`.
     """
     content = q.shape[1] - (cache.shape[2] - up.shape[2])
     return q.type.shaped(q.shape[0], up.shape[1] - content)

@@ -117,10 +117,10 @@ def _selects_all(c: Call, row: int, head: int, t: int) -> bool:
     runs, chosen = cdiv((c.past[row] + t + 1) // c.rate, c.block), _list_of(c, row, head, t)
     if runs > c.top:
         return False
-    wrong = 0
-    for i in range(runs):
-        wrong |= chosen[i] ^ i
-    return wrong == 0
+    listed = 0  # a list names no run twice
+    for i in range(c.top):
+        listed += (chosen[i] >= 0) & (chosen[i] < runs)
+    return listed == runs
 
 
 @inlined

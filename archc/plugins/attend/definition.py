@@ -88,7 +88,16 @@ def _weigh(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tens
 
 
 def attend_latent(
-    q: Tensor, past: Tensor, lengths: Tensor, *, cache: Tensor, up: Tensor, scale: float, selection: Tensor | None
+    q: Tensor,
+    past: Tensor,
+    lengths: Tensor,
+    *,
+    cache: Tensor,
+    up: Tensor,
+    scale: float,
+    selection: Tensor | None,
+    block: int = 1,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     heads, _, rank = up.shape
     seen = cache[:, 0, : int((past + lengths).max())].to(q.dtype)
@@ -98,5 +107,14 @@ def attend_latent(
     keys = torch.cat([expanded[..., :content], shared[:, None].expand(-1, heads, -1, -1)], -1)
     values = expanded[..., content:]
     return attend(
-        q, past, lengths, scale=scale, value_dim=values.shape[-1], keys=keys, values=values, selection=selection
+        q,
+        past,
+        lengths,
+        scale=scale,
+        value_dim=values.shape[-1],
+        keys=keys,
+        values=values,
+        selection=selection,
+        block=block,
+        sinks=sinks,
     )

@@ -84,7 +84,17 @@ def attend(
 
 
 def attend_latent(
-    plan: Planner, q: Buffer, past: Buffer, lengths: Buffer, *, cache: Buffer, up: Buffer, scale: float, selection: None
+    plan: Planner,
+    q: Buffer,
+    past: Buffer,
+    lengths: Buffer,
+    *,
+    cache: Buffer,
+    up: Buffer,
+    scale: float,
+    selection: None,
+    block: int = 1,
+    sinks: Buffer | None = None,
 ) -> None:
     """Short calls attend to the latents. Long ones expand them first, which leaves a third of the arithmetic."""
     (out,), (heads, width), (_, slots, entry), rank = plan.outputs, q.shape, cache.shape, up.shape[2]
@@ -97,7 +107,7 @@ def attend_latent(
     absorbed, mixed = plan.scratch(plan.dtype, rows, heads, entry), plan.scratch(plan.dtype, rows, heads, rank)
     grid = rows.blocks(tile.rows), blocks(entry, tile.outputs), heads
     plan.launch(absorb, grid, absorbed, q, up, rows, latents, tile, when=short)
-    attend(plan.part(short, mixed), absorbed, past, lengths, scale=scale, value_dim=rank, keys=cache)
+    attend(plan.part(short, mixed), absorbed, past, lengths, scale=scale, value_dim=rank, keys=cache, sinks=sinks)
     grid = rows.blocks(tile.rows), blocks(value, tile.outputs), heads
     plan.launch(to_values, grid, out, mixed, up, rows, latents, matrix, tile, when=short, stages=tile.stages)
 
@@ -108,7 +118,7 @@ def attend_latent(
         long = plan.part(expanding, out)
         arguments = keys, values, cache, up, past, lengths, latents, matrix, tile
         long.launch(expand, (programs, BATCH), *arguments, stages=min(3, tile.stages))
-        attend(long, q, past, lengths, scale=scale, value_dim=value, keys=keys, values=values)
+        attend(long, q, past, lengths, scale=scale, value_dim=value, keys=keys, values=values, sinks=sinks)
 
 
 def _tiles(plan: Planner, problem: Problem, separate: bool, stored: int) -> dict[FlashTile, Size | int]:
