@@ -37,6 +37,9 @@ class Text:
     chat_template: str | None
     special_tokens: dict[str, str]  # the template's variables, such as bos_token
     stop_ids: list[int]
+    tool_template: str | None = None  # takes the chat template's place when there are tools
+    split_special_tokens: bool = False  # their spellings in a prompt are ordinary text
+    sampling: dict[str, float] = field(default_factory=dict)  # from generation_config.json
 
 
 @dataclass(frozen=True)

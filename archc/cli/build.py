@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import archc
-from archc.cli.common import Device, Overrides, SourceArgument, counted
+from archc.cli.common import ChatTemplateFile, Device, Overrides, SourceArgument, counted
 
 
 def build(
@@ -32,6 +32,7 @@ def build(
         str | None, Option(help="The processors to compile for: avx512-bf16, avx512, avx2 or aarch64.")
     ] = None,
     device: Device = None,
+    chat_template: ChatTemplateFile = None,
     dump_after: Annotated[str | None, Option(metavar="PASS", help="Print the graph after `lower` or a pass.")] = None,
 ) -> None:
     """Compile a model to a bundle, and verify it. Without weights, build its miniature."""

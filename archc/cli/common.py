@@ -31,3 +31,6 @@ BundleArgument = Annotated[Path, typer.Argument(metavar="DIR", help="A bundle's 
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="BLOCK.OPTION=VALUE", help="Change an option.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads; by default, one for each core.")]
 Device = Annotated[str | None, typer.Option(help="Where to run: cpu or cuda. By default, the target's own.")]
+ChatTemplateFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A Jinja chat template, in place of the checkpoint's.")
+]

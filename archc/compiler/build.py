@@ -18,6 +18,7 @@ from archc.cost import balanced_cuts
 from archc.counts import parse_count
 from archc.errors import ArchcError, MismatchError, UnavailableError
 from archc.options import CACHE_DTYPES, DTYPES, QUANTIZATIONS, Options, one_of
+from archc.runtime.chat import read_template
 from archc.sources import Name
 from archc.targets import TARGETS
 
@@ -47,6 +48,7 @@ def build(
     cpu: str | None = None,
     device: str | None = None,
     dump_after: str | None = None,
+    chat_template: Name | None = None,
     progress: Progress | None = None,
 ) -> Path:
     """Compile a .arch file, a checkpoint folder, a config.json or a hub id, and return the bundle's path.
@@ -62,6 +64,7 @@ def build(
     plugins = arguments.flag("plugins", plugins) and not arguments.flag("no_plugins", no_plugins)
     sm = tuple(arguments.integer("sm", it, 1) for it in arguments.several(sm))
     cpu = None if cpu is None else arguments.text("cpu", cpu)
+    template = None if chat_template is None else read_template(arguments.path("chat_template", chat_template))
     one_of("target", arguments.text("target", target), TARGETS)
     one_of("dtype", dtype, DTYPES)
     one_of("cache dtype", cache_dtype, CACHE_DTYPES)
@@ -88,7 +91,7 @@ def build(
         sm=sm,
     )
     path = Path("build", subject.name) if output is None else Path(output)
-    writer = Writer(subject, options, TARGETS[target].backend(), draft := Draft(path), progress)
+    writer = Writer(subject, options, TARGETS[target].backend(), draft := Draft(path), progress, template)
     writer.backend.check(options)
 
     progress.say(headline(subject, options))

@@ -14,7 +14,7 @@ from archc.bundle.publish import Draft
 from archc.compiler.progress import Progress
 from archc.compiler.subject import Subject
 from archc.compiler.summary import plugins_by_kind, weight_bytes
-from archc.compiler.tokenizer import copy_tokenizer
+from archc.compiler.tokenizer import write_tokenizer
 from archc.graph.listing import listing
 from archc.graph.lower import lower, signature
 from archc.ir.signature import Signature
@@ -32,6 +32,7 @@ class Writer:
     backend: Backend
     draft: Draft
     progress: Progress
+    chat_template: str | None = None  # in place of the checkpoint's
 
     def graphs(self, cuts: Sequence[int], dump_after: str | None) -> list[fx.Graph]:
         """The graph of each stage, after the passes."""
@@ -51,7 +52,7 @@ class Writer:
         self.draft.require_room(needed)
         self.progress.expect(needed)
         whole = self.draft.folder
-        text = copy_tokenizer(self.subject.folder, whole)
+        text = write_tokenizer(self.subject.folder, whole, self.chat_template, self.progress)
         if len(graphs) == 1:
             parts = [self._emit(graphs[0], whole, text)]
         else:

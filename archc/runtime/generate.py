@@ -7,11 +7,12 @@ from math import isfinite
 import numpy as np
 from tokenizers import Tokenizer
 
-from archc.bundle.manifest import TOKENIZER, Bundle
+from archc.bundle.manifest import Bundle
 from archc.errors import ArchcError
 from archc.runtime.model import Model
 from archc.runtime.runner import Runner
-from archc.runtime.text import Messages, decode, encode, open_tokenizer
+from archc.runtime.chat import Messages
+from archc.runtime.text import Codec, Detokenizer
 
 MAX_TOKENS = 256
 
@@ -22,8 +23,20 @@ class TextModel(Model):
         self.bundle = bundle
 
     @cached_property
+    def codec(self) -> Codec:
+        return Codec.of(self.bundle)
+
+    @property
     def tokenizer(self) -> Tokenizer:
-        return open_tokenizer(self.bundle.path / TOKENIZER)
+        return self.codec.tokenizer
+
+    def tokenize(self, prompt: str | Messages, raw: bool = False, **options: object) -> list[int]:
+        """The ids that `generate` would feed. The options are the chat template's."""
+        if isinstance(prompt, str):
+            if raw or self.codec.text.chat_template is None:
+                return self.codec.encode(prompt)
+            prompt = [{"role": "user", "content": prompt}]
+        return self.codec.encode_rendered(self.codec.render(prompt, **options))
 
     def generate(
         self,
@@ -34,14 +47,10 @@ class TextModel(Model):
         raw: bool = False,
     ) -> Iterator[str]:
         """Yield the answer as it comes. The prompt goes through the chat template, if there is one, unless `raw`."""
-        if (text := self.bundle.text) is None:
-            raise ArchcError(
-                f"{self.bundle.path} has no tokenizer, since its weights came with no {TOKENIZER}; "
-                "give it token ids, with --ids or generate_ids"
-            )
-        chat = not isinstance(prompt, str) or (text.chat_template is not None and not raw)
-        ids = encode(self.tokenizer, text, prompt, chat=chat)
-        return decode(self.tokenizer, self.generate_ids(ids, max_tokens, temperature, seed), [] if chat else ids)
+        ids = self.tokenize(prompt, raw)
+        chat = not isinstance(prompt, str) or (self.codec.text.chat_template is not None and not raw)
+        detokenizer = Detokenizer(self.codec, [] if chat else ids)
+        return filter(None, map(detokenizer.add, self.generate_ids(ids, max_tokens, temperature, seed)))
 
     def generate_ids(
         self, ids: Sequence[int], max_tokens: int = MAX_TOKENS, temperature: float = 0.0, seed: int | None = None

@@ -1,21 +1,19 @@
 """Text to token ids and back."""
 
-import json
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from archc.bundle.manifest import Text
+from archc.bundle.manifest import TOKENIZER, Bundle, Text
 from archc.errors import ArchcError
+from archc.runtime.chat import PLAIN, ChatTemplate, Messages
 
-Messages = Sequence[Mapping[str, Any]]
-GENERATION = re.compile(r"(\{%-?)\s*(end)?generation\s*(-?%\})")  # a block that only marks text for training
+REPLACEMENT = "\ufffd"  # stands for bytes that are not UTF-8
 
 
 def open_tokenizer(path: Path) -> Tokenizer:
@@ -28,38 +26,110 @@ def open_tokenizer(path: Path) -> Tokenizer:
     return tokenizer
 
 
-def encode(tokenizer: Tokenizer, text: Text, prompt: str | Messages, *, chat: bool) -> list[int]:
-    """With `chat`, a string is one message of the user's, and the template supplies every special token."""
-    if chat:
-        prompt = _render(text, [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+class Codec:
+    """A tokenizer with its chat templates. Threads may share one."""
+
+    def __init__(self, tokenizer: Tokenizer, text: Text) -> None:
+        self.tokenizer, self.text = tokenizer, text
+        tokenizer.encode_special_tokens = text.split_special_tokens
+        self._chat, self._tools = (
+            None if source is None else ChatTemplate(source, text.special_tokens)
+            for source in (text.chat_template, text.tool_template)
+        )
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "Codec":
+        if bundle.text is None or TOKENIZER not in bundle.files:
+            raise ArchcError(
+                f"{bundle.path} has no tokenizer, since its weights came with no {TOKENIZER}; "
+                "give it token ids, with --ids or generate_ids"
+            )
+        return cls(open_tokenizer(bundle.path / TOKENIZER), bundle.text)
+
+    def with_template(self, source: str | None) -> "Codec":
+        return (
+            self
+            if source is None
+            else Codec(self.tokenizer, replace(self.text, chat_template=source, tool_template=None))
+        )
+
+    def template(self, *, tools: bool = False) -> ChatTemplate:
+        if template := (tools and self._tools) or self._chat:
+            return template
+        raise ArchcError("this model has no chat template; give it plain text, or build it with --chat-template FILE")
+
+    def render(self, messages: Messages, /, **options: Any) -> str:
+        return self.template(tools=options.get("tools") is not None).render(messages, **options)
+
+    def encode(self, text: str) -> list[int]:
+        """Text to continue, with the tokens that the tokenizer puts around it, such as a beginning of sequence."""
+        return _ids(self.tokenizer, text, around=True)
+
+    def encode_rendered(self, prompt: str) -> list[int]:
+        """What a chat template wrote. It has supplied every special token itself."""
+        pieces = enumerate(prompt.split(PLAIN))
+        return [id for index, piece in pieces for id in _ids(self._plain if index % 2 else self.tokenizer, piece)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=False)
+
+    @cached_property
+    def _plain(self) -> Tokenizer:
+        """The tokenizer, reading the spelling of a special token as ordinary text."""
+        tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+
+def _ids(tokenizer: Tokenizer, text: str, *, around: bool = False) -> list[int]:
     try:
-        return tokenizer.encode(prompt, add_special_tokens=not chat).ids
+        # Only the calls for batches release the GIL.
+        return tokenizer.encode_batch_fast([text], add_special_tokens=around)[0].ids
     except (TypeError, UnicodeError):
         raise ArchcError("the prompt is not valid Unicode text") from None
 
 
-def decode(tokenizer: Tokenizer, ids: Iterable[int], after: list[int]) -> Iterator[str]:
-    """Text as soon as its characters are whole. `after` decides whether it starts with a space."""
-    stream = DecodeStream(after, skip_special_tokens=True)
-    for id in ids:
-        if piece := stream.step(tokenizer, id):
-            yield piece
+class Detokenizer:
+    """Turns tokens into text as soon as its characters are whole. `after` decides whether it starts with a space."""
+
+    def __init__(self, codec: Codec, after: Sequence[int] = ()) -> None:
+        context = list(after[-8:])
+        self._codec, self._pending = codec, list[int]()
+        whole = not codec.decode(context).endswith(REPLACEMENT)
+        self._stream = DecodeStream(context if whole else [], skip_special_tokens=False)
+
+    def add(self, id: int) -> str:
+        self._pending.append(id)
+        try:
+            piece = self._stream.step(self._codec.tokenizer, id)
+        except Exception:  # a stray byte has changed how the tokens before it decode; there is no narrower type
+            self._stream = DecodeStream(skip_special_tokens=False)
+            return self.flush()
+        if piece:
+            self._pending.clear()
+        return piece or ""
+
+    def flush(self) -> str:
+        """What was held back, such as half a character."""
+        pending, self._pending = self._pending, []
+        return self._codec.decode(pending)
 
 
-def _render(text: Text, messages: Messages) -> str:
-    if text.chat_template is None:
-        raise ArchcError("this model has no chat template; give it plain text")
+class Scanner:
+    """Passes text on up to the first of some markers, holding back an ending that might be the start of one."""
 
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
+    def __init__(self, markers: Sequence[str]) -> None:
+        self.markers = markers
+        self.held = ""  # once a marker is found, the text after it
 
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    sandbox.globals.update(raise_exception=refuse, strftime_now=lambda format: datetime.now().strftime(format))
-    try:
-        template = sandbox.from_string(GENERATION.sub(r"\1 \2with \3", text.chat_template))
-        return template.render(text.special_tokens, messages=messages, add_generation_prompt=True)
-    except Exception as error:  # a template is a small program, and may fail in any way
-        raise ArchcError(f"the chat template failed: {error}") from None
+    def feed(self, text: str, *, last: bool = False) -> tuple[str, str | None]:
+        """The text that is now sure to come before any marker, and the marker that ends it if there is one."""
+        text = self.held + text
+        if found := [(text.index(marker), -len(marker), marker) for marker in self.markers if marker in text]:
+            start, _, marker = min(found)
+            self.held = text[start + len(marker) :]
+            return text[:start], marker
+        starts = (at for at in range(len(text)) if any(marker.startswith(text[at:]) for marker in self.markers))
+        sure = len(text) if last else next(starts, len(text))
+        self.held = text[sure:]
+        return text[:sure], None

@@ -10,7 +10,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import archc
 from archc.bundle.manifest import Text
 from archc.runtime.generate import TextModel
-from archc.runtime.text import encode
 from tests.building import cli, tiny, tiny_source
 
 TEMPLATE = (
@@ -48,7 +47,7 @@ def test_the_checkpoints_settings_are_in_the_bundle(model):
 
 
 def test_a_prompt_stays_text_inside_the_template(model):
-    ids = encode(model.tokenizer, model.bundle.text, "{{ 1 + 1 }}", chat=True)
+    ids = model.tokenize("{{ 1 + 1 }}")
     assert ids[0] == START
     assert model.tokenizer.decode(ids, skip_special_tokens=False) == "<s>user: {{ 1 + 1 }}</s>bot:"
 
@@ -56,7 +55,7 @@ def test_a_prompt_stays_text_inside_the_template(model):
 @pytest.mark.parametrize("template", ["{{ ''.__class__.__mro__ }}", "{{ raise_exception('no') }}", "{% if %}"])
 def test_a_template_fails_inside_its_sandbox(model, template):
     with pytest.raises(archc.ArchcError, match="the chat template failed"):
-        encode(model.tokenizer, Text(template, {}, []), "hello", chat=True)
+        model.codec.with_template(template).render([{"role": "user", "content": "hello"}])
 
 
 def test_streams_whole_characters_up_to_a_stop_token(model, monkeypatch):

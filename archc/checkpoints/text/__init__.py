@@ -1,0 +1,115 @@
+"""What a checkpoint says about text: its tokenizer, chat templates, stop tokens and sampling defaults."""
+
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from archc.bundle.manifest import MANIFEST, TOKENIZER, Bundle, Text
+from archc.checkpoints.keys import read_json
+from archc.checkpoints.text.vocabulary import content, read_tokenizer
+from archc.errors import ArchcError
+from archc.runtime.text import Codec
+
+MOST_BYTES = 64 * 2**20  # of one file of settings
+NAMED_TEMPLATES = "additional_chat_templates"
+# For models whose authors publish their chat format as a program, which archc does not run.
+OWN_TEMPLATES = {
+    "deepseek_v32": "deepseek_v32",
+    "deepseek_v4": "deepseek_v4",
+    "deepseek_ref": "deepseek_v4",
+    "kimi_k3": "kimi_k3",
+}
+# In the order in which transformers numbers those that the vocabulary lacks.
+STANDARD_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+# Keys of generation_config.json that change transformers' choice of tokens, with the value that does not.
+UNUSED = {
+    "num_beams": 1,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "no_repeat_ngram_size": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "stop_strings": [],
+}
+
+
+def plain_ids(folder: str | PathLike[str], text: str) -> list[int]:
+    """The ids of plain text, by the tokenizer of a bundle or of a checkpoint folder. It is an error if there is none."""
+    if ((folder := Path(folder)) / MANIFEST).is_file():
+        return Codec.of(Bundle.read(folder)).encode(text)
+    tokenizer, settings = read_text(folder)
+    if tokenizer is None:
+        raise ArchcError(f"{folder} has no {TOKENIZER}")
+    return Codec(tokenizer, settings).encode(text)
+
+
+def read_text(folder: Path, note: Callable[[str], None] = lambda _: None) -> tuple[Tokenizer | None, Text]:
+    """`note` is told of each setting that is not followed."""
+    config, generation = _json(folder / "config.json"), _json(folder / "generation_config.json")
+    settings = _json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # the files that came before that key
+        settings |= _json(folder / "special_tokens_map.json")
+        settings["added_tokens"] = _json(folder / "added_tokens.json")
+    try:
+        model_type = config.get("model_type", "")
+        special = _special_tokens(settings)
+        tokenizer = read_tokenizer(folder, settings, special, model_type, note)
+        named = [it.get("eos_token_id") for it in (generation, config, config.get("text_config") or {})]
+        named.append(tokenizer and tokenizer.token_to_id(special.get("eos_token", "")))
+        stops = {int(id) for ids in named if ids is not None for id in (ids if isinstance(ids, list) else [ids])}
+        templates = _templates(folder, settings, model_type) if tokenizer else {}
+        return tokenizer, Text(
+            templates.get("default"),
+            special,
+            sorted(stops),
+            tool_template=templates.get("tool_use"),
+            split_special_tokens=bool(settings.get("split_special_tokens")),
+            sampling=_sampling(generation, note),
+        )
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ArchcError(f"the tokenizer's settings in {folder} are malformed: {error!r}") from None
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """The tokens that have names, such as `bos_token`. They are variables of the chat template."""
+    named = {key: settings.get(key) for key in (*STANDARD_TOKENS, *settings) if key.endswith("_token")}
+    for key in ("extra_special_tokens", "model_specific_special_tokens"):
+        if isinstance(settings.get(key), dict):
+            named |= settings[key]
+    return {key: content(token) for key, token in named.items() if isinstance(token, str | dict)}
+
+
+def _templates(folder: Path, settings: dict[str, Any], model_type: str) -> dict[str, str]:
+    """By name. Files come first, then the settings, then archc's own."""
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / NAMED_TEMPLATES / "tool_use.jinja"}
+    if found := {name: path.read_text(encoding="utf-8-sig") for name, path in files.items() if path.is_file()}:
+        return found
+    match settings.get("chat_template") or _json(folder / "chat_template.json").get("chat_template"):
+        case str(template):
+            return {"default": template}
+        case list(templates):
+            return {it["name"]: it["template"] for it in templates}
+        case dict(templates):
+            return templates
+    if own := OWN_TEMPLATES.get(model_type):
+        return {"default": (Path(__file__).parent / "templates" / f"{own}.jinja").read_text(encoding="utf-8")}
+    return {}
+
+
+def _sampling(generation: dict[str, Any], note: Callable[[str], None]) -> dict[str, float]:
+    given = {key: generation[key] for key in SAMPLING if generation.get(key) is not None}
+    sampling = {key: value for key, value in given.items() if type(value) in (int, float)}
+    unused = [key for key, neutral in UNUSED.items() if generation.get(key) not in (None, neutral)]
+    if unused := unused + [key for key in given if key not in sampling]:
+        note(f"generation does not follow {', '.join(unused)} of generation_config.json")
+    return sampling | {"temperature": 0} if generation.get("do_sample") is False else sampling
+
+
+def _json(path: Path) -> dict[str, Any]:
+    return read_json(path, MOST_BYTES) if path.is_file() else {}
