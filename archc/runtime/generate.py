@@ -9,9 +9,9 @@ from tokenizers import Tokenizer
 
 from archc.bundle.manifest import Bundle
 from archc.errors import ArchcError
+from archc.runtime.chat import Messages
 from archc.runtime.model import Model
 from archc.runtime.runner import Runner
-from archc.runtime.chat import Messages
 from archc.runtime.text import Codec, Detokenizer
 
 MAX_TOKENS = 256

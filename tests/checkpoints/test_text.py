@@ -7,7 +7,7 @@ from base64 import b64encode
 import pytest
 import tiktoken
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
 from transformers import AutoTokenizer
 
 import archc

@@ -40,7 +40,7 @@ UNUSED = {
 
 
 def plain_ids(folder: str | PathLike[str], text: str) -> list[int]:
-    """The ids of plain text, by the tokenizer of a bundle or of a checkpoint folder. It is an error if there is none."""
+    """The ids of plain text, by the tokenizer of a bundle or of a checkpoint folder."""
     if ((folder := Path(folder)) / MANIFEST).is_file():
         return Codec.of(Bundle.read(folder)).encode(text)
     tokenizer, settings = read_text(folder)
