@@ -14,7 +14,8 @@ from archc.errors import ArchcError
 from archc.ir.signature import CARRY, Signature
 from archc.options import Options
 
-FORMAT = 1
+FORMAT = 2
+READABLE = (1, 2)  # the graph of an ONNX target in format 1 has no `slots`
 MANIFEST = "manifest.json"
 ARCH = "model.arch"
 TOKENIZER = "tokenizer.json"
@@ -65,6 +66,7 @@ class Bundle:
     text: Text | None = None
     stages: dict[str, File] = field(default_factory=dict)  # the folder and manifest of each, in order
     files: dict[str, File] = field(default_factory=dict)
+    checksum: str = ""  # of the manifest as it was saved, and so of everything in the bundle
 
     @property
     def arch_path(self) -> Path:
@@ -87,12 +89,12 @@ class Bundle:
             )
         try:
             data = json.loads((path / MANIFEST).read_bytes())
-            if (format := data.pop("format")) != FORMAT:
+            if (format := data.pop("format")) not in READABLE:
                 raise ArchcError(
-                    f"{path} has bundle format {format}, but this archc reads format {FORMAT}; "
+                    f"{path} has bundle format {format}, but this archc reads formats up to {FORMAT}; "
                     "use a newer archc, or build it again"
                 )
-            if data.pop("checksum") != _checksum(data):
+            if (checksum := data.pop("checksum")) != _checksum(data):
                 raise ValueError("its checksum is wrong")
             data |= {
                 "options": Options(
@@ -103,7 +105,7 @@ class Bundle:
                 "text": data["text"] and Text(**data["text"]),
             }
             data |= {key: {name: File(**file) for name, file in data[key].items()} for key in ("stages", "files")}
-            bundle = cls(path=path, **data)
+            bundle = cls(path=path, checksum=checksum, **data)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ArchcError(f"{path / MANIFEST} is damaged, or is not archc's: {error}") from None
         for name in (*bundle.files, *bundle.stages):
@@ -116,10 +118,10 @@ class Bundle:
         paths = {path.relative_to(self.path): path for path in sorted(self.path.rglob("*")) if path.is_file()}
         own = {name.as_posix(): path for name, path in paths.items() if name.parts[0] not in self.stages}
         saved = replace(self, files={name: known.get(name) or File.of(path) for name, path in own.items()})
-        data = {key: value for key, value in asdict(saved).items() if key != "path"}
+        data = {key: value for key, value in asdict(saved).items() if key not in ("path", "checksum")}
         data = {"format": FORMAT, "checksum": _checksum(json.loads(json.dumps(data)))} | data
         (self.path / MANIFEST).write_text(json.dumps(data, indent=1) + "\n")
-        return saved
+        return replace(saved, checksum=data["checksum"])
 
     def require_whole(self) -> None:
         names = self.signature.inputs | self.signature.outputs

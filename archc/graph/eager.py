@@ -6,27 +6,26 @@ from functools import partial
 from math import prod
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
 from archc.graph.lower import results, signature
-from archc.ir.signature import NEXT, TAP
+from archc.graph.memory import CallState, torch_dtype
+from archc.ir.signature import TAP
+from archc.runtime.memory import HostMemory
 from archc.runtime.runner import Arrays, Memory, Runner
 from archc.weights.formats import quantized_as
 from archc.weights.quantize import quantize
 from archc.weights.recipes import Recipe
 from archc.weights.source import Source
 
+__all__ = ["Eager", "Observer", "OnDemand", "torch_dtype"]
+
 RESIDENT = 2**28  # elements of weights kept in memory; the other large ones are read again at each use
 SMALL = 2**20
 
 # Called with a tap's name, its node, the node's arguments and its value. What it returns takes the value's place.
 Observer = Callable[[str, fx.Node, dict[str, Any], Tensor], Tensor]
-
-
-def torch_dtype(name: str) -> torch.dtype:
-    return torch.float8_e4m3fn if name == "float8" else getattr(torch, name)
 
 
 class OnDemand:
@@ -48,21 +47,6 @@ class OnDemand:
         if self.format:
             return quantize(rows, self.format).dequantize()
         return rows if self.recipe.role == "ids" else rows.float()
-
-
-class TensorMemory(Memory):
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self.tensors = tensors
-
-    def copy(self) -> "TensorMemory":
-        return TensorMemory({name: tensor.clone() for name, tensor in self.tensors.items()})
-
-    def clear(self, row: int) -> None:
-        for tensor in self.tensors.values():
-            tensor[row] = 0
-
-    def read(self, name: str) -> np.ndarray:
-        return self.tensors[name].float().cpu().numpy()
 
 
 class _Interpreter(fx.Interpreter):
@@ -102,15 +86,12 @@ class Eager(Runner):
         self._resident: dict[tuple[fx.Node, str | None], Tensor] = {}
         self._room = RESIDENT
 
-    def allocate(self, batch: int) -> TensorMemory:
-        states = self.signature.state.items()
-        return TensorMemory({name: torch.zeros(batch, *it.shape, dtype=torch_dtype(it.dtype)) for name, it in states})
-
     def step(self, inputs: Arrays, memory: Memory, observe: Observer | None = None) -> Arrays:
-        assert isinstance(memory, TensorMemory)
+        assert isinstance(memory, HostMemory)
+        state = CallState(memory, inputs)
         with torch.no_grad():
-            outputs = self.run({name: torch.tensor(array) for name, array in inputs.items()} | memory.tensors, observe)
-        memory.tensors = {name: outputs.pop(name + NEXT) for name in memory.tensors}
+            outputs = self.run({name: torch.tensor(array) for name, array in inputs.items()} | state.tensors, observe)
+            state.store(outputs)
         return {name: tensor.numpy() for name, tensor in outputs.items()}
 
     def run(self, inputs: dict[str, Tensor], observe: Observer | None = None) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from operator import getitem
 from typing import Any
 
@@ -12,7 +13,7 @@ from archc.blocks.model import Model
 from archc.ir.builder import Recorder
 from archc.ir.op import Op
 from archc.ir.signature import NEXT, TAP, Signature
-from archc.ir.types import Type, Weight
+from archc.ir.types import State, Type, Weight
 from archc.ir.value import Value
 from archc.options import Options
 from archc.weights.recipes import Computed, Original, Recipe
@@ -101,6 +102,13 @@ def signature(graph: fx.Graph) -> Signature:
     return Signature(
         inputs={node.target: node.meta["type"] for node in inputs if "state" not in node.meta},
         outputs={name: type for name, type in types.items() if not name.startswith(TAP)},
-        state={node.target: node.meta["state"] for node in inputs if "state" in node.meta},
+        state={node.target: _state(node) for node in inputs if "state" in node.meta},
         taps={name: type for name, type in types.items() if name.startswith(TAP)},
     )
+
+
+def _state(node: fx.Node) -> State:
+    """A cache's rate is that of the operator that writes it."""
+    state = node.meta["state"]
+    rates = (user.kwargs.get("rate", 1) for user in node.users if user.kwargs.get("cache") is node)
+    return replace(state, rate=next(rates, 1))

@@ -6,6 +6,7 @@ from typing import Any
 from archc.ir.types import State, Type
 
 NEXT = ".next"  # state NAME comes in as NAME and goes out as NAME.next
+SLOTS = "slots"  # the backends' own input: the row of the state for each row of the batch
 CARRY = "carry."  # begins the name of a value that one pipeline stage makes and later ones read
 TAP = "tap."  # a graph result of this prefix is a named tensor that is an output only when asked for
 

@@ -73,3 +73,4 @@ class State:
     shape: Shape
     kind: Literal["cache", "ring", "recurrent"]
     dtype: str
+    rate: int = 1  # tokens for each slot of a cache

@@ -61,7 +61,8 @@ class Bench:
             calls += self.model.calls(list(ids), past)
             past = past + ids.shape[1]
         plugins: dict[str, dict[str, int]] = {}
-        for (plugin, operator), time in self.model.runner.profile(calls, self.state.memory).most_common():
+        profile = self.model.runner.profile(calls, self.state.memory, self.state.past.tolist())
+        for (plugin, operator), time in profile.most_common():
             plugins.setdefault(plugin, {})[operator] = time
         return dict(sorted(plugins.items(), key=lambda item: -sum(item[1].values())))
 

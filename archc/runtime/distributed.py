@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
 from threading import Lock
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -24,8 +24,10 @@ from safetensors.numpy import load, save
 
 from archc.bundle import Bundle
 from archc.errors import ArchcError, UnavailableError
+from archc.ir.onnx_types import numpy_dtype
+from archc.runtime.memory import Span
 from archc.runtime.runner import Arrays, Memory, Runner
-from archc.runtime.stages import through
+from archc.runtime.stages import spans_in, through
 
 Request = dict[str, Any]  # plain JSON: nothing that crosses the network is unpickled
 _rings: list["Ring"] = []  # this process's, once it has joined
@@ -79,12 +81,21 @@ class Stage:
                 held[new] = self.open_runner(self.bundle, **options)
             case {"do": "allocate", "new": new, "runner": runner, "batch": batch}:
                 held[new] = held[runner].allocate(batch)
-            case {"do": "copy", "new": new, "memory": memory}:
-                held[new] = held[memory].copy()
+            case {"do": "empty", "new": new, "memory": memory}:
+                held[new] = held[memory].empty()
+            case {"do": "copy", "memory": memory, "source": source, "rows": rows, "spans": spans}:
+                held[memory].copy_from(held[source], *rows, spans_in(held[memory], spans))
+            case {"do": "erase", "memory": memory, "row": row, "spans": spans}:
+                held[memory].erase(row, spans_in(held[memory], spans))
             case {"do": "clear", "memory": memory, "row": row}:
                 held[memory].clear(row)
-            case {"do": "read", "memory": memory, "name": name} if name in self.bundle.signature.state:
-                return {name: held[memory].read(name)}
+            case {"do": "read", "memory": memory, "row": row, "span": [name, *slots]} if name in held[memory].tensors:
+                return {name: held[memory].read(name, row, slice(*slots)).view(np.uint8)}
+            case {"do": "write", "memory": memory, "row": row, "span": [name, start, _]} if (
+                name in held[memory].tensors
+            ):
+                held[memory].write(name, row, start, arrays[name].view(numpy_dtype(held[memory].tensors[name].dtype)))
+                return {}
             case {"do": "step", "runner": runner, "memory": memory}:
                 last_reader = self.whole.details["last_reader"]
                 values = through(held[runner], arrays, held[memory])
@@ -133,23 +144,44 @@ class Held:
 
 
 class RingMemory(Held, Memory):
-    def copy(self) -> "RingMemory":
-        return RingMemory(self.ring, self.ring.make("copy", memory=self.number))
+    """Tensors travel as bytes, since safetensors' NumPy reader knows neither bfloat16 nor float8."""
+
+    def __init__(self, ring: Ring, number: int, batch: int) -> None:
+        Held.__init__(self, ring, number)
+        Memory.__init__(self, ring.stage.whole.signature.state, batch)
+
+    def empty(self) -> Self:
+        return type(self)(self.ring, self.ring.make("empty", memory=self.number), self.batch)
+
+    def read(self, name: str, row: int, slots: slice = slice(None)) -> np.ndarray:
+        content = self._ask("read", {}, row=int(row), span=self.span_read(name, slots))[name]
+        return content.view(numpy_dtype(self.tensors[name].dtype))
+
+    def write(self, name: str, row: int, start: int, values: np.ndarray) -> None:
+        content = {name: np.ascontiguousarray(values).view(np.uint8)}
+        self._ask("write", content, row=int(row), span=self.span_written(name, int(start), values))
+
+    def copy_from(self, source: Self, source_row: int, row: int, spans: Sequence[Span]) -> None:
+        self._ask("copy", {}, source=source.number, rows=[source_row, row], spans=spans)
+
+    def erase(self, row: int, spans: Sequence[Span]) -> None:
+        self._ask("erase", {}, row=row, spans=spans)
 
     def clear(self, row: int) -> None:
-        self.ring.ask("clear", {}, memory=self.number, row=int(row)).result()
+        self._ask("clear", {}, row=row)
 
-    def read(self, name: str) -> np.ndarray:
-        return self.ring.ask("read", {}, memory=self.number, name=name).result()[name]
+    def _ask(self, do: str, arrays: Arrays, **request: Any) -> Arrays:
+        return self.ring.ask(do, arrays, memory=self.number, **request).result()
 
 
 class RingRunner(Held, Runner):
     def __init__(self, ring: Ring, number: int) -> None:
         super().__init__(ring, number)
         self.signature, self.chunk = ring.stage.whole.signature, ring.stage.held[number].chunk
+        self.most_tokens = ring.stage.held[number].most_tokens
 
     def allocate(self, batch: int) -> RingMemory:
-        return RingMemory(self.ring, self.ring.make("allocate", runner=self.number, batch=int(batch)))
+        return RingMemory(self.ring, self.ring.make("allocate", runner=self.number, batch=int(batch)), batch)
 
     def step(self, inputs: Arrays, memory: Memory) -> Arrays:
         return next(self.steps([inputs], memory))

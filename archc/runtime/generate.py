@@ -20,7 +20,7 @@ MAX_TOKENS = 256
 class TextModel(Model):
     def __init__(self, runner: Runner, bundle: Bundle) -> None:
         super().__init__(runner, bundle.options.max_context)
-        self.bundle = bundle
+        self.bundle, self.identity = bundle, bundle.checksum
 
     @cached_property
     def codec(self) -> Codec:

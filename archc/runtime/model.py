@@ -1,110 +1,111 @@
-"""Token ids in, logits out: batching, padding and chunking in front of any runner."""
+"""Token ids in, logits out, in front of any runner."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from os import PathLike
 from typing import Any
 
 import numpy as np
 
+from archc import arguments
 from archc.errors import ArchcError
+from archc.ir.types import WANTED
+from archc.runtime.batching import Feed, chunks, feed, inputs_of, plan
 from archc.runtime.runner import Arrays, Memory, Runner
+from archc.runtime.state import MOST_ROWS, State
+from archc.runtime.state_file import load_state
 
-
-@dataclass(eq=False)
-class State:
-    """What a batch of sequences has seen. One thread uses it at a time."""
-
-    past: np.ndarray  # tokens in each row
-    memory: Memory
-    runner: Runner
-    unsure: set[int] = field(default_factory=set)  # rows that a call has begun on and not finished
-
-    def copy(self) -> "State":
-        return State(self.past.copy(), self.memory.copy(), self.runner, set(self.unsure))
-
-    __copy__ = copy  # two states that shared their memory would corrupt each other
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "State":
-        return self.copy()
-
-    def reset(self, row: int) -> None:
-        """Empty one row."""
-        if not 0 <= row < len(self.past):
-            raise ArchcError(f"there is no row {row} in a batch of {len(self.past)}")
-        self.unsure.add(row)
-        self.memory.clear(row)
-        self.past[row] = 0
-        self.unsure.remove(row)
-
-
-def feed(rows: Sequence[np.ndarray], past: np.ndarray, *, all_logits: bool) -> Arrays:
-    """The graph's inputs for one call. At least one row has a token."""
-    lengths = [len(row) for row in rows]
-    ids = np.zeros((len(rows), max(lengths)), np.int32)
-    for index, row in enumerate(rows):
-        ids[index, : len(row)] = row
-    if all_logits:
-        wanted = np.tile(np.arange(ids.shape[1], dtype=np.int32), (len(rows), 1))
-    else:
-        wanted = np.array([[max(length - 1, 0)] for length in lengths], np.int32)
-    return {"input_ids": ids, "lengths": np.array(lengths, np.int32), "past": past, "wanted": wanted}
+__all__ = ["Model", "State", "feed"]
 
 
 class Model:
     """A language model that is ready to run."""
 
+    identity = ""  # of its bundle, which a saved state must name
+
     def __init__(self, runner: Runner, max_context: int, chunk: int | None = None) -> None:
-        self.runner, self.max_context, self.chunk = runner, max_context, chunk or runner.chunk
+        self.runner, self.max_context = runner, max_context
+        self.chunk = min(chunk or runner.chunk, runner.most_tokens or 2**31)
         (self.vocab,) = runner.signature.outputs["logits"].shape
 
     def new_state(self, batch: int = 1) -> State:
-        if batch < 1:
-            raise ArchcError("a batch needs at least one row")
-        return State(np.zeros(batch, np.int32), self.runner.allocate(batch), self.runner)
+        return State(self, self.runner.allocate(batch := arguments.integer("batch", batch, 1, MOST_ROWS)), batch)
 
-    def __call__(self, ids: Any, state: State | None = None, *, all_logits: bool = False) -> Any:
+    def load_state(self, path: str | PathLike[str]) -> State:
+        """A state that `State.save` wrote, with this same bundle."""
+        return load_state(self, arguments.path("path", path))
+
+    def __call__(
+        self,
+        ids: Any,
+        state: State | None = None,
+        *,
+        rows: Sequence[int] | None = None,
+        all_logits: bool = False,
+        last: int | Sequence[int] | None = None,
+        rewindable: bool = False,
+    ) -> Any:
         """Feed each row its new tokens, and return the logits [batch, vocab] of each row's last.
 
-        With `all_logits`, return a list with an array [new tokens, vocab] for each row. A row with no new token
-        keeps its state, and its logits mean nothing. Without `state`, the rows start empty.
+        `rows` names the state's row for each row of `ids`; without it they are all its rows, in order. With
+        `all_logits`, return a list with an array [new tokens, vocab] for each row, and with `last`, the same for at
+        most that many of each row's last tokens. A row with no new token keeps its state, and its logits mean
+        nothing. Without `state`, the rows start empty. After a `rewindable` call, see `State.rewind`.
         """
-        rows = self._rows(ids)
-        state = self.new_state(len(rows)) if state is None else state
-        self._check_state(rows, state)
-        state.unsure = set(range(len(rows)))
-        calls = list(self.calls(rows, state.past, all_logits))
-        results = zip(calls, self.runner.steps(calls, state.memory), strict=True)
-        logits = self._every(rows, results) if all_logits else self._last(rows, results)
-        if calls:
-            state.past = calls[-1]["past"] + calls[-1]["lengths"]
-        state.unsure = set()
+        new = self._token_rows(ids)
+        wanted = _wanted(new, arguments.flag("all_logits", all_logits), last)
+        if state is None and (rows is not None or rewindable):
+            raise ArchcError("`rows` and `rewindable` need a state; make one with `new_state`")
+        state = self.new_state(len(new)) if state is None else self._own(state)
+        if all_logits or last is not None:
+            logits: Any = [np.empty((count, self.vocab), np.float32) for count in wanted]
+            targets = logits
+        else:
+            logits = (np.empty if all(wanted) else np.zeros)((len(new), self.vocab), np.float32)
+            targets = logits[:, None]
+        feeds = state.begin(new, rows, wanted, rewindable=arguments.flag("rewindable", rewindable))
+        self.run(feeds, state.memory, targets)
+        state.finish(feeds)
         return logits
 
-    def calls(self, rows: list[np.ndarray], past: np.ndarray, all_logits: bool = False) -> Iterator[Arrays]:
-        """The graph's inputs for each chunk of the rows."""
-        for start in range(0, max(map(len, rows)), self.chunk):
-            inputs = feed([row[start : start + self.chunk] for row in rows], past, all_logits=all_logits)
-            yield inputs
-            past = past + inputs["lengths"]
+    def run(self, feeds: Sequence[Feed], memory: Memory, targets: Any = ()) -> None:
+        """Advance rows of `memory`, and write each feed's wanted logits to its array in `targets`."""
+        calls = plan(feeds, self.chunk)
+        unfilled = {it.slot: target for it, target in zip(feeds, targets, strict=False)}
+        for call, outputs in zip(calls, self.runner.steps(list(map(inputs_of, calls)), memory), strict=True):
+            for index, (slot, _, _, count) in enumerate(call):
+                if count:
+                    unfilled[slot][:count] = outputs["logits"][index, :count]
+                    unfilled[slot] = unfilled[slot][count:]
 
-    def _every(self, rows: list[np.ndarray], results: Iterator[tuple[Arrays, Arrays]]) -> list[np.ndarray]:
-        logits = [np.empty((len(row), self.vocab), np.float32) for row in rows]
-        for index, (inputs, outputs) in enumerate(results):
-            for row, length in enumerate(inputs["lengths"].tolist()):
-                logits[row][index * self.chunk :][:length] = outputs["logits"][row, :length]
-        return logits
+    def step(self, rows: Sequence[np.ndarray], state: State, *, all_logits: bool = False) -> Arrays:
+        """One padded call of the graph on all the state's rows, with every output, for a verifier.
 
-    def _last(self, rows: list[np.ndarray], results: Iterator[tuple[Arrays, Arrays]]) -> np.ndarray:
-        logits = None
-        for inputs, outputs in results:
-            new = outputs["logits"][:, 0]
-            logits = new.copy() if logits is None else np.where(inputs["lengths"][:, None] > 0, new, logits)
-        return np.zeros((len(rows), self.vocab), np.float32) if logits is None else logits
+        Only a call that is too long for the target becomes several.
+        """
+        new = self._token_rows(rows)
+        self._own(state).settle()
+        feeds = state.begin(new, None, _wanted(new, all_logits, None))
+        calls = [inputs_of(it) for it in chunks(feeds, self.runner.most_tokens or 2**31)]
+        parts = [self.runner.step(inputs, state.memory) for inputs in calls]
+        state.finish(feeds)
+        if len(parts) < 2:
+            return parts[0] if parts else {}
+        outputs = {name: np.concatenate([part[name] for part in parts], 1) for name in parts[0]}
+        if not all_logits:  # each call gave one token of each row, and a row's own last call has the right one
+            final = np.arange(len(new))[:, None], np.maximum(sum(it["lengths"] > 0 for it in calls) - 1, 0)[:, None]
+            types = self.runner.signature.outputs | self.runner.signature.taps
+            outputs |= {name: it[final] for name, it in outputs.items() if types[name].lead == WANTED}
+        return outputs
 
-    def _rows(self, ids: Any) -> list[np.ndarray]:
+    def calls(self, rows: Sequence[np.ndarray], past: np.ndarray) -> list[Arrays]:
+        """The graph's inputs for feeding these tokens to the first rows of a state."""
+        feeds = [Feed(slot, int(past[slot]), row, 1) for slot, row in enumerate(rows)]
+        return list(map(inputs_of, plan(feeds, self.chunk)))
+
+    def _token_rows(self, ids: Any) -> list[np.ndarray]:
         try:
             rows = [np.asarray(row) for row in ids]
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, RuntimeError):
             rows = []
         if not rows or any(row.ndim != 1 or (row.size and row.dtype.kind not in "iu") for row in rows):
             raise ArchcError("token ids must be a list of rows of integers, such as [[5, 6, 7]]")
@@ -114,19 +115,19 @@ class Model:
                     raise ArchcError(f"token id {id} in row {index} is out of range: ids go from 0 to {self.vocab - 1}")
         return rows
 
-    def _check_state(self, rows: list[np.ndarray], state: State) -> None:
-        if not isinstance(state, State) or state.runner is not self.runner:
+    def _own(self, state: State) -> State:
+        if not isinstance(state, State) or state.model.runner is not self.runner:
             raise ArchcError("the state is not this model's; make one with its `new_state`")
-        if state.unsure:
-            raise ArchcError(
-                f"a call on this state failed or is still running, so rows {sorted(state.unsure)} may be half "
-                "advanced; reset them, or go on from a copy"
-            )
-        if len(rows) != len(state.past):
-            raise ArchcError(f"got {len(rows)} rows for a state of {len(state.past)}")
-        for index, (row, past) in enumerate(zip(rows, state.past.tolist(), strict=True)):
-            if past + len(row) > self.max_context:
-                raise ArchcError(
-                    f"the context is full: row {index} has {past:,} tokens and got {len(row):,} more, "
-                    f"but the limit is {self.max_context:,}; build with a larger --max-context"
-                )
+        return state
+
+
+def _wanted(rows: list[np.ndarray], all_logits: bool, last: Any) -> list[int]:
+    """How many logits each row gets."""
+    if last is None:
+        return [len(row) if all_logits else min(len(row), 1) for row in rows]
+    if all_logits:
+        raise ArchcError("give `all_logits` or `last`, not both")
+    counts = [arguments.integer("last", it, 0) for it in arguments.several(last)]
+    if len(counts) not in (1, len(rows)):
+        raise ArchcError(f"`last` has {len(counts)} numbers for {len(rows)} rows")
+    return [min(len(row), counts[index % len(counts)]) for index, row in enumerate(rows)]

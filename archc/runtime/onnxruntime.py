@@ -1,7 +1,7 @@
 """Running `onnx` and `onnxruntime` bundles in ONNX Runtime.
 
 Of a bundle's details it reads "library" (the custom operators' file), "machine" and "cpu_features" (what that
-file needs), and "in_place" (the state whose input and output are one buffer; the rest has two, used in turn).
+file needs), and "in_place" (the state whose input and output are one buffer).
 """
 
 import platform
@@ -10,111 +10,34 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from archc.errors import ArchcError, UnavailableError
-from archc.ir.onnx_types import ELEMENT_TYPES, numpy_dtype
-from archc.ir.signature import NEXT, Signature
+from archc.ir.onnx_types import ELEMENT_TYPES
+from archc.ir.signature import NEXT, SLOTS, Signature
+from archc.runtime.batching import in_windows, slots_of
+from archc.runtime.device_memory import EVERYTHING, DeviceMemory
+from archc.runtime.memory import AddressedMemory
 from archc.runtime.onnx_format import MODEL_FILE, TAPS_FILE, lead_sizes, sized
 from archc.runtime.ort_profile import read_profile
 from archc.runtime.runner import Arrays, Memory, Profile, Runner
 
-ALIGNMENT = 64
-BLOCK = 2**18  # bytes of state that are skipped together if they are all zero
+if TYPE_CHECKING:
+    from archc.runtime.device import Gpu
+
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 HEAVY_OPERATORS = {"Gemm", "MatMul", "FusedMatMul", "Softmax", "ScatterND"}  # only shape arithmetic may miss the GPU
 ORT_ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
     *(it for it in vars(ort_errors).values() if isinstance(it, type) and issubclass(it, Exception)),
 )
-
-
-class HostBuffer:
-    """Aligned bytes, which take no memory until they are written."""
-
-    def __init__(self, size: int) -> None:
-        spare = np.zeros(size + ALIGNMENT, np.uint8)
-        self._bytes = spare[-spare.ctypes.data % ALIGNMENT :][:size]
-        self.pointer = self._bytes.ctypes.data
-
-    def read(self) -> np.ndarray:
-        return self._bytes
-
-    def write(self, content: np.ndarray) -> None:
-        """Fill a new buffer."""
-        for block in _used(content):
-            self._bytes[block] = content[block]
-
-    def clear(self, part: slice) -> None:
-        for block in _used(self._bytes[part]):
-            self._bytes[part][block] = 0
-
-
-def _used(content: np.ndarray) -> list[slice]:
-    """The blocks that are not all zero. Writing the others would commit a cache's whole capacity to memory."""
-    blocks = (slice(start, start + BLOCK) for start in range(0, len(content), BLOCK))
-    return [block for block in blocks if content[block].max()]
-
-
-class DeviceBuffer:
-    """Zeroed bytes on the GPU."""
-
-    def __init__(self, size: int) -> None:
-        self._value = ort.OrtValue.ortvalue_from_numpy(np.zeros(size, np.uint8), "cuda")
-        self.pointer = self._value.data_ptr()
-
-    def read(self) -> np.ndarray:
-        return self._value.numpy()
-
-    def write(self, content: np.ndarray) -> None:
-        self._value.update_inplace(content)
-
-    def clear(self, part: slice) -> None:
-        content = self.read()
-        content[part] = 0
-        self.write(content)
-
-
-class BoundMemory(Memory):
-    """State, bound to the session once. A step uses `bindings[turn]`, which reads buffer `turn` of each pair."""
-
-    def __init__(self, runner: "OrtRunner", batch: int) -> None:
-        self.runner, self.batch, self.turn = runner, batch, 0
-        self.bindings = runner.session.io_binding(), runner.session.io_binding()
-        self._pairs = {}
-        allocate = DeviceBuffer if runner.device == "cuda" else HostBuffer
-        for name, state in runner.signature.state.items():
-            shape, element = (batch, *state.shape), ELEMENT_TYPES["uint8" if name in runner.as_bytes else state.dtype]
-            size = prod(shape) * numpy_dtype(state.dtype).itemsize
-            first = allocate(size)
-            pair = self._pairs[name] = first, first if name in runner.in_place else allocate(size)
-            for turn, binding in enumerate(self.bindings):
-                binding.bind_input(name, runner.device, 0, element, shape, pair[turn].pointer)
-                binding.bind_output(name + NEXT, runner.device, 0, element, shape, pair[1 - turn].pointer)
-
-    def copy(self, runner: "OrtRunner | None" = None) -> "BoundMemory":
-        other = (runner or self.runner).allocate(self.batch)
-        for name, pair in self._pairs.items():
-            other._pairs[name][0].write(pair[self.turn].read())
-        return other
-
-    def clear(self, row: int) -> None:
-        for name, pair in self._pairs.items():
-            state = self.runner.signature.state[name]
-            size = prod(state.shape) * numpy_dtype(state.dtype).itemsize
-            pair[self.turn].clear(slice(row * size, (row + 1) * size))
-
-    def read(self, name: str) -> np.ndarray:
-        state = self.runner.signature.state[name]
-        content = self._pairs[name][self.turn].read().view(numpy_dtype(state.dtype))
-        return content.reshape(self.batch, *state.shape).astype(np.float32)
 
 
 class OrtRunner(Runner):
@@ -126,22 +49,51 @@ class OrtRunner(Runner):
         reopen: Callable[..., "OrtRunner"],
         *,
         taps: bool,
-        device: str,
+        gpu: "Gpu | None",
     ) -> None:
-        self.session, self.signature, self.in_place, self.device = session, signature, in_place, device
+        self.session, self.signature, self.in_place, self.gpu = session, signature, in_place, gpu
         self.as_bytes = {it.name for it in session.get_inputs() if it.type == "tensor(uint8)"}  # float8's bits
+        self.takes_slots = any(it.name == SLOTS for it in session.get_overridable_initializers())  # format 1 does not
         self._taps, self._reopen = signature.taps if taps else {}, reopen
+        self._bindings: WeakKeyDictionary[Memory, tuple[range, ort.IOBinding]] = WeakKeyDictionary()
 
-    def allocate(self, batch: int) -> BoundMemory:
-        try:
-            with _reported("cannot allocate the state"):
-                return BoundMemory(self, batch)
-        except MemoryError:
-            raise UnavailableError(f"not enough memory for the state of {batch:,} rows") from None
+    def allocate(self, batch: int) -> Memory:
+        return DeviceMemory(self.gpu, self.signature.state, batch) if self.gpu else super().allocate(batch)
 
     def step(self, inputs: Arrays, memory: Memory) -> Arrays:
-        assert isinstance(memory, BoundMemory)
-        binding = memory.bindings[memory.turn]
+        assert isinstance(memory, AddressedMemory)
+        if not self.takes_slots:
+            return in_windows(inputs, partial(self._window, memory), block=memory.batch if self.gpu else 1)
+        slots = np.ascontiguousarray(slots_of(inputs), np.int32)
+        if self.gpu:
+            tokens = lead_sizes(self.signature.inputs, inputs)["tokens"]
+            memory.prepare(slots.tolist(), (inputs["past"] + tokens).tolist())
+        binding = self._binding(memory, range(memory.batch))
+        binding.bind_cpu_input(SLOTS, slots)
+        return self._run(binding, inputs)
+
+    def _window(self, memory: AddressedMemory, inputs: Arrays, first: int) -> Arrays:
+        rows = range(first, first + len(inputs["past"]))
+        memory.prepare(rows, [EVERYTHING] * len(rows))  # such a graph also reads slots that it then masks
+        binding = self._binding(memory, rows)
+        with memory.adopt(first, len(rows)):
+            return self._run(binding, inputs)
+
+    def _binding(self, memory: AddressedMemory, rows: range) -> ort.IOBinding:
+        """These rows bound to the session's state. It is kept, since binding costs as much as a small model's step."""
+        if (known := self._bindings.get(memory)) and known[0] == rows:
+            return known[1]
+        binding, device = self.session.io_binding(), "cuda" if self.gpu else "cpu"
+        with _reported("cannot bind the state"):
+            for name, state in self.signature.state.items():
+                element = ELEMENT_TYPES["uint8" if name in self.as_bytes else state.dtype]
+                described = device, 0, element, (len(rows), *state.shape)
+                binding.bind_input(name, *described, memory.address(name, rows.start))
+                binding.bind_output(name + NEXT, *described, memory.next_address(name, rows.start, self.in_place))
+        self._bindings[memory] = rows, binding
+        return binding
+
+    def _run(self, binding: ort.IOBinding, inputs: Arrays) -> Arrays:
         arrays = {name: np.ascontiguousarray(inputs[name], it.dtype) for name, it in self.signature.inputs.items()}
         sizes = lead_sizes(self.signature.inputs, arrays)
         outputs = {name: np.empty(sized(it, sizes), it.dtype) for name, it in self.signature.outputs.items()}
@@ -153,18 +105,16 @@ class OrtRunner(Runner):
             for name in self._taps:
                 binding.bind_output(name)
             self.session.run_with_iobinding(binding)
-        memory.turn ^= 1
         if self._taps:
             for (name, type), value in zip(self._taps.items(), binding.get_outputs()[-len(self._taps) :], strict=True):
                 outputs[name] = value.numpy().reshape(*value.shape()[: len(type.lead)], *type.shape).copy()
         return outputs
 
-    def profile(self, calls: Sequence[Arrays], memory: Memory) -> Profile:
-        assert isinstance(memory, BoundMemory)
+    def profile(self, calls: Sequence[Arrays], memory: Memory, past: Sequence[int]) -> Profile:
         with TemporaryDirectory() as folder:
             twin = self._reopen(profile_to=Path(folder))
             for _ in ("to warm up", "to count"):
-                deque(twin.steps(calls, memory.copy(twin)), 0)
+                deque(twin.steps(calls, memory.copy(past)), 0)
             return read_profile(Path(twin.session.end_profiling()), len(calls))
 
 
@@ -199,7 +149,16 @@ def open_runner(
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
     session = _cuda_session(model, options) if device == "cuda" else _session(model, options, device)
     reopen = partial(open_runner, folder, signature, details, threads=threads, device=device)
-    return OrtRunner(session, signature, set(details.get("in_place", ())), reopen, taps=taps, device=device)
+    gpu = _gpu() if device == "cuda" else None
+    return OrtRunner(session, signature, set(details.get("in_place", ())), reopen, taps=taps, gpu=gpu)
+
+
+def _gpu() -> "Gpu":
+    try:
+        from archc.runtime.device import Gpu
+    except ModuleNotFoundError:
+        raise UnavailableError('state on a GPU needs cuda-bindings; run `pip install ".[gpu]"` in a clone') from None
+    return Gpu()
 
 
 def _session(model: Path | bytes, options: ort.SessionOptions, device: str, **settings: str) -> ort.InferenceSession:

@@ -8,24 +8,12 @@ import numpy as np
 
 from archc.errors import UnavailableError
 from archc.ir.signature import Signature
+from archc.runtime.memory import HostMemory, Memory
+
+__all__ = ["Arrays", "Memory", "Profile", "Runner"]
 
 Arrays = dict[str, np.ndarray]
 Profile = Counter[tuple[str, str]]  # microseconds, by the graph's operator and the target's operator within it
-
-
-class Memory(ABC):
-    """The state tensors of one batch, wherever the target keeps them."""
-
-    @abstractmethod
-    def copy(self) -> "Memory": ...
-
-    @abstractmethod
-    def clear(self, row: int) -> None:
-        """Set one row of every tensor to zero."""
-
-    @abstractmethod
-    def read(self, name: str) -> np.ndarray:
-        """One tensor, as float32."""
 
 
 class Runner(ABC):
@@ -33,15 +21,17 @@ class Runner(ABC):
 
     signature: Signature
     chunk = 512  # tokens of a row that go through the graph at once
+    most_tokens: int | None = None  # of a row in one step, where the target has a limit
 
-    @abstractmethod
     def allocate(self, batch: int) -> Memory:
-        """Empty state."""
+        """Empty state for `batch` rows."""
+        return HostMemory(self.signature.state, batch)
 
     @abstractmethod
     def step(self, inputs: Arrays, memory: Memory) -> Arrays:
         """Run the graph once on `signature.inputs` and advance `memory`.
 
+        `inputs["slots"]`, if given, is the row of `memory` for each row of the batch, in ascending order.
         Returns `signature.outputs`, and `signature.taps` too if the runner was opened with taps.
         """
 
@@ -49,6 +39,6 @@ class Runner(ABC):
         """`step` on each in order. A runner of several processes may begin one before the last has ended."""
         return (self.step(inputs, memory) for inputs in calls)
 
-    def profile(self, calls: Sequence[Arrays], memory: Memory) -> Profile:
-        """Where the time of these steps goes. They run on a copy of `memory`."""
+    def profile(self, calls: Sequence[Arrays], memory: Memory, past: Sequence[int]) -> Profile:
+        """Where the time of these steps goes. They run on a copy of `memory`, whose rows hold `past` tokens."""
         raise UnavailableError("--profile needs the onnxruntime or onnx target, or torch on a GPU, in one process")

@@ -1,10 +1,12 @@
 """The stages of a bundle, run one after another in one process."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from archc.ir.signature import Signature
+from archc.ir.signature import SLOTS, Signature
+from archc.runtime.memory import Span
 from archc.runtime.runner import Arrays, Memory, Profile, Runner
 
 
@@ -20,7 +22,13 @@ def joined(stages: Sequence[Signature]) -> Signature:
 
 def through(stage: Runner, values: Arrays, memory: Memory) -> Arrays:
     """`values`, with what the stage makes of them."""
-    return values | stage.step({name: values[name] for name in stage.signature.inputs}, memory)
+    inputs = {name: value for name, value in values.items() if name in stage.signature.inputs or name == SLOTS}
+    return values | stage.step(inputs, memory)
+
+
+def spans_in(memory: Memory, spans: Iterable[Sequence[Any]]) -> list[Span]:
+    """Those of one stage's tensors."""
+    return [Span(*it) for it in spans if it[0] in memory.tensors]
 
 
 def results(values: Arrays, whole: Signature) -> Arrays:
@@ -28,28 +36,40 @@ def results(values: Arrays, whole: Signature) -> Arrays:
 
 
 class StagedMemory(Memory):
-    def __init__(self, parts: list[Memory], stage_of: dict[str, int]) -> None:
-        self.parts, self.stage_of = parts, stage_of
+    def __init__(self, parts: list[Memory]) -> None:
+        super().__init__({name: it for part in parts for name, it in part.tensors.items()}, parts[0].batch)
+        self.parts, self._part_of = parts, {name: part for part in parts for name in part.tensors}
 
-    def copy(self) -> "StagedMemory":
-        return StagedMemory([part.copy() for part in self.parts], self.stage_of)
+    def empty(self) -> Self:
+        return type(self)([part.empty() for part in self.parts])
+
+    def read(self, name: str, row: int, slots: slice = slice(None)) -> np.ndarray:
+        return self._part_of[name].read(name, row, slots)
+
+    def write(self, name: str, row: int, start: int, values: np.ndarray) -> None:
+        self._part_of[name].write(name, row, start, values)
+
+    def copy_from(self, source: Self, source_row: int, row: int, spans: Sequence[Span]) -> None:
+        for part, origin in zip(self.parts, source.parts, strict=True):
+            part.copy_from(origin, source_row, row, spans_in(part, spans))
+
+    def erase(self, row: int, spans: Sequence[Span]) -> None:
+        for part in self.parts:
+            part.erase(row, spans_in(part, spans))
 
     def clear(self, row: int) -> None:
         for part in self.parts:
             part.clear(row)
 
-    def read(self, name: str) -> np.ndarray:
-        return self.parts[self.stage_of[name]].read(name)
-
 
 class Chain(Runner):
     def __init__(self, stages: Sequence[Runner]) -> None:
-        self.stages, self.chunk = stages, stages[0].chunk
+        self.stages, self.chunk = stages, min(stage.chunk for stage in stages)
+        self.most_tokens = stages[0].most_tokens
         self.signature = joined([stage.signature for stage in stages])
 
     def allocate(self, batch: int) -> StagedMemory:
-        stage_of = {name: index for index, stage in enumerate(self.stages) for name in stage.signature.state}
-        return StagedMemory([stage.allocate(batch) for stage in self.stages], stage_of)
+        return StagedMemory([stage.allocate(batch) for stage in self.stages])
 
     def step(self, inputs: Arrays, memory: Memory) -> Arrays:
         assert isinstance(memory, StagedMemory)
@@ -57,11 +77,11 @@ class Chain(Runner):
             inputs = through(stage, inputs, part)
         return results(inputs, self.signature)
 
-    def profile(self, calls: Sequence[Arrays], memory: Memory) -> Profile:
+    def profile(self, calls: Sequence[Arrays], memory: Memory, past: Sequence[int]) -> Profile:
         assert isinstance(memory, StagedMemory)
         total = Profile()
         for stage, part in zip(self.stages, memory.parts, strict=True):
-            total += stage.profile(calls, part)
-            scratch = part.copy()
+            total += stage.profile(calls, part, past)
+            scratch = part.copy(past)
             calls = [through(stage, values, scratch) for values in calls]
         return total

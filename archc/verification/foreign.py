@@ -1,6 +1,7 @@
 """A host for other tools' ONNX graphs, which take `input_ids` and a cache and give `logits` and the next cache."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from archc.blocks.model import Model
 from archc.errors import ArchcError, UnavailableError
 from archc.ir.signature import Signature
 from archc.ir.types import WANTED, Type
+from archc.runtime.batching import slots_of
+from archc.runtime.memory import HostMemory
 from archc.runtime.onnxruntime import ORT_ERRORS, PROVIDERS
 from archc.runtime.runner import Arrays, Memory, Runner
 from archc.verification.cases import LONGEST_CALL
@@ -21,20 +24,18 @@ STATE = re.compile(r"(?:past_key_values|past|present|(?:input\.|output\.)?(?:pas
 TOKEN_INPUTS = ("input_ids", "position_ids", "cache_position", "attention_mask")
 
 
-@dataclass
-class RowMemory(Memory):
+class RowMemory(HostMemory):
     """Each row's cache as the graph last gave it, by the name that its input and output share."""
 
-    rows: list[Arrays | None]  # None once the graph has failed on the row
+    def __init__(self, rows: list[Arrays | None]) -> None:
+        super().__init__({}, len(rows))
+        self.rows = rows  # None once the graph has failed on the row
 
-    def copy(self) -> "RowMemory":
+    def copy(self, past: Sequence[int]) -> "RowMemory":
         return RowMemory(list(self.rows))  # no array is ever written to
 
     def clear(self, row: int) -> None:
         self.rows[row] = {}
-
-    def read(self, name: str) -> np.ndarray:
-        raise NotImplementedError("rows differ in length")
 
 
 @dataclass
@@ -70,14 +71,15 @@ class ForeignRunner(Runner):
     def step(self, inputs: Arrays, memory: Memory) -> Arrays:
         assert isinstance(memory, RowMemory)
         logits = np.full((*inputs["wanted"].shape, self.spec.vocab), np.nan, np.float32)
-        for row, (past, length) in enumerate(zip(inputs["past"].tolist(), inputs["lengths"].tolist(), strict=True)):
-            if not length or (cache := memory.rows[row]) is None:
+        counts = zip(slots_of(inputs).tolist(), inputs["past"].tolist(), inputs["lengths"].tolist(), strict=True)
+        for row, (slot, past, length) in enumerate(counts):
+            if not length or (cache := memory.rows[slot]) is None:
                 continue
             try:
-                given, memory.rows[row] = self._feed(inputs["input_ids"][row, :length], past, cache)
+                given, memory.rows[slot] = self._feed(inputs["input_ids"][row, :length], past, cache)
             except ORT_ERRORS as error:
                 self.failures.append(f"the graph failed on {length:,} tokens after {past:,}: {str(error).strip()}")
-                memory.rows[row] = None
+                memory.rows[slot] = None
             else:
                 logits[row] = given.take(inputs["wanted"][row], axis=0, mode="clip")
         return {"logits": logits}

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from archc.graph.eager import Eager, TensorMemory, torch_dtype
-from archc.ir.signature import Signature
+from archc.graph.eager import Eager
 from archc.runtime.model import feed
 from archc.verification.choices import judge
 from archc.verification.findings import Findings, Measurement, relative_error
@@ -30,7 +29,7 @@ class Replay:
     def __init__(self, reference: Eager, tracks: list[Track], findings: Findings, *, tapped: bool) -> None:
         self.reference, self.tracks, self.findings, self.tapped = reference, tracks, findings, tapped
         self.rows = tracks + [track for track in tracks if track.case.end_to_end and tapped]
-        self.memory = short_memory(reference.signature, len(self.rows), max(len(track.tokens) for track in tracks))
+        self.memory = reference.allocate(len(self.rows))
         self._residual: Tensor | None = None
 
     def backlog(self, more: int) -> int:
@@ -94,14 +93,3 @@ class Replay:
         for row, track in enumerate(self.tracks):
             if length := track.fed - track.replayed:
                 yield track, (row, slice(length)), np.arange(track.replayed, track.fed)
-
-
-def short_memory(signature: Signature, batch: int, length: int) -> TensorMemory:
-    """Empty state, with no more slots than `length` tokens can fill."""
-    tensors = {}
-    for name, state in signature.state.items():
-        shape = list(state.shape)
-        if state.kind != "recurrent":
-            shape[1] = min(shape[1], length)
-        tensors[name] = torch.zeros(batch, *shape, dtype=torch_dtype(state.dtype))
-    return TensorMemory(tensors)

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from archc.graph.eager import Eager, Observer, TensorMemory
+from archc.graph.eager import Eager, Observer
 from archc.ir.ops import phases
 from archc.ir.signature import Signature
 from archc.runtime.runner import Arrays, Memory
-from archc.verification.replay import short_memory
 
 # Significant bits of a product's operands. For float32, two fewer stand in for another order of summation.
 BITS = {"float32": 22, "float16": 11, "bfloat16": 8}
@@ -26,9 +25,6 @@ class Rounded(Eager):
     def __init__(self, reference: Eager, signature: Signature, dtype: str, length: int, foreign: bool = False) -> None:
         vars(self).update(vars(reference))  # so that the two share the weights that are in memory
         self.signature, self._scale, self._length, self._foreign = signature, 2.0 ** BITS[dtype], length, foreign
-
-    def allocate(self, batch: int) -> TensorMemory:
-        return short_memory(self.signature, batch, self._length)
 
     def step(self, inputs: Arrays, memory: Memory, observe: Observer | None = None) -> Arrays:
         taps = {}

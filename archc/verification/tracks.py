@@ -7,7 +7,7 @@ from math import inf
 
 import numpy as np
 
-from archc.runtime.model import Model, State, feed
+from archc.runtime.model import Model, State
 from archc.verification.cases import Case
 
 Logits = dict[int, np.ndarray]  # by position
@@ -55,9 +55,7 @@ def record(model: Model, tracks: list[Track], rows: list[np.ndarray], state: Sta
 
     Those are the last token's and, if there is a `stride`, those at its multiples and the first that are not finite.
     """
-    inputs = feed(rows, state.past, all_logits=stride is not None)
-    outputs = model.runner.step(inputs, state.memory)
-    state.past = state.past + inputs["lengths"]
+    outputs = model.step(rows, state, all_logits=stride is not None)
     for track, length in zip(tracks, map(len, rows), strict=True):
         if not length:
             continue

@@ -115,7 +115,7 @@ def test_with_no_gpu_a_build_is_not_executed_and_verify_cannot_be_done(tmp_path,
     def no_gpu():
         raise UnavailableError("there is no NVIDIA GPU and driver here")
 
-    monkeypatch.setattr("archc.runtime.tensorrt.device.Gpu", no_gpu)
+    monkeypatch.setattr("archc.runtime.device.Gpu", no_gpu)
     said, source = [], tmp_path / "small.arch"
     monkeypatch.setattr("archc.compiler.progress.Progress.say", lambda _, line: said.append(line))
     source.write_text(grammar.render(replace(model((None, MLP)), label="small")))

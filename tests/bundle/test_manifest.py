@@ -51,7 +51,7 @@ def test_another_process_builds_the_same_bytes(original, tmp_path):
         (lambda it: (it / "manifest.json").write_text("[]"), "manifest.json is damaged"),
         (lambda it: edit_manifest(it, signature={}), "manifest.json is damaged"),
         (lambda it: edit_manifest(it, name="other"), "manifest.json is damaged"),
-        (lambda it: edit_manifest(it, format=2), "has bundle format 2.*newer archc"),
+        (lambda it: edit_manifest(it, format=3), "has bundle format 3.*newer archc"),
     ],
 )
 def test_loading_refuses_damage(bundle, damage, message):

@@ -38,7 +38,8 @@ def test_is_as_accurate_near_a_million_as_near_zero(scaling, tmp_path):
     reference, ids = write_checkpoint(tmp_path, config), prompts(vocab=256, length=40)
     running = eager(*opened(tmp_path), Options(max_context=2**20))
     state = running.new_state(2)
-    state.past[:] = 2**20 - 40
+    for row in range(2):
+        state.assume(row, 2**20 - 40)
     far = np.stack(running(list(ids), state, all_logits=True))
     np.testing.assert_allclose(far[:, 7:], reference_logits(reference, ids)[:, 7:], atol=2e-4)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import fx
 
-from archc.codegen.gpu.plan import compile_plan, draft_plan, operands, result_types, storage
+from archc.codegen.gpu.plan import compile_plans, draft_plan, operands, result_types, storage
 from archc.graph.eager import torch_dtype
 from archc.graph.lower import GraphRecorder
 from archc.ir.types import ROWS, TOKENS, Type
@@ -25,8 +25,14 @@ TOLERANCE = {
 
 
 def run_plan(node, options, inputs, shapes):
-    """The node's results, which start as NaN or -1. State is updated on a copy."""
-    plan = draft_plan(node, options, 90)
+    """The node's results, which start as NaN or -1. State is updated on a copy.
+
+    In float16 the plan has no `slots`, as in an engine. Otherwise the rows are scattered among others.
+    """
+    plan = draft_plan(node, options, 90, slots=options.dtype != "float16")
+    if scattered := len(plan.inputs) > len(inputs):
+        slots = scattered_slots(len(inputs[plan.sized_by]))
+        inputs = [scatter(x, it, slots) for x, (_, it) in zip(inputs, operands(node), strict=True)] + [slots]
     inputs = [tensor.to("cuda" if GPU else "cpu", copy=True).contiguous() for tensor in inputs]
     outputs = [
         _poison(shape, torch_dtype(it.dtype), inputs[0].device) if port.alias is None else inputs[port.alias]
@@ -37,13 +43,37 @@ def run_plan(node, options, inputs, shapes):
     if GPU:
         from archc.runtime.launcher import Launcher, current_sm
 
-        launcher = Launcher(compile_plan(node, options, current_sm()))
+        launcher = Launcher(compile_plans([node], options, [current_sm()], slots=scattered)[0])
         workspace = _poison((launcher.workspace(**sizes),), torch.uint8, "cuda")
         addresses = ([tensor.data_ptr() for tensor in side] for side in (inputs, outputs))
         launcher(*addresses, workspace.data_ptr(), torch.cuda.current_stream().cuda_stream, **sizes)
     else:
         interpret(plan, inputs, outputs, **sizes)
-    return [tensor.cpu() for tensor in outputs]
+    return [
+        gather(tensor.cpu(), slots) if scattered and port.alias is not None else tensor.cpu()
+        for port, tensor in zip(plan.outputs, outputs, strict=True)
+    ]
+
+
+def scattered_slots(batch):
+    """Rows of a larger state, none of them in its own place."""
+    return 2 * torch.arange(batch, 0, -1, dtype=torch.int32)
+
+
+def scatter(tensor, operand, slots):
+    """State with its rows moved to `slots`, and NaN in the others. Any other operand stays as it is."""
+    if operand.meta["type"].lead != ROWS or not operand.meta["type"].shape:
+        return tensor
+    state = _poison((int(slots.max()) + 2, *tensor.shape[1:]), tensor.dtype, "cpu")
+    state.view(torch.uint8)[slots] = tensor.contiguous().view(torch.uint8)
+    return state
+
+
+def gather(state, slots):
+    """The inverse of `scatter`, if the other rows are untouched."""
+    others = [row for row in range(len(state)) if row not in slots]
+    assert (state.view(torch.uint8)[others] == 0xFF).all(), "a row outside `slots` was written"
+    return state.view(torch.uint8)[slots].view(state.dtype)
 
 
 def _poison(shape, dtype, device):

@@ -14,8 +14,8 @@ from archc.backends.tensorrt.graph import EngineWriter
 from archc.codegen.gpu.plan import operands
 from archc.graph.eager import Eager
 from archc.options import Options
+from archc.runtime.device import Gpu
 from archc.runtime.model import Model
-from archc.runtime.tensorrt.device import Gpu
 from archc.runtime.tensorrt.plugin import _plugin_class
 from archc.runtime.tensorrt.settings import KERNELS, Settings
 from tests.backends.onnx_graphs import job_for

@@ -79,7 +79,7 @@ def test_threads_decode_copies_of_a_state_in_their_own_cuda_graphs(tmp_path):
     model(ids[:, :20], state := model.new_state(2))
 
     def decode(state):
-        return [model(ids[:, [at]], state) for at in range(20, 30)], state.memory.replay
+        return [model(ids[:, [at]], state) for at in range(20, 30)], model.runner.replays[state.memory][2]
 
     with ThreadPoolExecutor(2) as pool:
         (one, first), (other, second) = pool.map(decode, [state.copy(), state])
@@ -94,5 +94,5 @@ def test_a_prompt_of_several_chunks_matches_eager_and_has_a_profile(tmp_path):
     model.chunk = 16
     np.testing.assert_allclose(logits(model, ids), logits(eager(ZOO["state_space"]), ids), atol=1e-3)
     state = model.new_state(2)
-    profile = model.runner.profile(list(model.calls(list(ids), state.past)), state.memory)
+    profile = model.runner.profile(model.calls(list(ids), state.past), state.memory, [0, 0])
     assert profile["recur", "carry"] > 0 and profile["linear", "multiply"] > 0

@@ -1,4 +1,4 @@
-"""The engine runner with no GPU: host memory stands for the device, and ONNX Runtime for the execution context."""
+"""The engine runner with no GPU: a fake driver stands for the device, and ONNX Runtime for the execution context."""
 
 import ctypes
 from dataclasses import asdict, replace
@@ -16,35 +16,11 @@ from archc.runtime.model import Model, feed
 from archc.runtime.tensorrt.runner import EngineRunner
 from archc.runtime.tensorrt.settings import DECODE, PREFILL, Settings
 from tests.backends.onnx_graphs import job_for
+from tests.runtime.fake_driver import STREAM, FakeDriver
 from tests.zoo import ZOO, eager, logits, prompts
 
 SPEC = replace(ZOO["delta"], layers=ZOO["delta"].layers[::3])  # a ring, recurrent state and a cache
 SETTINGS = Settings("tensorrt_rtx", [89], rows=2, tokens=16, unread=[])
-
-
-class Host:
-    """`Gpu`, on memory that starts out as junk."""
-
-    stream = 7
-
-    def enter(self):
-        pass
-
-    def allocate(self, size):
-        array = np.full(size, 0x7F, np.uint8)
-        return SimpleNamespace(address=array.ctypes.data, size=size, array=array)
-
-    def zero(self, address, size):
-        ctypes.memset(address, 0, size)
-
-    def copy(self, address, source, size):
-        ctypes.memmove(address, source, size)
-
-    def upload(self, address, array):
-        self.copy(address, array.ctypes.data, array.nbytes)
-
-    def download(self, array, address):
-        self.copy(array.ctypes.data, address, array.nbytes)
 
 
 class Context:
@@ -56,7 +32,7 @@ class Context:
 
     def set_optimization_profile_async(self, profile, stream):
         self.active_optimization_profile, self.shapes, self.addresses = profile, {}, {}
-        return stream == Host.stream
+        return stream == STREAM
 
     def set_input_shape(self, name, shape):
         self.shapes[name] = shape
@@ -76,9 +52,9 @@ class Context:
             binding.bind_output(it.name)
         self.session.run_with_iobinding(binding)
         for it, array in zip(outputs, binding.copy_outputs_to_cpu(), strict=True):
-            Host().upload(self.addresses[it.name], array)
+            ctypes.memmove(self.addresses[it.name], array.ctypes.data, array.nbytes)
         self.profiles.append(self.active_optimization_profile)
-        return stream == Host.stream
+        return stream == STREAM
 
 
 @pytest.fixture(scope="module")
@@ -87,19 +63,24 @@ def graph(tmp_path_factory):
     return onnxruntime.InferenceSession(EngineWriter(job, SETTINGS).write()), signature(job.graph)
 
 
-def engine(graph, in_place=("cache",)):
-    session, interface = graph
-    details = {
-        "settings": asdict(SETTINGS),
-        "in_place": [n for n, it in interface.state.items() if it.kind in in_place],
-    }
-    log = SimpleNamespace(errors=lambda: "the reason")
-    return Model(EngineRunner(Context(session), log, Host(), interface, details, taps=False), 256)
+@pytest.fixture
+def engine(graph, monkeypatch):
+    def opened(in_place=("cache",)):
+        session, interface = graph
+        details = {
+            "settings": asdict(SETTINGS),
+            "plugins": [],
+            "in_place": [n for n, it in interface.state.items() if it.kind in in_place],
+        }
+        log, gpu = SimpleNamespace(errors=lambda: "the reason"), FakeDriver().gpu(monkeypatch)
+        return Model(EngineRunner(Context(session), log, gpu, interface, details, taps=False), 256)
+
+    return opened
 
 
 @pytest.mark.parametrize("in_place", [("cache",), ("cache", "ring", "recurrent")])
-def test_long_ragged_calls_are_cut_to_the_profile_and_state_carries(graph, in_place):
-    model, ids = engine(graph, in_place), prompts()
+def test_long_ragged_calls_are_cut_to_the_profile_and_state_carries(engine, in_place):
+    model, ids = engine(in_place), prompts()
     np.testing.assert_allclose(logits(model, ids, "ragged"), logits(eager(SPEC), ids), atol=1e-4)
     context = model.runner.context
     assert DECODE in context.profiles
@@ -109,8 +90,8 @@ def test_long_ragged_calls_are_cut_to_the_profile_and_state_carries(graph, in_pl
     assert shared == model.runner.in_place
 
 
-def test_a_batch_larger_than_the_engines_is_copied_reset_and_read(graph):
-    model, reference = engine(graph), eager(SPEC)
+def test_a_batch_larger_than_the_engines_is_copied_reset_and_read(engine):
+    model, reference = engine(), eager(SPEC)
     rows = [np.arange(length) + row for row, length in enumerate((20, 3, 17, 1, 40))]
     results = []
     for running in (model, reference):
@@ -120,13 +101,16 @@ def test_a_batch_larger_than_the_engines_is_copied_reset_and_read(graph):
         running(rows, state)
         saved.reset(3)
         last = running([[5]] * 5, saved)
-        results.append([first, last, *map(saved.memory.read, model.runner.signature.state)])
+        some = running([[5, 6], [7], [8, 9]], saved, rows=[4, 1, 2])
+        tapped = running.step(rows, saved)["logits"], running.step(rows, saved, all_logits=True)["logits"][4]
+        held = [saved.memory.read(name, row) for name in model.runner.signature.state for row in range(5)]
+        results.append([first, last, some, *tapped, *held])
     for got, expected in zip(*results, strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-4)
 
 
-def test_a_call_that_tensorrt_refuses_is_an_error(graph):
-    runner = engine(graph).runner
+def test_a_call_that_tensorrt_refuses_is_an_error(engine):
+    runner = engine().runner
     runner.context.execute_async_v3 = lambda _: False
     with pytest.raises(ArchcError, match="could not run the engine: the reason"):
         runner.step(feed([np.arange(3)], np.zeros(1, np.int32), all_logits=False), runner.allocate(1))

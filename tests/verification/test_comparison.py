@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from archc import blocks as b
-from archc.graph.eager import Eager, TensorMemory
+from archc.graph.eager import Eager
 from archc.graph.lower import lower, signature
 from archc.options import Options
+from archc.runtime.memory import HostMemory
 from archc.verification import plan
 from archc.verification.comparison import Comparison
 from archc.verification.rounded import Rounded
@@ -45,7 +46,7 @@ def at(position, name, edit):
     """Edit one token's value of a tap, or its logits, in the run with taps."""
 
     def change(outputs, inputs, taps):
-        if taps and 0 <= (index := position - inputs["past"][0]) < inputs["lengths"][0]:
+        if taps and inputs["slots"][0] == 0 and 0 <= (index := position - inputs["past"][0]) < inputs["lengths"][0]:
             edit(outputs[name][0, index].reshape(-1))
 
     return change
@@ -104,10 +105,10 @@ def test_a_fault_that_taps_hide_is_found_in_the_shipped_graph():
 
 @pytest.mark.parametrize(
     ("method", "broken", "case"),
-    [("copy", lambda memory: memory, "resumed"), ("clear", lambda memory, row: None, "reset")],
+    [("copy", lambda memory, past: memory, "resumed"), ("clear", lambda memory, row: None, "reset")],
 )
 def test_state_that_is_not_really_copied_or_cleared_fails(method, broken, case, monkeypatch):
-    monkeypatch.setattr(TensorMemory, method, broken)
+    monkeypatch.setattr(HostMemory, method, broken)
     report = verified(cases=["split", "resumed", "reset"])
     assert {mismatch.case for mismatch in report.mismatches} == {case}
     assert report.mismatches[0].layer == 1

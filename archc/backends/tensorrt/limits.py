@@ -89,7 +89,7 @@ def _package_and_gpus(options: Options) -> tuple[str, list[int]]:
 
 def _local_sm() -> int | None:
     try:
-        from archc.runtime.tensorrt.device import Gpu
+        from archc.runtime.device import Gpu
 
         return Gpu().sm
     except (ImportError, UnavailableError):

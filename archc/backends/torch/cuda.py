@@ -1,4 +1,4 @@
-"""The `torch` target on a GPU. PyTorch holds the memory, and every node is a launch plan."""
+"""The `torch` target on a GPU. PyTorch holds the weights and activations, and every node is a launch plan."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -7,22 +7,28 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import getitem
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx
 
 from archc.codegen.gpu.plan import compile_plans, operands, result_types
 from archc.errors import UnavailableError
-from archc.graph.eager import TensorMemory, torch_dtype
 from archc.graph.lower import results, signature
+from archc.graph.memory import torch_dtype
 from archc.ir import ops
-from archc.ir.types import Type
+from archc.ir.signature import SLOTS
+from archc.ir.types import ROWS, Shape, Type
 from archc.options import Options
+from archc.runtime.batching import slots_of
+from archc.runtime.device import Gpu
+from archc.runtime.device_memory import DeviceMemory
 from archc.runtime.launcher import Launcher, current_sm
 from archc.runtime.onnx_format import lead_sizes, sized
 from archc.runtime.runner import Arrays, Memory, Profile, Runner
 
-Tensors = dict[str, Tensor]
+Tensors = dict[str, Any]  # each a Tensor or a Resident
+REPLAYS = 8  # batch sizes for which a state keeps the CUDA graph of a decode step
 
 
 class Call:
@@ -31,6 +37,7 @@ class Call:
     def __init__(self, node: fx.Node, launcher: Launcher) -> None:
         self.launcher = launcher
         self.operands = [operand for _, operand in operands(node)]
+        self.takes_slots = len(launcher.plan.inputs) > len(self.operands)
         self.results = [
             (port.alias, it, torch_dtype(it.dtype))
             for port, it in zip(launcher.plan.outputs, result_types(node), strict=True)
@@ -38,7 +45,7 @@ class Call:
 
     def __call__(self, inputs: list[Tensor], sizes: dict[str, int], stream: int) -> list[Tensor]:
         batch, tokens = inputs[self.launcher.plan.sized_by].shape[:2]
-        wanted, device = sizes.get("wanted", 0), inputs[0].device
+        wanted, device = sizes.get("wanted", 0), inputs[self.launcher.plan.sized_by].device
         outputs = [
             torch.empty(batch, _length(it, sizes), *it.shape, dtype=dtype, device=device)
             if alias is None
@@ -56,14 +63,15 @@ def _length(type: Type, sizes: dict[str, int]) -> int:
     return sizes[type.lead[1]] if type.rate == 1 else -(-sizes["tokens"] // type.rate)
 
 
-class CudaMemory(TensorMemory):
-    """State, with the CUDA graph that was captured on its addresses."""
+@dataclass(frozen=True)
+class Resident:
+    """A state tensor. PyTorch cannot hold one, since most of its addresses have no memory behind them."""
 
-    replay: "Replay | None" = None
+    address: int
+    shape: Shape
 
-    def copy(self) -> "CudaMemory":
-        with _enough_memory():
-            return CudaMemory(super().copy().tensors)
+    def data_ptr(self) -> int:
+        return self.address
 
 
 class CudaRunner(Runner):
@@ -72,6 +80,9 @@ class CudaRunner(Runner):
     def __init__(self, graph: fx.Graph, options: Options, *, taps: bool = False) -> None:
         self.graph, self.signature = graph, signature(graph)
         self.device = torch.device("cuda", torch.cuda.current_device())
+        self.inputs = self.signature.inputs | {SLOTS: Type((), ROWS, "int32")}
+        self.replays: WeakKeyDictionary[Memory, dict[int, Replay]] = WeakKeyDictionary()  # least recently used first
+        self._gpu = Gpu(self.device.index)
         self.wanted = {
             name: results(graph)[name] for name in self.signature.outputs | (self.signature.taps if taps else {})
         }
@@ -82,7 +93,7 @@ class CudaRunner(Runner):
         nodes = [
             node for node in graph.nodes if node.op == "call_function" and node.target not in (getitem, ops.reshape)
         ]
-        plans = compile_plans(nodes, options, [current_sm()])
+        plans = compile_plans(nodes, options, [current_sm()], slots=True)
         self._calls: dict[Any, Call] = {
             node: Call(node, Launcher(plan)) for node, plan in zip(nodes, plans, strict=True)
         }
@@ -91,28 +102,25 @@ class CudaRunner(Runner):
         last_user |= dict.fromkeys(self.wanted.values())
         self._steps = [(node, [it for it in node.all_input_nodes if last_user[it] is node]) for node in steps]
 
-    def allocate(self, batch: int) -> CudaMemory:
-        with _enough_memory():
-            states = self.signature.state.items()
-            return CudaMemory(
-                {
-                    name: torch.zeros(batch, *it.shape, dtype=torch_dtype(it.dtype), device=self.device)
-                    for name, it in states
-                }
-            )
+    def allocate(self, batch: int) -> DeviceMemory:
+        return DeviceMemory(self._gpu, self.signature.state, batch)
 
     def step(self, inputs: Arrays, memory: Memory) -> Arrays:
-        assert isinstance(memory, CudaMemory)
+        assert isinstance(memory, DeviceMemory)
         sizes = lead_sizes(self.signature.inputs, inputs)
         if not sizes["tokens"] == sizes["wanted"] == 1:
             return self._begin(inputs, memory)()
         with torch.cuda.device(self.device), _enough_memory():
-            memory.replay = memory.replay or Replay.capture(self, inputs, memory.tensors)
-            return memory.replay(inputs)
+            inputs, replays = _prepared(inputs, memory), self.replays.setdefault(memory, {})
+            replay = replays.pop(sizes["batch"], None) or Replay.capture(self, inputs, _state(memory))
+            replays[sizes["batch"]] = replay
+            if len(replays) > REPLAYS:
+                del replays[next(iter(replays))]
+            return replay(inputs)
 
     def steps(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[Arrays]:
         """Each chunk of a prompt is enqueued before the last has ended, so the GPU never waits for Python."""
-        assert isinstance(memory, CudaMemory)
+        assert isinstance(memory, DeviceMemory)
         if len(calls) < 2:
             yield from super().steps(calls, memory)
             return
@@ -122,13 +130,14 @@ class CudaRunner(Runner):
             yield earlier()
         yield finish()
 
-    def _begin(self, inputs: Arrays, memory: CudaMemory) -> Callable[[], Arrays]:
+    def _begin(self, inputs: Arrays, memory: DeviceMemory) -> Callable[[], Arrays]:
         """Enqueue a step. What it returns waits for the results."""
-        types, done = self.signature.inputs, torch.cuda.Event()
+        types, done = self.inputs, torch.cuda.Event()
         with torch.cuda.device(self.device), _enough_memory():
+            inputs = _prepared(inputs, memory)
             given = {name: torch.tensor(inputs[name], dtype=torch_dtype(it.dtype)) for name, it in types.items()}
             given = {name: tensor.pin_memory().to(self.device, non_blocking=True) for name, tensor in given.items()}
-            made = self.run(given | memory.tensors, lead_sizes(types, inputs))
+            made = self.run(given | _state(memory), lead_sizes(types, inputs))
             outputs = {name: tensor.to("cpu", non_blocking=True) for name, tensor in made.items()}
             done.record()
 
@@ -138,14 +147,14 @@ class CudaRunner(Runner):
 
         return finish
 
-    def profile(self, calls: Sequence[Arrays], memory: Memory) -> Profile:
+    def profile(self, calls: Sequence[Arrays], memory: Memory, past: Sequence[int]) -> Profile:
         """Time on the device, by plugin and kernel."""
         plugins = {
             launch.kernel.entry: node.target.plugin
             for node, call in self._calls.items()
             for launch in call.launcher.plan.schedules[current_sm()].launches
         }
-        memory = memory.copy()
+        memory = memory.copy(past)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as trace:
             deque(self.steps(calls, memory), 0)
         times = {it.key: round(it.device_time_total) for it in trace.key_averages() if it.key in plugins}
@@ -158,7 +167,8 @@ class CudaRunner(Runner):
         values |= self._weights
         for node, dead in self._steps:
             if call := self._calls.get(node):
-                outputs = call([values[operand] for operand in call.operands], sizes, stream)
+                given = [values[operand] for operand in call.operands]
+                outputs = call([*given, inputs[SLOTS]] if call.takes_slots else given, sizes, stream)
                 values[node] = outputs if isinstance(node.meta["type"], tuple) else outputs[0]
             elif node.target is getitem:
                 values[node] = values[node.args[0]][node.args[1]]
@@ -180,7 +190,7 @@ class Replay:
 
     @classmethod
     def capture(cls, runner: CudaRunner, example: Arrays, state: Tensors) -> "Replay":
-        types, sizes = runner.signature.inputs, lead_sizes(runner.signature.inputs, example)
+        types, sizes = runner.inputs, lead_sizes(runner.inputs, example)
         starts = list(accumulate((-(-example[name].size // 4) * 4 for name in types), initial=0))  # 16-byte aligned
 
         def parts(words: Tensor) -> Tensors:
@@ -214,6 +224,17 @@ class Replay:
         self.graph.replay()
         torch.cuda.current_stream().synchronize()
         return {name: pinned.copy() for name, pinned in self.outputs.items()}
+
+
+def _prepared(inputs: Arrays, memory: DeviceMemory) -> Arrays:
+    """The inputs with their `slots`, once those rows have pages for the new tokens."""
+    slots = slots_of(inputs)
+    memory.prepare(slots.tolist(), (inputs["past"] + inputs["lengths"]).tolist())
+    return inputs | {SLOTS: slots}
+
+
+def _state(memory: DeviceMemory) -> Tensors:
+    return {name: Resident(memory.address(name), (memory.batch, *it.shape)) for name, it in memory.tensors.items()}
 
 
 @contextmanager

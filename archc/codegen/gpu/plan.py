@@ -17,6 +17,7 @@ from triton.compiler import ASTSource
 from archc.codegen.gpu.planner import Buffer, Kernel, Planner
 from archc.errors import ArchcError
 from archc.ir import ops
+from archc.ir.signature import SLOTS
 from archc.ir.types import ROWS, Type
 from archc.options import BITS, Options
 from archc.runtime.launch_plan import Cubin, Plan, Port, Schedule
@@ -55,14 +56,17 @@ def result_types(node: fx.Node) -> list[Type]:
     return [replace(it, dtype=stored.get(index, it.dtype)) for index, it in enumerate(types)]
 
 
-def draft_plan(node: fx.Node, options: Options, sm: int, share: float = 1.0) -> Plan[Kernel]:
+def draft_plan(node: fx.Node, options: Options, sm: int, share: float = 1.0, *, slots: bool = False) -> Plan[Kernel]:
     """The plan before compilation, with Triton functions in place of cubins."""
     names, nodes = zip(*operands(node), strict=True)
     types = [replace(it.meta["type"], dtype=storage(it)) for it in nodes]
     results = result_types(node)
+    if slots := slots and any(it.lead == ROWS and it.shape for it in types):
+        names, types = (*names, SLOTS), [*types, Type((), ROWS, "int32")]
     buffers = [Buffer(index, it.dtype, it.shape, it.lead) for index, it in enumerate(types + results)]
     options = node.meta["place"].within(options)
-    planner, order = Planner(options, int(shared_memory(sm) * share), buffers[len(nodes) :]), count()
+    state_rows, order = buffers[len(nodes)] if slots else None, count()
+    planner = Planner(options, int(shared_memory(sm) * share), buffers[len(types) :], state_rows)
     op: Any = node.target
     op.form("gpu")(planner, **fx.map_arg(node.kwargs, lambda _: buffers[next(order)]))  # type: ignore[arg-type, return-value]
 
@@ -88,22 +92,27 @@ def compile_plan(node: fx.Node, options: Options, sm: int | Sequence[int]) -> Pl
     return compile_plans([node], options, [sm] if isinstance(sm, int) else sm)[0]
 
 
-def compile_plans(nodes: Iterable[fx.Node], options: Options, sms: Sequence[int]) -> list[Plan[Cubin]]:
-    """As `compile_plan`, on every core."""
-    drafts = {node: [draft_plan(node, options, sm) for sm in sms] for node in nodes}
+def compile_plans(
+    nodes: Iterable[fx.Node], options: Options, sms: Sequence[int], *, slots: bool = False
+) -> list[Plan[Cubin]]:
+    """As `compile_plan`, on every core.
+
+    With `slots`, a node that has state takes one more input, its last: the state's row for each row of the batch.
+    """
+    drafts = {node: [draft_plan(node, options, sm, slots=slots) for sm in sms] for node in nodes}
     for draft in (draft for alike in drafts.values() for draft in alike):
         for sm, schedule in draft.schedules.items():
             for launch in schedule.launches:
                 _cubin(launch.kernel, sm)
     return [
-        Plan(first.inputs, first.outputs, first.sized_by, {sm: _fitted(node, options, sm) for sm in sms})
+        Plan(first.inputs, first.outputs, first.sized_by, {sm: _fitted(node, options, sm, slots) for sm in sms})
         for node, (first, *_) in drafts.items()
     ]
 
 
-def _fitted(node: fx.Node, options: Options, sm: int) -> Schedule[Cubin]:
+def _fitted(node: fx.Node, options: Options, sm: int, slots: bool) -> Schedule[Cubin]:
     for share in SHARES:
-        schedule: Any = draft_plan(node, options, sm, share).schedules[sm]
+        schedule: Any = draft_plan(node, options, sm, share, slots=slots).schedules[sm]
         launches = [replace(it, kernel=_cubin(it.kernel, sm).result()) for it in schedule.launches]
         if all(it.kernel.shared <= shared_memory(sm) for it in launches):
             return replace(schedule, launches=launches)

@@ -46,10 +46,11 @@ class Kernel:
 
 
 class Planner:
-    def __init__(self, options: Options, shared: int, outputs: list[Buffer]) -> None:
+    def __init__(self, options: Options, shared: int, outputs: list[Buffer], state_rows: Buffer | None = None) -> None:
         self.dtype = options.dtype  # of the operands of products
         self.shared = shared  # bytes of shared memory that tiles should fit in
         self.outputs = outputs
+        self.state_rows = state_rows  # the `slots` input, for `cache.gpu.state_row`; None if the plan has none
         self.turns: Size | int = 1
         self._when: Size | int = 1
         self._first_scratch = outputs[-1].index + 1

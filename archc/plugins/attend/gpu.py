@@ -66,6 +66,7 @@ def attend(
     partial_rows = 2 * PROCESSORS * max(tile.rows for tile in tiles)
     partials, weights = plan.scratch("float32", partial_rows * value_dim), plan.scratch("float32", partial_rows)
     sources = keys, values, selection, ring_keys, ring_values, new_keys, new_values, sinks
+    state_rows = None if keys and not keys.lead else plan.state_rows  # expanded latents are scratch, by batch row
     for tile, when in tiles.items():
         # A selection belongs to one token, so a tile then holds only that token's heads.
         query_tiles = (
@@ -74,7 +75,7 @@ def attend(
         # Few tiles divide one wave of programs evenly enough; more need two.
         unsplit = query_tiles * key_heads * BATCH
         splits = (((unsplit > 16) + 1) * PROCESSORS // unsplit).at_most(most_splits).at_least(1)
-        arguments = out, partials, weights, q, past, lengths, *sources, TOKENS, splits, problem, tile
+        arguments = out, partials, weights, q, past, lengths, state_rows, *sources, TOKENS, splits, problem, tile
         grid = query_tiles * splits, key_heads, BATCH
         plan.launch(flash, grid, *arguments, when=when, warps=tile.warps, stages=tile.stages)
         if most_splits > 1:
@@ -116,7 +117,7 @@ def attend_latent(
         keys, values = (plan.scratch(plan.dtype, count, heads, slots, size) for size in (width, value))
         programs = blocks(slots, tile.rows) * heads * blocks(matrix.outputs, tile.outputs)
         long = plan.part(expanding, out)
-        arguments = keys, values, cache, up, past, lengths, latents, matrix, tile
+        arguments = keys, values, cache, up, past, lengths, plan.state_rows, latents, matrix, tile
         long.launch(expand, (programs, BATCH), *arguments, stages=min(3, tile.stages))
         attend(long, q, past, lengths, scale=scale, value_dim=value, keys=keys, values=values, sinks=sinks)
 

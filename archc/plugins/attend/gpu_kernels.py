@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from archc.codegen.gpu.numerics import LOG2_E, dot, narrow, widen
+from archc.plugins.cache.gpu import state_row
 
 UNSEEN = constexpr(-1e30)  # a running maximum before any key; finite, so that differences from it are defined
 
@@ -56,6 +57,7 @@ def flash(
     q: tensor,
     past: tensor,
     lengths: tensor,
+    state_rows: tensor,
     keys: tensor,
     values: tensor,
     selection: tensor,
@@ -98,7 +100,7 @@ def flash(
         mass = tl.where(split == 0, 1.0, mass)
     softmax = tl.zeros([t.rows, p.padded_values], tl.float32), peak, mass
     work = front, tail, split, splits
-    mine = row * p.key_heads + key_head
+    mine = state_row(state_rows, row) * p.key_heads + key_head
 
     if p.slots:
         if p.top:

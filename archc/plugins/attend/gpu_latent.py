@@ -8,6 +8,7 @@ from triton.language import constexpr, tensor
 
 from archc.codegen.gpu.matrices import products
 from archc.codegen.gpu.numerics import dot, widen
+from archc.plugins.cache.gpu import state_row
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def expand(
     up: tensor,
     past: tensor,
     lengths: tensor,
+    state_rows: tensor,
     p: constexpr,
     m: constexpr,
     t: constexpr,
@@ -69,7 +71,7 @@ def expand(
     seen = tl.minimum(tl.load(past + row) + tl.load(lengths + row), p.slots)
     if first < seen:
         slot, output = first + tl.arange(0, t.rows), part * t.outputs + tl.arange(0, t.outputs)
-        latents = cache + (row * p.slots + slot) * (p.rank + p.shared)
+        latents = cache + (state_row(state_rows, row) * p.slots + slot) * (p.rank + p.shared)
         total, _ = products(latents, slot < seen, up + head * (m.outputs * m.stride), None, output, m, t)
         entry, live, channel = (
             ((row * p.heads + head) * p.slots + slot)[:, None],

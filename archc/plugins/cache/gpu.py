@@ -1,4 +1,4 @@
-"""Cache writes on a GPU, and the read of a ring that other kernels share."""
+"""Cache writes on a GPU, and the reads of state that other kernels share."""
 
 import triton
 import triton.language as tl
@@ -23,7 +23,7 @@ def _plan_write(plan: Planner, new: Buffer, past: Buffer, lengths: Buffer, rate:
     (cache,) = plan.outputs
     heads, slots, width = cache.shape
     grid = (TOKENS.at_most(slots) * new.size).blocks(TILE), BATCH
-    plan.launch(_write, grid, cache, new, past, lengths, TOKENS, heads, slots, width, rate, ring, TILE)
+    plan.launch(_write, grid, cache, new, past, lengths, plan.state_rows, TOKENS, heads, slots, width, rate, ring, TILE)
 
 
 @triton.jit
@@ -32,6 +32,7 @@ def _write(
     new: tensor,
     past: tensor,
     lengths: tensor,
+    state_rows: tensor,
     tokens: tensor,
     heads: constexpr,
     slots: constexpr,
@@ -52,7 +53,16 @@ def _write(
         slot = first + entry
     live = (entry < count) & (slot < slots)
     x = tl.load(new + ((row * tokens + entry) * heads + head) * width + channel, live)
-    tl.store(cache + ((row * heads + head) * slots + slot) * width + channel, narrow(x, cache.dtype.element_ty), live)
+    cache += ((state_row(state_rows, row) * heads + head) * slots + slot) * width + channel
+    tl.store(cache, narrow(x, cache.dtype.element_ty), live)
+
+
+@triton.jit
+def state_row(state_rows: tensor, row: tensor) -> tensor:
+    """The row of the state that belongs to a row of the batch. `state_rows` is the planner's."""
+    if state_rows is not None:
+        row = tl.load(state_rows + row).to(tl.int64)
+    return row
 
 
 @triton.jit

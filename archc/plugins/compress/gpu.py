@@ -6,7 +6,7 @@ from triton.language import constexpr, tensor
 
 from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, blocks, padded
-from archc.plugins.cache.gpu import recent
+from archc.plugins.cache.gpu import recent, state_row
 
 TILE = 2048
 
@@ -19,7 +19,7 @@ def compress(
     channels = min(padded(out.size), max(TILE // members, 4))
     grid = TOKENS.blocks(rate), blocks(out.size, channels), BATCH
     sizes = ring.shape[1], out.size, rate, int(overlap), members, channels
-    plan.launch(_pool, grid, out, new, ring, bias, past, lengths, TOKENS, *sizes)
+    plan.launch(_pool, grid, out, new, ring, bias, past, lengths, plan.state_rows, TOKENS, *sizes)
 
 
 @triton.jit
@@ -30,6 +30,7 @@ def _pool(
     bias: tensor,
     past: tensor,
     lengths: tensor,
+    state_rows: tensor,
     tokens: tensor,
     slots: constexpr,
     width: constexpr,
@@ -50,7 +51,7 @@ def _pool(
     live = counted & (channel[None, :] < used)
 
     column = member // rate * width + channel[None, :]
-    ring += row * slots * 2 * wide + column
+    ring += state_row(state_rows, row) * slots * 2 * wide + column
     new += row * tokens * 2 * wide + column
     values = recent(ring, new, start, position, live, slots, 2 * wide)
     gates = recent(ring + wide, new + wide, start, position, live, slots, 2 * wide)

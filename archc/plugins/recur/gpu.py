@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 from archc.codegen.gpu.numerics import silu
 from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, blocks, padded
-from archc.plugins.cache.gpu import recent
+from archc.plugins.cache.gpu import recent, state_row
 from archc.plugins.recur.gpu_chunks import Problem, plan_chunks
 
 FEW_TOKENS = 4
@@ -20,7 +20,7 @@ def convolve(
     rows, channels = 16, min(padded(width), 128)
     grid = TOKENS.blocks(rows), blocks(width, channels), BATCH
     sizes = ring.shape[1], width, taps, rows, channels
-    plan.launch(_convolve, grid, out, new, ring, weight, bias, past, lengths, TOKENS, *sizes)
+    plan.launch(_convolve, grid, out, new, ring, weight, bias, past, lengths, plan.state_rows, TOKENS, *sizes)
 
 
 def recur(
@@ -39,7 +39,7 @@ def recur(
     operands = out, state, q, k, v, decay, beta, lengths
     columns = min(padded(value_width), 16)
     grid = blocks(value_width, columns), heads, BATCH
-    plan.launch(_step, grid, *operands, TOKENS, problem, columns, when=TOKENS <= FEW_TOKENS)
+    plan.launch(_step, grid, *operands, plan.state_rows, TOKENS, problem, columns, when=TOKENS <= FEW_TOKENS)
     plan_chunks(plan, problem, *operands, when=TOKENS > FEW_TOKENS)
 
 
@@ -49,7 +49,7 @@ def scan(
     (out, state), (size, width), channels = plan.outputs, state.shape, 32
     grid = blocks(width, channels), BATCH
     sizes = size, width, padded(size), channels
-    plan.launch(_scan, grid, out, state, q, k, v, step, rates, lengths, TOKENS, *sizes, warps=1)
+    plan.launch(_scan, grid, out, state, q, k, v, step, rates, lengths, plan.state_rows, TOKENS, *sizes, warps=1)
 
 
 @triton.jit
@@ -61,6 +61,7 @@ def _convolve(
     bias: tensor,
     past: tensor,
     lengths: tensor,
+    state_rows: tensor,
     tokens: tensor,
     slots: constexpr,
     width: constexpr,
@@ -73,7 +74,7 @@ def _convolve(
     channel = tl.program_id(1) * channels + tl.arange(0, channels)[None, :]
     start = tl.load(past + row)
     live = (token < tl.load(lengths + row)) & (channel < width)
-    ring += row * slots * width + channel
+    ring += state_row(state_rows, row) * slots * width + channel
     new += row * tokens * width + channel
     total = tl.zeros([rows, channels], tl.float32)
     for tap in tl.static_range(taps):
@@ -98,6 +99,7 @@ def _step(
     decay: tensor,
     beta: tensor,
     lengths: tensor,
+    state_rows: tensor,
     tokens: tensor,
     p: constexpr,
     columns: constexpr,
@@ -106,7 +108,8 @@ def _step(
     head, row = tl.program_id(1), tl.program_id(2).to(tl.int64)
     channel, column = tl.arange(0, p.padded_keys), tl.program_id(0) * columns + tl.arange(0, columns)
     keyed, valued = channel < p.key_width, column < p.value_width
-    state += ((row * p.heads + head) * p.key_width + channel[:, None]) * p.value_width + column[None, :]
+    mine = state_row(state_rows, row) * p.heads + head
+    state += (mine * p.key_width + channel[:, None]) * p.value_width + column[None, :]
     memory = tl.load(state, keyed[:, None] & valued[None, :], 0.0)
     length = tl.load(lengths + row)
     for token in range(tokens):
@@ -134,6 +137,7 @@ def _scan(
     step: tensor,
     rates: tensor,
     lengths: tensor,
+    state_rows: tensor,
     tokens: tensor,
     size: constexpr,
     width: constexpr,
@@ -143,7 +147,7 @@ def _scan(
     row = tl.program_id(1).to(tl.int64)
     index, channel = tl.arange(0, padded_size), tl.program_id(0) * channels + tl.arange(0, channels)
     cell, inside = index[:, None] * width + channel[None, :], (index < size)[:, None] & (channel < width)[None, :]
-    state += row * size * width + cell
+    state += state_row(state_rows, row) * size * width + cell
     rate, memory = tl.load(rates + cell, inside, 0.0), tl.load(state, inside, 0.0)
     length = tl.load(lengths + row)
     for token in tl.range(tokens, num_stages=4):

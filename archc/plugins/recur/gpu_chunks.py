@@ -19,6 +19,7 @@ from triton.language import constexpr, tensor
 from archc.codegen.gpu.numerics import LOG2_E, dot
 from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, Size, blocks, padded
+from archc.plugins.cache.gpu import state_row
 
 SIDE, BATCHED = constexpr(16), constexpr(4)  # of the smallest tensor-core product, and its levels of the inverse
 
@@ -82,6 +83,7 @@ def plan_chunks(
         k,
         v,
         lengths,
+        plan.state_rows,
         TOKENS,
         p,
         tile,
@@ -263,6 +265,7 @@ def _carry(
     k: tensor,
     v: tensor,
     lengths: tensor,
+    state_rows: tensor,
     tokens: tensor,
     p: constexpr,
     t: constexpr,
@@ -272,7 +275,7 @@ def _carry(
     i, channel = tl.arange(0, t.chunk), tl.arange(0, p.padded_keys)
     column = tl.program_id(0) % parts * t.columns + tl.arange(0, t.columns)[None, :]
     keyed, valued = channel < p.key_width, column < p.value_width
-    state += ((row * p.heads + head) * p.key_width + channel[:, None]) * p.value_width + column
+    state += ((state_row(state_rows, row) * p.heads + head) * p.key_width + channel[:, None]) * p.value_width + column
     memory = tl.load(state, keyed[:, None] & valued, 0.0)
     length, chunks = tl.load(lengths + row), tl.cdiv(tokens, t.chunk)
     cell = i[:, None] * t.chunk + i[None, :]

@@ -9,6 +9,7 @@ from triton.language import constexpr, tensor
 from archc.codegen.gpu.numerics import dot, ordered, widen
 from archc.codegen.gpu.planner import PROCESSORS, Buffer, Planner, element
 from archc.codegen.gpu.sizes import BATCH, TOKENS, TURN, Size, blocks, padded
+from archc.plugins.cache.gpu import state_row
 from archc.plugins.select.gpu_top import keep_best
 
 SLAB = 2**26  # scores in memory at once
@@ -70,7 +71,7 @@ def select(
         query_tiles = count.blocks(tile.tokens)
         splits = (4 * PROCESSORS // (query_tiles * BATCH)).at_most(blocks(runs, tile.runs)).at_least(1)
         grid = splits, query_tiles, BATCH
-        plan.launch(_score, grid, scores, q, keys, weights, *where, problem, tile, when=when, stages=3)
+        plan.launch(_score, grid, scores, q, keys, weights, plan.state_rows, *where, problem, tile, when=when, stages=3)
 
     span = min(padded(max(2 * top, 1024)), padded(runs, 32))
     ranking = rate, block, lists, stride, top, span
@@ -97,6 +98,7 @@ def _score(
     q: tensor,
     keys: tensor,
     weights: tensor,
+    state_rows: tensor,
     past: tensor,
     lengths: tensor,
     tokens: tensor,
@@ -120,7 +122,7 @@ def _score(
         head, live = tl.zeros_like(token), token < length
     visible = tl.where(live, tl.minimum((start + token + 1) // p.rate, p.slots), 0)[None, :]
     scores += (((row * count + token) * p.lists + head) * p.stride)[None, :]
-    keys += row * p.slots * p.width
+    keys += state_row(state_rows, row) * p.slots * p.width
     most = tl.max(visible)
     member = tl.arange(0, t.runs * t.entries)[:, None]
 

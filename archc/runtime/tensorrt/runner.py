@@ -1,10 +1,10 @@
-"""Driving an engine: its state on the GPU, and calls cut down to what its profiles allow."""
+"""Driving an engine. It has no `slots`, so each call is bound to a few consecutive rows of the state."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from math import prod
+from functools import partial
 from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING, Any
@@ -12,57 +12,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from archc.errors import ArchcError, UnavailableError
-from archc.ir.onnx_types import numpy_dtype
 from archc.ir.signature import NEXT, Signature
-from archc.ir.types import TOKENS, WANTED, State
+from archc.runtime.batching import in_windows
+from archc.runtime.device_memory import ALIGNMENT, EVERYTHING, DeviceMemory
+from archc.runtime.memory import Layout
 from archc.runtime.onnx_format import lead_sizes, sized
 from archc.runtime.runner import Arrays, Memory, Runner
 from archc.runtime.tensorrt import package
 from archc.runtime.tensorrt.settings import DECODE, PREFILL, Settings
 
 if TYPE_CHECKING:
-    from archc.runtime.tensorrt.device import Buffer, Gpu
-
-
-class Rows:
-    """The state of as many rows as one call of the engine takes: for each tensor, the buffer to read and to write."""
-
-    def __init__(self, runner: EngineRunner, count: int) -> None:
-        self.count, self.buffers = count, dict[str, list["Buffer"]]()
-        for name, state in runner.signature.state.items():
-            first = runner.gpu.allocate(count * _row_bytes(state))
-            runner.gpu.zero(first.address, first.size)
-            self.buffers[name] = [first, first if name in runner.in_place else runner.gpu.allocate(first.size)]
-
-
-class EngineMemory(Memory):
-    def __init__(self, runner: EngineRunner, batch: int) -> None:
-        self.runner, self.batch, most = runner, batch, runner.settings.rows
-        with runner.turn():
-            self.groups = [Rows(runner, min(most, batch - start)) for start in range(0, batch, most)]
-
-    def copy(self) -> EngineMemory:
-        other = EngineMemory(self.runner, self.batch)
-        with self.runner.turn() as gpu:
-            for mine, theirs in zip(self.groups, other.groups, strict=True):
-                for name, (buffer, _) in mine.buffers.items():
-                    gpu.copy(theirs.buffers[name][0].address, buffer.address, buffer.size)
-        return other
-
-    def clear(self, row: int) -> None:
-        group, row = divmod(row, self.runner.settings.rows)
-        with self.runner.turn() as gpu:
-            for name, (buffer, _) in self.groups[group].buffers.items():
-                size = _row_bytes(self.runner.signature.state[name])
-                gpu.zero(buffer.address + row * size, size)
-
-    def read(self, name: str) -> np.ndarray:
-        state = self.runner.signature.state[name]
-        parts = [np.empty((group.count, *state.shape), numpy_dtype(state.dtype)) for group in self.groups]
-        with self.runner.turn() as gpu:
-            for part, group in zip(parts, self.groups, strict=True):
-                gpu.download(part, group.buffers[name][0].address)
-        return np.concatenate(parts).astype(np.float32)
+    from archc.runtime.device import Buffer, Gpu
 
 
 class EngineRunner(Runner):
@@ -77,7 +37,10 @@ class EngineRunner(Runner):
         self.settings, self.in_place = Settings(**details["settings"]), set(details["in_place"])
         self._results = signature.outputs | (signature.taps if taps else {})
         self._staging: dict[str, Buffer] = {}
-        self._lock = Lock()
+        self._lock, self._plugins = Lock(), bool(details["plugins"])
+        self.chunk = self.most_tokens = self.settings.tokens
+        aligned = all(Layout.of(it).row_bytes % ALIGNMENT == 0 for it in signature.state.values())
+        self._block = 1 if aligned else self.settings.rows  # a call begins at a multiple of this many rows
 
     @contextmanager
     def turn(self) -> Iterator[Gpu]:
@@ -85,39 +48,15 @@ class EngineRunner(Runner):
             self.gpu.enter()
             yield self.gpu
 
-    def allocate(self, batch: int) -> EngineMemory:
-        return EngineMemory(self, batch)
+    def allocate(self, batch: int) -> DeviceMemory:
+        return DeviceMemory(self.gpu, self.signature.state, batch, self._block)
 
     def step(self, inputs: Arrays, memory: Memory) -> Arrays:
-        assert isinstance(memory, EngineMemory)
-        most, parts = self.settings.rows, []
+        assert isinstance(memory, DeviceMemory)
         with self.turn():
-            for index, rows in enumerate(memory.groups):
-                theirs = {name: np.asarray(inputs[name])[index * most :][:most] for name in self.signature.inputs}
-                parts.append(self._in_chunks(theirs, rows))
-        return _joined(parts, 0)
+            return in_windows(inputs, partial(self._call, memory), self.settings.rows, self._block)
 
-    def _in_chunks(self, inputs: Arrays, rows: Rows) -> Arrays:
-        """A call that is too long becomes several that want every token; what was wanted is picked afterwards."""
-        sizes, most = lead_sizes(self.signature.inputs, inputs), self.settings.tokens
-        if max(sizes["tokens"], sizes["wanted"]) <= most:
-            return self._call(inputs, rows)
-        parts = []
-        for start in range(0, sizes["tokens"], most):
-            count = min(most, sizes["tokens"] - start)
-            chunk = {
-                name: inputs[name][:, start : start + count]
-                for name, type in self.signature.inputs.items()
-                if type.lead == TOKENS
-            }
-            chunk["lengths"] = np.clip(inputs["lengths"] - start, 0, count)
-            chunk["past"] = inputs["past"] + np.minimum(inputs["lengths"], start)
-            chunk["wanted"] = np.tile(np.arange(count), (rows.count, 1))
-            parts.append(self._call(chunk, rows))
-        wanted = np.arange(rows.count)[:, None], inputs["wanted"]
-        return {name: x[wanted] if self._results[name].lead == WANTED else x for name, x in _joined(parts, 1).items()}
-
-    def _call(self, inputs: Arrays, rows: Rows) -> Arrays:
+    def _call(self, memory: DeviceMemory, inputs: Arrays, first: int) -> Arrays:
         context, gpu, sizes = self.context, self.gpu, lead_sizes(self.signature.inputs, inputs)
         profile = DECODE if sizes["tokens"] == sizes["wanted"] == 1 else PREFILL
         if context.active_optimization_profile != profile:
@@ -126,17 +65,19 @@ class EngineRunner(Runner):
             array = np.ascontiguousarray(inputs[name], type.dtype)
             self._require(context.set_input_shape(name, array.shape))
             gpu.upload(self._staged(name, array), array)
-        for name, (before, after) in rows.buffers.items():
-            self._require(context.set_input_shape(name, (rows.count, *self.signature.state[name].shape)))
-            self._require(context.set_tensor_address(name, before.address))
-            self._require(context.set_tensor_address(name + NEXT, after.address))
+        rows = range(first, first + sizes["batch"])
+        # TensorRT's own layers copy a whole cache, where the plugins read only what a row holds.
+        memory.prepare(rows, (inputs["past"] + sizes["tokens"]).tolist() if self._plugins else [EVERYTHING] * len(rows))
+        for name, state in self.signature.state.items():
+            self._require(context.set_input_shape(name, (len(rows), *state.shape)))
+            self._require(context.set_tensor_address(name, memory.address(name, first)))
+            self._require(context.set_tensor_address(name + NEXT, memory.next_address(name, first, self.in_place)))
         results = {name: np.empty(sized(type, sizes), type.dtype) for name, type in self._results.items()}
         addresses = {name: self._staged(name, array) for name, array in results.items()}
-        self._require(context.execute_async_v3(gpu.stream))
-        for name, array in results.items():
-            gpu.download(array, addresses[name])
-        for pair in rows.buffers.values():
-            pair.reverse()
+        with memory.adopt(first, len(rows)):
+            self._require(context.execute_async_v3(gpu.stream))
+            for name, array in results.items():
+                gpu.download(array, addresses[name])
         return results
 
     def _staged(self, name: str, array: np.ndarray) -> int:
@@ -177,7 +118,7 @@ def gpu_for(settings: Settings, device: str | None) -> Gpu:
     package.load(settings.package)
     if not package.installed("cuda"):
         raise package.missing("cuda-bindings", settings.package)
-    from archc.runtime.tensorrt.device import Gpu
+    from archc.runtime.device import Gpu
 
     built_for = f"the engine is for SM {', '.join(map(str, settings.sm))}"
     try:
@@ -187,13 +128,3 @@ def gpu_for(settings: Settings, device: str | None) -> Gpu:
     if gpu.sm not in settings.sm:
         raise UnavailableError(f"{built_for}, and this GPU is SM {gpu.sm}; build with --sm {gpu.sm}")
     return gpu
-
-
-def _row_bytes(state: State) -> int:
-    return prod(state.shape) * numpy_dtype(state.dtype).itemsize
-
-
-def _joined(parts: list[Arrays], axis: int) -> Arrays:
-    return (
-        parts[0] if len(parts) == 1 else {name: np.concatenate([it[name] for it in parts], axis) for name in parts[0]}
-    )

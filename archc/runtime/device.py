@@ -1,0 +1,110 @@
+"""A GPU, through the CUDA driver: its memory and one stream."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from archc.errors import UnavailableError
+from archc.runtime.launcher import checked, current_sm
+
+
+class Buffer:
+    """Device memory that is freed with this object."""
+
+    def __init__(self, context: object, size: int) -> None:
+        self.size, self.address = size, int(checked(driver.cuMemAlloc(size)))
+        weakref.finalize(self, _free, context, self.address)
+
+
+class Gpu:
+    """Work is ordered on its stream. A thread calls `enter` before anything else."""
+
+    def __init__(self, ordinal: int = 0) -> None:
+        try:
+            checked(driver.cuInit(0))
+        except (RuntimeError, UnavailableError):
+            raise UnavailableError("there is no NVIDIA GPU and driver here") from None
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(ordinal))))
+        self.enter()
+        self.sm = current_sm()
+        self.stream = int(checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+        self._pages, self._access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+        self._pages.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (self._pages.location, self._access.location):
+            location.type, location.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, ordinal
+        least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        self.page = int(checked(driver.cuMemGetAllocationGranularity(self._pages, least)))  # bytes
+
+    def enter(self) -> None:
+        checked(driver.cuCtxSetCurrent(self._context))
+
+    def allocate(self, size: int) -> Buffer:
+        return Buffer(self._context, size)
+
+    def reserve(self, size: int) -> int:
+        """Addresses for whole pages, with no memory behind them."""
+        return int(_found(driver.cuMemAddressReserve(size, self.page, 0, 0)))
+
+    def map(self, address: int) -> None:
+        """Put a page of zeros at a reserved address."""
+        handle = _found(driver.cuMemCreate(self.page, self._pages, 0))
+        try:
+            checked(driver.cuMemMap(address, self.page, 0, handle, 0))
+        finally:
+            checked(driver.cuMemRelease(handle))  # the mapping keeps the page
+        try:
+            _found(driver.cuMemSetAccess(address, self.page, [self._access], 1))
+        except UnavailableError:
+            driver.cuMemUnmap(address, self.page)
+            raise
+        self.zero(address, self.page)
+
+    def unmap(self, address: int) -> None:
+        self.wait()
+        checked(driver.cuMemUnmap(address, self.page))
+
+    def release(self, address: int, size: int, pages: Iterable[int]) -> None:
+        """Give back reserved addresses, and the pages that are mapped among them. Any thread may call it."""
+        driver.cuCtxPushCurrent(self._context)
+        for page in pages:
+            driver.cuMemUnmap(page, self.page)
+        driver.cuMemAddressFree(address, size)
+        driver.cuCtxPopCurrent()
+
+    def zero(self, address: int, size: int) -> None:
+        checked(driver.cuMemsetD8Async(address, 0, size, self.stream))
+
+    def copy(self, address: int, source: int, size: int) -> None:
+        checked(driver.cuMemcpyDtoDAsync(address, source, size, self.stream))
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        """Pageable memory has been read by the time that the driver returns."""
+        checked(driver.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, self.stream))
+
+    def download(self, array: np.ndarray, address: int) -> None:
+        checked(driver.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, self.stream))
+        self.wait()
+
+    def wait(self) -> None:
+        checked(driver.cuStreamSynchronize(self.stream))
+
+
+def _found(result: tuple[Any, ...]) -> Any:
+    """`checked`, for a call that looks for memory."""
+    if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise UnavailableError(
+            "the GPU is out of memory for the state; reset rows that have ended, or use fewer rows, "
+            "a smaller --max-context or --cache-dtype float8"
+        )
+    return checked(result)
+
+
+def _free(context: object, address: int) -> None:
+    driver.cuCtxPushCurrent(context)
+    driver.cuMemFree(address)
+    driver.cuCtxPopCurrent()
