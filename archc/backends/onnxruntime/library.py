@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from hashlib import blake2b
@@ -67,22 +68,40 @@ def compiled(
 ) -> dict[Variant, Path]:
     """The object file of each variant. Its stem is the symbol that it exports.
 
-    Builds that run at once take turns to compile, and a file appears in the cache only when it is whole.
+    Builds that run at once take turns to compile, and a file appears in the cache only when it is whole. One that no
+    longer matches its checksum is compiled again.
     """
     folder = Path(os.environ.get("ARCHC_CACHE") or user_cache_path("archc")).absolute() / "kernels" / processor.name
     paths = {variant: folder / f"{variant.name}_{_digest(variant)}.o" for variant in variants}
-    if missing := [variant for variant, path in paths.items() if not path.exists()]:
+    if missing := [variant for variant, path in paths.items() if not _intact(path)]:
         status(f"compiling {len(missing)} kernels for {processor.name} (they are cached for later builds)")
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock"), ThreadPoolExecutor(MOST_COMPILERS) as pool:
-            jobs = [
-                asdict(it) | {"path": str(paths[it]), "partial": f"{paths[it]}.{os.getpid()}"}
-                for it in missing
-                if not paths[it].exists()
-            ]
-            workers = min(len(os.sched_getaffinity(0)), MOST_COMPILERS, len(jobs))
-            list(pool.map(lambda i: _compile(jobs[i::workers], processor), range(workers)))
+        with FileLock(folder / "lock"):
+            _replace({it: paths[it] for it in missing if not _intact(paths[it])}, processor)
     return paths
+
+
+def _replace(paths: dict[Variant, Path], processor: Processor) -> None:
+    for path in paths.values():
+        path.unlink(missing_ok=True)
+    jobs = [asdict(it) | {"path": str(path), "partial": f"{path}.{os.getpid()}"} for it, path in paths.items()]
+    workers = min(len(os.sched_getaffinity(0)), MOST_COMPILERS, len(jobs))
+    try:
+        with ThreadPoolExecutor(MOST_COMPILERS) as pool:
+            list(pool.map(lambda i: _compile(jobs[i::workers], processor), range(workers)))
+    finally:  # an interrupted build keeps what it finished
+        for path in filter(Path.exists, paths.values()):
+            path.with_suffix(".sum").write_bytes(_checksum(path))
+
+
+def _intact(path: Path) -> bool:
+    with suppress(OSError):
+        return path.with_suffix(".sum").read_bytes() == _checksum(path)
+    return False
+
+
+def _checksum(path: Path) -> bytes:
+    return blake2b(path.read_bytes(), digest_size=16).hexdigest().encode()
 
 
 def _compile(jobs: list[dict[str, object]], processor: Processor) -> None:
