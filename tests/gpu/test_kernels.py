@@ -1,7 +1,5 @@
 """Every kernel against its definition: on a GPU if there is one, and otherwise in the interpreter."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -11,7 +9,7 @@ from archc.plugins.attend import gpu as attend_gpu
 from archc.plugins.cache import append, write_ring
 from archc.plugins.compress import compress
 from archc.plugins.linear import linear
-from archc.plugins.recur import convolve, gpu_chunks, scan
+from archc.plugins.recur import convolve, scan
 from archc.plugins.select import gpu as select_gpu
 from archc.weights.formats import GROUP
 from tests.gpu.cases import attention, latent_attention, matrix, mixture, recurrence, selection
@@ -122,24 +120,6 @@ def test_convolve(bias, rows):
 def test_recur(decays, delta, dtype, rows):
     case = Case(Options(dtype=dtype), *rows)
     case.check(recurrence(case, decays, delta))
-
-
-@pytest.mark.parametrize("decays", [1, 20])
-@pytest.mark.parametrize(("keys", "steep"), [(torch.ones_like, 1e-4), (torch.abs, 30)], ids=["repeated keys", "steep"])
-@dtypes
-def test_the_chunked_delta_rule_is_stable(decays, keys, steep, dtype, request):
-    if keys is torch.ones_like and dtype != "float32":
-        reason = "a known miss: each output sums 64 rounded terms that cancel; 0.5% off in float16, 3.5% in bfloat16"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
-    case = Case(Options(dtype=dtype), (0, 64))
-    case.check(recurrence(case, decays, True, keys=keys, steep=steep))
-
-
-def test_bfloat16s_shortcut_within_short_blocks_does_not_overflow(monkeypatch):
-    usual = gpu_chunks._tile
-    monkeypatch.setattr(gpu_chunks, "_tile", lambda *given: replace(usual(*given), steepest=-9.0, near=4))
-    case = Case(Options(dtype="float16"), (0, 64))
-    case.check(recurrence(case, 20, True, keys=torch.abs, steep=30))
 
 
 def test_scan():

@@ -1,13 +1,18 @@
 """`recur` by chunks of tokens, as matrix products.
 
-With g the running sum of a chunk's log decays and S the state before it,
+With g the running sum of a chunk's log decays and S the state before it, the delta rule is
 
-    U = T (V - (K e^g) S)        T = (I + diag(beta) A)^-1 diag(beta)      A_ij = k_i . e^(g_i - g_j) k_j,  j < i
-    O = (Q e^g) S + P U                                                    P_ij = q_i . e^(g_i - g_j) k_j,  j <= i
-    S <- e^g_last S + (K e^(g_last - g))' U
+    E = V - (K e^g) S          what the old state misses of each value
+    O = (Q e^g) S + M E        M = P T                      P_ij = q_i . e^(g_i - g_j) k_j,  j <= i
+    S <- e^g_last S + W' E     W = T' (K e^(g_last - g))    A_ij = k_i . e^(g_i - g_j) k_j,  j < i
+                               T = (I + diag(beta) A)^-1 diag(beta)
 
-and without beta, U = V. `_prepare` finds T and P of all chunks at once. `_carry` then walks the chunks with S in
+Without beta, E = V and T = I. `_prepare` finds M and W of all chunks at once. `_carry` then walks the chunks with S in
 registers, so no state but the last is ever written to memory.
+
+The usual form (Yang et al., 2024, arXiv:2406.06484) multiplies T into E first. Where keys repeat, each token's write
+then all but cancels the one before, and a sum of them keeps the rounding error of every term. Here the cancelling
+happens inside M and W, at a finer precision than the build's, and only the results are rounded.
 """
 
 from dataclasses import dataclass
@@ -16,12 +21,13 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from archc.codegen.gpu.numerics import LOG2_E, dot
+from archc.codegen.gpu.numerics import LOG2_E
 from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, Size, blocks, padded
 from archc.plugins.cache.gpu import state_row
 
-SIDE, BATCHED = constexpr(16), constexpr(4)  # of the smallest tensor-core product, and its levels of the inverse
+SMALL_LEVELS = constexpr(4)
+SMALL = constexpr(2**4)  # the side of the smallest product that tensor cores take
 
 
 @dataclass(frozen=True)
@@ -35,13 +41,15 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Tile:
+class ChunkTile:
     dtype: tl.dtype  # of the operands of products
     precision: str  # of float32 products
+    fine_dtype: tl.dtype  # the same two for the products that make the delta rule's M and W
+    fine_precision: str
     levels: int
     chunk: int  # 2 ** levels tokens
-    steepest: float  # log decay of one token. What a steeper one would remove besides is lost to rounding anyway.
-    near: int  # a block of 2 ** near tokens is so short that e^-g within it cannot overflow
+    least_log_decay: float  # a token's is clamped here: e^this of the old state is too little to survive rounding
+    short_levels: int  # within a block of 2 ** short_levels tokens, e^-g cannot overflow float32
     channels: int  # of keys, that `_prepare` takes at once
     columns: int  # of the state, for each program of `_carry`
     warps: int
@@ -66,9 +74,9 @@ def plan_chunks(
     rows = BATCH * TOKENS.blocks(chunk) * (p.heads * chunk)
     scratch = (
         plan.scratch(dtype, rows * chunk),
-        plan.scratch(dtype, rows * chunk) if beta else None,
+        plan.scratch(dtype, rows * p.padded_keys) if beta or p.decays > 1 else None,
         plan.scratch("float32", rows // chunk * p.padded_keys if p.decays > 1 else rows),
-        plan.scratch(dtype, rows * (3 * p.padded_keys)) if p.decays > 1 else None,
+        plan.scratch(dtype, rows * (2 * p.padded_keys)) if p.decays > 1 else None,
     )
     grid: tuple[Size | int, Size] = TOKENS.blocks(chunk) * p.heads, BATCH
     plan.launch(_prepare, grid, *scratch, q, k, decay, beta, lengths, TOKENS, p, tile, when=when, warps=2)
@@ -85,6 +93,7 @@ def plan_chunks(
         lengths,
         plan.state_rows,
         TOKENS,
+        beta is not None,
         p,
         tile,
         when=when,
@@ -93,20 +102,26 @@ def plan_chunks(
     )
 
 
-def _tile(plan: Planner, p: Problem) -> Tile:
-    """A state can outgrow float16, so those builds use tf32, which has the same digits and float32's range."""
+def _tile(plan: Planner, p: Problem) -> ChunkTile:
+    """A state can outgrow float16, so those builds use tf32, which has the same digits and float32's range.
+
+    The delta rule's M and W need some bits more than the build has. Their factors are at most about 1, since its
+    queries and keys are normalised, so float16 serves bfloat16 builds. Three tf32 products serve float16 builds.
+    """
     dtype, itemsize = (tl.bfloat16, 2) if plan.dtype == "bfloat16" else (tl.float32, 4)
     room = plan.shared // ((3 * p.padded_keys + 192) * itemsize)  # in tokens
     levels = 4 if plan.dtype == "float32" else max(4, min(6, room.bit_length() - 2))
     coarse = plan.dtype == "bfloat16" and p.decays > 1
-    return Tile(
+    return ChunkTile(
         dtype=dtype,
         precision="ieee" if plan.dtype == "float32" else "tf32",
+        fine_dtype=tl.float16 if plan.dtype == "bfloat16" else tl.float32,
+        fine_precision="tf32x3" if plan.dtype == "float16" else "ieee",
         levels=levels,
         chunk=2**levels,
-        steepest=-9.0 if coarse else -30.0,
-        near=4 if coarse else 0,
-        channels=min(p.padded_keys, 32 if p.decays > 1 else 128),
+        least_log_decay=-9.0 if coarse else -30.0,
+        short_levels=4 if coarse else 0,
+        channels=min(p.padded_keys, 32 if p.decays > 1 else 64),
         columns=16 if plan.dtype == "float32" else min(padded(p.value_width, 16), 32),
         warps=4,
         stages=max(1, min(3, room // 2**levels)),
@@ -128,6 +143,11 @@ def _product(a: tensor, b: tensor, total: tensor, t: constexpr) -> tensor:
 
 
 @triton.jit
+def _fine_product(a: tensor, b: tensor, total: tensor, t: constexpr) -> tensor:
+    return tl.dot(a.to(t.fine_dtype), b.to(t.fine_dtype), total, input_precision=t.fine_precision)
+
+
+@triton.jit
 def _across(level: constexpr, size: constexpr) -> tensor:
     """The pairs (i, j) with i in the second half and j in the first half of one block of 2^(level + 1) tokens."""
     i, j = tl.arange(0, size)[:, None], tl.arange(0, size)[None, :]
@@ -137,34 +157,33 @@ def _across(level: constexpr, size: constexpr) -> tensor:
 @triton.jit
 def _doubled(inverse: tensor, lower: tensor, level: constexpr, t: constexpr) -> tensor:
     """From the inverses of diagonal blocks of 2^level tokens to those of twice as many."""
-    dtype: constexpr = tl.float32 if t.precision == "ieee" else tl.float16  # entries are small, so digits beat range
-    blocks, corners = inverse.to(dtype), tl.where(_across(level, lower.shape[1]), -lower, 0.0).to(dtype)
-    return dot(dot(blocks, corners).to(dtype), blocks, inverse)
+    corners = tl.where(_across(level, lower.shape[1]), -lower, 0.0)
+    return _fine_product(_fine_product(inverse, corners, None, t), inverse, inverse, t)
 
 
 @triton.jit
 def _inverse(lower: tensor, t: constexpr) -> tensor:
     """(I + lower)^-1, by doubling the blocks on the diagonal. Unlike a power series, it is stable on repeated keys.
 
-    While blocks are small, they go as a batch of small products.
+    The first levels work on the diagonal's SMALL x SMALL blocks alone, as one batched product.
     """
-    count: constexpr = t.chunk // SIDE
-    i, block = tl.arange(0, SIDE), tl.arange(0, count)
+    count: constexpr = t.chunk // SMALL
+    i, block = tl.arange(0, SMALL), tl.arange(0, count)
     diagonal = block[:, None, None, None] == block[None, None, :, None]
-    small = tl.sum(tl.where(diagonal, tl.reshape(lower, [count, SIDE, count, SIDE]), 0.0), 2)
-    inverse = tl.where(i[:, None] == i[None, :], 1.0, tl.where(_across(0, SIDE), -small, 0.0))
-    for level in tl.static_range(1, BATCHED):
+    small = tl.sum(tl.where(diagonal, tl.reshape(lower, [count, SMALL, count, SMALL]), 0.0), 2)
+    inverse = tl.where(i[:, None] == i[None, :], 1.0, tl.where(_across(0, SMALL), -small, 0.0))
+    for level in tl.static_range(1, SMALL_LEVELS):
         inverse = _doubled(inverse, small, level, t)
     inverse = tl.reshape(tl.where(diagonal, inverse[:, :, None, :], 0.0), [t.chunk, t.chunk])
-    for level in tl.static_range(BATCHED, t.levels):
+    for level in tl.static_range(SMALL_LEVELS, t.levels):
         inverse = _doubled(inverse, lower, level, t)
     return inverse
 
 
 @triton.jit
 def _log_decays(decay: tensor, live: tensor, t: constexpr) -> tensor:
-    """g, in base 2."""
-    return tl.cumsum(tl.maximum(tl.load(decay, live, 0.0), t.steepest) * LOG2_E, 0)
+    """g, the running sum of the log decays, in base 2."""
+    return tl.cumsum(tl.maximum(tl.load(decay, live, 0.0), t.least_log_decay) * LOG2_E, 0)
 
 
 @triton.jit
@@ -182,9 +201,9 @@ def _prepare(
     p: constexpr,
     t: constexpr,
 ) -> None:
-    """Writes P to `reads`, T to `writes` and g to `logs`.
+    """Stores M in `reads`, W in `writes` and g in `logs`. `writes` is absent where W is just K, scaled by rows.
 
-    With a decay for each channel, `logs` gets only g_last, and `decayed` gets Q e^g, K e^g and K e^(g_last - g).
+    With a decay for each channel, `logs` gets only g_last, and `decayed` gets Q e^g and K e^g.
     """
     row, head = tl.program_id(1).to(tl.int64), tl.program_id(0) % p.heads
     mine = row * tl.num_programs(0) + tl.program_id(0)
@@ -192,37 +211,53 @@ def _prepare(
     token = tl.program_id(0) // p.heads * t.chunk + i
     live = token < tl.load(lengths + row)
     at = (row * tokens + token) * p.heads + head
-    pairs, scores = tl.zeros([t.chunk, t.chunk], tl.float32), tl.zeros([t.chunk, t.chunk], tl.float32)
+    key_at = (at // (p.heads // p.key_heads))[:, None] * p.key_width
+    write_at = (mine * t.chunk + i[:, None]) * p.padded_keys
+    pairs, scores = tl.zeros([t.chunk, t.chunk], tl.float32), tl.zeros([t.chunk, t.chunk], tl.float32)  # A and P
 
     for first in range(0, p.padded_keys, t.channels):
         channel = first + tl.arange(0, t.channels)[None, :]
         mask = live[:, None] & (channel < p.key_width)
-        key_at = (at // (p.heads // p.key_heads))[:, None] * p.key_width + channel
-        query, key = tl.load(q + key_at, mask, 0.0), tl.load(k + key_at, mask, 0.0)
+        query, key = tl.load(q + key_at + channel, mask, 0.0), tl.load(k + key_at + channel, mask, 0.0)
         if p.decays > 1:
             g = _log_decays(decay + at[:, None] * p.key_width + channel, mask, t)
             pairs, scores = _channelwise(pairs, scores, query, key, g, beta is not None, t)
             last = tl.min(g, 0)[None, :]
             tl.store(logs + mine * p.padded_keys + channel, last)
-            place = decayed + (mine * 3 * t.chunk + i[:, None]) * p.padded_keys + channel
+            place = decayed + (mine * 2 * t.chunk + i[:, None]) * p.padded_keys + channel
             tl.store(place, query * tl.exp2(g))
             tl.store(place + t.chunk * p.padded_keys, key * tl.exp2(g))
-            tl.store(place + 2 * t.chunk * p.padded_keys, key * tl.exp2(last - g))
+            if beta is None:
+                tl.store(writes + write_at + channel, key * tl.exp2(last - g))
+        elif beta is not None:
+            scores = _fine_product(query, tl.trans(key), scores, t)
+            pairs = _fine_product(key, tl.trans(key), pairs, t)
         else:
             scores = _product(query, tl.trans(key), scores, t)
-            if beta is not None:
-                pairs = _product(key, tl.trans(key), pairs, t)
 
     if p.decays <= 1:
         g = _log_decays(decay + at, live, t) if p.decays else tl.zeros([t.chunk], tl.float32)
         tl.store(logs + mine * t.chunk + i, g)
         fade = tl.exp2(tl.where(i[:, None] >= i[None, :], g[:, None] - g[None, :], -float("inf")))
         pairs, scores = pairs * fade, scores * fade
-    cell = (mine * t.chunk + i[:, None]) * t.chunk + i[None, :]
-    tl.store(reads + cell, scores)
     if beta is not None:
         strength = tl.load(beta + at, live, 0.0)
-        tl.store(writes + cell, _inverse(pairs * strength[:, None], t) * strength[None, :])
+        transform = _inverse(pairs * strength[:, None], t) * strength[None, :]  # T
+        scores = _fine_product(scores, transform, None, t)
+    tl.store(reads + (mine * t.chunk + i[:, None]) * t.chunk + i[None, :], scores)
+
+    if beta is not None:
+        if p.decays <= 1:
+            transform *= tl.exp2(tl.min(g, 0) - g)[:, None]
+        width: constexpr = min(t.channels, 32)  # any more of W at once would spill registers
+        for first in range(0, p.padded_keys, width):
+            channel = first + tl.arange(0, width)[None, :]
+            mask = live[:, None] & (channel < p.key_width)
+            key = tl.load(k + key_at + channel, mask, 0.0)
+            if p.decays > 1:
+                logged = _log_decays(decay + at[:, None] * p.key_width + channel, mask, t)
+                key = key * tl.exp2(tl.min(logged, 0)[None, :] - logged)
+            tl.store(writes + write_at + channel, _fine_product(tl.trans(transform), key, None, t))
 
 
 @triton.jit
@@ -237,19 +272,28 @@ def _from_middle(g: tensor, level: constexpr, t: constexpr) -> tensor:
 def _channelwise(
     pairs: tensor, scores: tensor, query: tensor, key: tensor, g: tensor, delta: constexpr, t: constexpr
 ) -> tl.tuple:
-    """Add some channels to A and P. Each pair's decay is split at the middle of the least block that holds both."""
+    """Add some channels to A and P, where each channel has its own decay.
+
+    A matrix product needs e^(g_i - g_j) as a factor for i times a factor for j, and e^-g_j alone would overflow. So
+    each level takes the pairs that lie across the middle m of a block, as e^(g_i - g_m) e^(g_m - g_j), both at most 1.
+    The first level takes every pair within a short block at once.
+    """
     i, j = tl.arange(0, t.chunk)[:, None], tl.arange(0, t.chunk)[None, :]
-    for level in tl.static_range(t.near, t.levels + 1):
+    for level in tl.static_range(t.short_levels, t.levels + 1):
         offset = _from_middle(g, level, t)
-        if level == t.near:
+        if level == t.short_levels:
             later, earlier, wanted = tl.exp2(offset), tl.exp2(-offset), ((i ^ j) >> level == 0) & (i >= j)
         else:
             later = tl.exp2(-tl.abs(offset))
             earlier, wanted = later, _across(level - 1, t.chunk)
-        faded = tl.trans((key * earlier).to(t.dtype))
-        scores = tl.where(wanted, _product(query * later, faded, scores, t), scores)
-        if delta:
-            pairs = tl.where(wanted, _product(key * later, faded, pairs, t), pairs)
+        faded = tl.trans(key * earlier)
+        if delta and (level > t.short_levels or t.fine_dtype == tl.float32):  # a short block's factors overflow float16
+            scores = tl.where(wanted, _fine_product(query * later, faded, scores, t), scores)
+            pairs = tl.where(wanted, _fine_product(key * later, faded, pairs, t), pairs)
+        else:
+            scores = tl.where(wanted, _product(query * later, faded, scores, t), scores)
+            if delta:
+                pairs = tl.where(wanted, _product(key * later, faded, pairs, t), pairs)
     return pairs, scores
 
 
@@ -267,9 +311,11 @@ def _carry(
     lengths: tensor,
     state_rows: tensor,
     tokens: tensor,
+    delta: constexpr,
     p: constexpr,
     t: constexpr,
 ) -> None:
+    """Takes some columns of one head's state through every chunk, and stores those columns of O."""
     parts: constexpr = (p.value_width + t.columns - 1) // t.columns
     row, head = tl.program_id(1).to(tl.int64), tl.program_id(0) // parts
     i, channel = tl.arange(0, t.chunk), tl.arange(0, p.padded_keys)
@@ -280,33 +326,36 @@ def _carry(
     length, chunks = tl.load(lengths + row), tl.cdiv(tokens, t.chunk)
     cell = i[:, None] * t.chunk + i[None, :]
     key_at = i[:, None] * (p.key_heads * p.key_width) + channel[None, :]
+    scratch_at = i[:, None] * p.padded_keys + channel[None, :]
     value_at = i[:, None] * (p.heads * p.value_width) + column
 
     for chunk in tl.range(chunks, num_stages=t.stages):
         mine, first = (row * chunks + chunk) * p.heads + head, (row * tokens + chunk * t.chunk) * p.heads + head
         live = (chunk * t.chunk + i < length)[:, None]
+        # `since` is the decay from the chunk's start to a token, `until` from a token to its end, and `whole` both.
         if p.decays > 1:
-            place = decayed + mine * (3 * t.chunk * p.padded_keys) + (i[:, None] * p.padded_keys + channel[None, :])
+            place = decayed + mine * (2 * t.chunk * p.padded_keys) + scratch_at
             query, key = tl.load(place), tl.load(place + t.chunk * p.padded_keys)
-            late_key = tl.load(place + 2 * t.chunk * p.padded_keys)
-            since, until = 1.0, 1.0
+            since = 1.0  # it is in the queries and keys already
             whole = tl.exp2(tl.load(logs + mine * p.padded_keys + channel))[:, None]
         else:
             # One decay for all channels can scale the products, so that q and k are used as they are stored.
             key_first = first // (p.heads // p.key_heads) * p.key_width
             query = tl.load(q + key_first + key_at, live & keyed[None, :], 0.0)
             key = tl.load(k + key_first + key_at, live & keyed[None, :], 0.0)
-            late_key = key
             g = tl.load(logs + mine * t.chunk + i)[:, None]
             last = tl.load(logs + mine * t.chunk + t.chunk - 1 + tl.zeros([1], tl.int32))[:, None]
             since, until, whole = tl.exp2(g), tl.exp2(last - g), tl.exp2(last)
         before = memory.to(t.dtype)
-        write = tl.load(v + first * p.value_width + value_at, live & valued, 0.0)
-        if writes is not None:
-            error = write - _product(key, before, None, t) * since
-            write = _product(tl.load(writes + mine * (t.chunk * t.chunk) + cell), error, None, t)
-        memory = _product(tl.trans(late_key), write * until, memory * whole, t)
+        error = tl.load(v + first * p.value_width + value_at, live & valued, 0.0)  # E
+        if delta:
+            error = error - _product(key, before, None, t) * since
+        if writes is None:
+            memory = _product(tl.trans(key), error * until, memory * whole, t)
+        else:
+            written = tl.load(writes + mine * (t.chunk * p.padded_keys) + scratch_at)
+            memory = _product(tl.trans(written), error, memory * whole, t)
         result = _product(query, before, None, t) * since
-        result = _product(tl.load(reads + mine * (t.chunk * t.chunk) + cell), write, result, t)
+        result = _product(tl.load(reads + mine * (t.chunk * t.chunk) + cell), error, result, t)
         tl.store(out + first * p.value_width + value_at, result, (chunk * t.chunk + i < tokens)[:, None] & valued)
     tl.store(state, memory, keyed[:, None] & valued)
