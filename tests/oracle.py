@@ -60,6 +60,10 @@ def randomize(model, seed=0):
             tensor.copy_(order[:, : tensor.shape[1]])
         elif not tensor.is_floating_point():  # the constants of a hash
             continue
+        elif name.endswith(("forget_gate.A_log", "forget_gate.dt_bias")):
+            # A bounded decay has a long memory only if its input is well below 0. With a short one, the output's norm
+            # magnifies rounding until transformers' chunked and recurrent forms differ by more than the tolerance.
+            tensor.copy_(noise * 0.3 if name.endswith("A_log") else noise * 1.5 - 3)
         elif name.endswith("A_log"):
             tensor.copy_(noise - 2)  # a long memory
         elif name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):

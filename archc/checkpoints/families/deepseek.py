@@ -14,13 +14,15 @@ from archc.checkpoints.families.rotary import rotary
 from archc.checkpoints.keys import Keys
 from archc.checkpoints.layouts import names
 
+INDEXED = ("indexed_attention", "deepseek_sparse_attention")  # spellings in `layer_types`
 
-def mla(c: Keys, **options: Any) -> Mla:
+
+def mla(c: Keys, *, any_key_heads: bool = False, **options: Any) -> Mla:
     heads, value_dim = c.count("num_attention_heads"), c.count("v_head_dim", default=128)
-    head_dim, rope_dim = c.count("qk_nope_head_dim", default=128), c.count("qk_rope_head_dim", default=64)
+    head_dim, rope_dim = c.count("qk_nope_head_dim", default=128), c.size("qk_rope_head_dim", default=64)
     c.ignore("head_dim")  # transformers overwrites it
     c.expect("qk_head_dim", head_dim + rope_dim)
-    c.expect("num_key_value_heads", heads, None)
+    c.expect("num_key_value_heads", c.count_or_none("num_key_value_heads") if any_key_heads else heads, None)
     c.expect("attention_bias", False)
     return Mla(
         label="latent",
@@ -56,7 +58,7 @@ def _rope(c: Keys) -> Rope:
 
 
 def _indexed(c: Keys) -> Mla:
-    c.per_layer("layer_types", dict.fromkeys(("indexed_attention", "deepseek_sparse_attention")))
+    c.per_layer("layer_types", dict.fromkeys(INDEXED))
     attention, width = mla(c, rope=_rope(c)), c.count("index_head_dim", default=128)
     pairs = _pairs(c.flag("indexer_rope_interleave"))
     rope = rotary(c, scales_scores=True).channels(attention.rope_dim, width, "index_rotary", pairs=pairs)
@@ -93,16 +95,21 @@ def glm4(c: Keys) -> Model:
     return model(c, [attention] * c.depth, dense_then_routed(c, activation(c)))
 
 
+def reusing(c: Keys) -> list[bool]:
+    """Whether each layer takes an earlier one's selection."""
+    kinds = {"full": False, "F": False, "shared": True, "S": True}
+    period, offset = c.size("index_topk_freq") or 1, c.size("index_skip_topk_offset", default=2)
+    usual = [bool(max(layer - offset + 1, 0) % period) for layer in range(c.depth)]
+    patterned = c.per_layer("index_topk_pattern", kinds) or usual
+    return c.per_layer("indexer_types", kinds) or patterned
+
+
 def glm(c: Keys) -> Model:
     own = replace(_indexed(c), latent_eps=c.number("rms_norm_eps"))  # as in Z.ai's training code, vLLM and SGLang
     if own.latent_eps != Mla.latent_eps:
         c.note("archc uses `rms_norm_eps` in the latents' norms, as GLM's own code does; transformers uses 1e-6")
     shared = replace(own, label="reused", index=Reuse())
-    kinds = {"full": own, "F": own, "shared": shared, "S": shared}
-    period, offset = c.size("index_topk_freq") or 1, c.size("index_skip_topk_offset", default=2)
-    usual = [shared if max(layer - offset + 1, 0) % period else own for layer in range(c.depth)]
-    patterned = c.per_layer("index_topk_pattern", kinds) or usual
-    return model(c, c.per_layer("indexer_types", kinds) or patterned, dense_then_routed(c, activation(c)))
+    return model(c, [shared if reuses else own for reuses in reusing(c)], dense_then_routed(c, activation(c)))
 
 
 NAMES = names(

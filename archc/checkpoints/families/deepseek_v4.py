@@ -109,13 +109,16 @@ def _ffns(c: Keys) -> list[Moe]:
     return c.per_layer("mlp_layer_types", {"hash_moe": hashed, "moe": experts}) or usual
 
 
-def deepseek_v4(c: Keys) -> Model:
-    residual = HyperConnections(
+def hyper_connections(c: Keys) -> HyperConnections:
+    return HyperConnections(
         streams=c.count("hc_mult", default=4),
         rounds=c.count("hc_sinkhorn_iters", default=20),
         eps=c.number("hc_eps", default=1e-6),
     )
-    return model(c, _mixers(c), _ffns(c), residual=residual)
+
+
+def deepseek_v4(c: Keys) -> Model:
+    return model(c, _mixers(c), _ffns(c), residual=hyper_connections(c))
 
 
 def deepseek_ref(c: Keys) -> Model:
@@ -127,7 +130,7 @@ def deepseek_ref(c: Keys) -> Model:
     return deepseek_v4(c)
 
 
-def _hyper(ours: str, theirs: str) -> Names:
+def hyper_names(ours: str, theirs: str) -> Names:
     return names(f"{ours}.hyper.", theirs, {"project": "fn", "scale": "scale", "bias": "base"})
 
 
@@ -167,9 +170,9 @@ NAMES = {
     ),
     **_pool("pool.", "compressor."),
     **_pool("index.pool.", "{indexer.compressor,compressor.indexer}."),
-    **_hyper("mixer", "{hc_attn_,attn_hc.}"),
-    **_hyper("ffn", "{hc_ffn_,ffn_hc.}"),
-    **_hyper("final", "{hc_head_,hc_head.hc_}"),
+    **hyper_names("mixer", "{hc_attn_,attn_hc.}"),
+    **hyper_names("ffn", "{hc_ffn_,ffn_hc.}"),
+    **hyper_names("final", "{hc_head_,hc_head.hc_}"),
     **feed_forward("{ffn,mlp}."),
 }
 DEFAULTS = defaults(129280, 4096, 43, 64, 1, 1048576, num_experts=256, num_experts_per_tok=6)

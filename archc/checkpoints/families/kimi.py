@@ -1,5 +1,7 @@
 """Kimi Linear, and Kimi K3, which adds options to it."""
 
+from typing import Any
+
 from archc.blocks import Additive, AttentionResiduals, Kda, Situ, SwiGlu
 from archc.blocks.activation import Activation
 from archc.blocks.base import Mixer
@@ -11,17 +13,21 @@ from archc.checkpoints.keys import Keys
 from archc.checkpoints.layouts import Rule, depthwise, each_of_qkv, names, one_row, padded
 
 
-def _kda(c: Keys, own: Keys) -> Kda:
-    bound = own.lookup("gate_lower_bound")[1]
+def decay_bound(c: Keys, key: str) -> float | None:
+    """Configs give the least log decay, or null."""
+    bound = c.lookup(key)[1]
     if bound is not None and not (type(bound) in (int, float) and -1e30 < bound < 0):
-        raise own.error("gate_lower_bound", "must be a negative number")
+        raise c.error(key, "must be a negative number")
+    return bound and -float(bound)
+
+
+def kda(c: Keys, own: Keys, **options: Any) -> Kda:
     return Kda(
         label="linear",
         heads=own.count("num_heads", default=c.count("linear_num_heads", default=32)),
         head_dim=own.count("head_dim", default=c.count("linear_head_dim", default=128)),
         conv=own.count("short_conv_kernel_size", default=c.count("linear_conv_kernel_dim", default=4)),
-        decay_bound=bound and -float(bound),
-        full_gate=own.flag("use_full_rank_gate"),
+        **options,
     )
 
 
@@ -29,7 +35,8 @@ def _mixers(c: Keys) -> list[Mixer]:
     c.expect("mla_use_nope", True)
     c.ignore("rope_theta", "rope_scaling", "rope_parameters")  # nothing is rotated
     own = c.section("linear_attn_config")
-    linear, full = _kda(c, own), deepseek.mla(c, gate="sigmoid" if c.flag("mla_use_output_gate") else None)
+    linear = kda(c, own, decay_bound=decay_bound(own, "gate_lower_bound"), full_gate=own.flag("use_full_rank_gate"))
+    full = deepseek.mla(c, gate="sigmoid" if c.flag("mla_use_output_gate") else None)
     full_layers, linear_layers = own.indices("full_attn_layers"), own.indices("kda_layers")  # these count from 1
     if typed := c.per_layer("layer_types", {"linear_attention": linear, "full_attention": full}):
         return typed

@@ -1,6 +1,7 @@
 """Blocks from the keys that many families spell alike."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from archc.blocks import GeGlu, Gqa, Mlp, Moe, SquaredRelu, SwiGlu
@@ -89,6 +90,20 @@ def moe(c: Keys, width: int, activation: Activation, *, shared_width: int = 0, *
         activation=activation,
         **(shared | options),
     )
+
+
+def activated(experts: Moe, routed: Activation, shared: Activation) -> Moe:
+    """The same experts with these activations."""
+    differs = shared != routed and (experts.shared or experts.shared_width)
+    return replace(experts, activation=routed, shared_activation=shared if differs else None)
+
+
+def whole_groups(c: Keys, budget: str, group: str) -> dict[str, Any]:
+    """The options of an indexer that keeps a budget of tokens, in whole groups."""
+    top, remainder = divmod(c.count(budget), pool := c.count(group))
+    if remainder:
+        raise c.error(budget, f"must be a multiple of `{group}` ({pool})")
+    return {"top": top, "pool": pool}
 
 
 def expert_groups(c: Keys) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from archc.blocks import GatedDeltaNet
+from archc.blocks import GatedDeltaNet, Gqa
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
 from archc.checkpoints.families.family import Family, defaults
@@ -77,22 +77,30 @@ def mellum(c: Keys) -> Model:
     return model(c, mixers, ffns or [experts] * c.depth)
 
 
-def _hybrid(c: Keys, ffns: list[FeedForward]) -> Model:
+def delta_net(c: Keys, **options: Any) -> GatedDeltaNet:
     silu(c)
     c.ignore("mamba_ssm_dtype")
-    c.expect("attn_output_gate", True)
-    c.expect("output_gate_type", "swish", "silu")
-    c.expect("use_sliding_window", False)
     key_dim, value_dim = (c.count(f"linear_{it}_head_dim", default=128) for it in ("key", "value"))
-    linear = GatedDeltaNet(
+    return GatedDeltaNet(
         label="linear",
         key_heads=c.count("linear_num_key_heads", default=16),
         value_heads=c.count("linear_num_value_heads", default=32),
         head_dim=key_dim,
         value_dim=None if value_dim == key_dim else value_dim,
         conv=c.count("linear_conv_kernel_dim", default=4),
+        **options,
     )
-    full = gqa(c, rope=rotary(c).partial(), qk_norm=True, gate="sigmoid", **attention_bias(c))
+
+
+def gated_attention(c: Keys) -> Gqa:
+    c.expect("attn_output_gate", True)
+    c.expect("use_sliding_window", False)
+    return gqa(c, rope=rotary(c).partial(), qk_norm=True, gate="sigmoid", **attention_bias(c))
+
+
+def _hybrid(c: Keys, ffns: list[FeedForward]) -> Model:
+    c.expect("output_gate_type", "swish", "silu")
+    linear, full = delta_net(c), gated_attention(c)
     usual: list[Mixer] = every(c, c.count("full_attention_interval", default=4), full, linear)
     mixers = c.per_layer("layer_types", {"linear_attention": linear, "full_attention": full}) or usual
     return model(c, mixers, ffns, norm_offset=True)
