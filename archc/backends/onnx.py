@@ -1,16 +1,14 @@
 """The `onnx` target: standard operators only."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import onnx_graphsurgeon as gs
-import torch
 from torch import fx
-from torch.nn import functional
 
 from archc.backends.base import Backend, Job
 from archc.backends.onnx_file import OnnxWriter
+from archc.backends.onnx_matrices import declare_matrix
 from archc.codegen.onnx.storage import Matrix
 from archc.codegen.onnx.tensor import Dialect, Scope, Tensor, require
 from archc.graph.lower import signature
@@ -18,9 +16,7 @@ from archc.ir.types import TOKENS
 from archc.plugins.experts import experts
 from archc.plugins.linear import linear
 from archc.plugins.tokenwise import embed
-from archc.weights.formats import GROUP
-from archc.weights.quantize import Quantized
-from archc.weights.recipes import Recipe
+from archc.weights.formats import FORMATS
 
 READS_MATRICES = (linear, experts, embed)
 
@@ -56,9 +52,10 @@ class StandardWriter(OnnxWriter):
             return self._checked[operand.target]
         if operand.op != "get_attr":
             return self._tensor(operand)
-        key = operand, user.target is experts and operand.meta["storage"] in GROUP
+        key = operand, user.target is experts and operand.meta["storage"] in FORMATS
         if key not in self._stored:
-            self._stored[key] = self._matrix(operand.meta["recipe"], operand.meta["storage"], indexed=key[1])
+            recipe, storage = operand.meta["recipe"], operand.meta["storage"]
+            self._stored[key] = declare_matrix(self, self.scope, recipe, storage, indexed=key[1])
         matrix = self._stored[key]
         return matrix if user.target in READS_MATRICES else matrix.values.to(type.dtype).typed(type)
 
@@ -85,40 +82,9 @@ class StandardWriter(OnnxWriter):
                 checked[name], lengths = require(x, holds, complaint), require(lengths, holds, complaint)
         return checked | {"lengths": lengths}
 
-    def _matrix(self, recipe: Recipe, storage: str, *, indexed: bool) -> Matrix:
-        def declared(suffix: str, dtype: str, last: int, convert: Callable[[Any], torch.Tensor]) -> Tensor:
-            def pieces() -> Iterator[torch.Tensor]:
-                stored: Any = recipe.pieces(self.job.source, storage)
-                return map(convert, map(_with_positive_scales, stored) if storage == "int8" else stored)
-
-            return Tensor(
-                self.scope, self.weight(recipe.name + suffix, dtype, (*recipe.shape[:-1], last), pieces), dtype
-            )
-
-        if storage not in GROUP:
-            return Matrix(declared("", storage, recipe.shape[-1], lambda piece: piece), recipe.shape)
-        groups = -(-recipe.shape[-1] // GROUP[storage])
-        inputs = groups * GROUP[storage]
-        as_bytes = storage == "fp4" or (indexed and storage != "int8")
-        last = inputs // 2 if as_bytes and storage != "fp8" else inputs
-        codes = declared("", "uint8" if as_bytes else storage, last, partial(_packed, inputs=inputs))
-        return Matrix(codes, recipe.shape, storage, declared(".scales", "float32", groups, lambda piece: piece.scales))
-
-
-def _with_positive_scales(piece: Quantized) -> Quantized:
-    """The same int8 values. TensorRT takes no other scales."""
-    signs = piece.scales.sign().to(torch.int8).repeat_interleave(GROUP["int8"], -1)[..., : piece.codes.shape[-1]]
-    return Quantized("int8", piece.codes * signs, piece.scales.abs().where(piece.scales != 0, 1.0))
-
-
-def _packed(piece: Quantized, inputs: int) -> torch.Tensor:
-    """The codes with each row padded to `inputs`; those of 4 bits two to a byte, the first in its low half."""
-    codes = functional.pad(piece.codes, (0, inputs - piece.codes.shape[-1])).view(torch.uint8)
-    return codes[..., ::2] & 15 | codes[..., 1::2] << 4 if piece.format in ("int4", "fp4") else codes
-
 
 class Onnx(Backend):
-    formats = frozenset(GROUP)
+    formats = frozenset(FORMATS)
 
     def write(self, job: Job) -> dict[str, Any]:
         StandardWriter(job, Dialect()).write()

@@ -9,7 +9,6 @@ from archc.checkpoints.layouts import Layout
 from archc.checkpoints.shards import Entry
 from archc.checkpoints.stored import CODES, EXPONENTS, FLOATS, INTEGERS, Fp4, Fp8, Stored
 from archc.ir.types import Shape
-from archc.weights.formats import GROUP
 
 WRAPPING = re.compile(r"^(?:(?:model|language_model|backbone)\.)*")
 
@@ -89,9 +88,7 @@ class Inventory:
             return None
         scales = self._take(next(it for it in candidates if it in self))
         assert scales
-        stored = (
-            Fp8(entry, scales, self.fp8_block) if entry.dtype == "F8_E4M3" else Fp4(entry, scales, (1, GROUP["fp4"]))
-        )
+        stored = Fp8(entry, scales, self.fp8_block) if entry.dtype == "F8_E4M3" else Fp4(entry, scales, (1, 32))
         if scales.dtype not in FLOATS | EXPONENTS:
             self.report(f"`{scales.name}` is stored as {scales.dtype}, which archc does not read for scales")
         elif scales.shape != stored.grid:

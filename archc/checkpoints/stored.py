@@ -10,7 +10,6 @@ from torch import Tensor
 from archc.checkpoints.shards import Entry
 from archc.errors import ArchcError
 from archc.ir.types import Shape
-from archc.weights.formats import GROUP
 from archc.weights.quantize import Quantized
 
 FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -102,7 +101,7 @@ class Scaled(Stored):
 class Fp8(Scaled):
     @property
     def format(self) -> str | None:
-        return "fp8" if self.block[1] == GROUP["fp8"] else None
+        return "fp8" if self.block[1] == 128 else None
 
     def quantized(self, start: int, stop: int) -> Quantized:
         return Quantized("fp8", self._bytes(start, stop), self._scales(start, stop))

@@ -1,36 +1,62 @@
 """Matrices stored as small codes with one scale for each group of inputs."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from archc.weights.formats import FP4_VALUES, GROUP
+from archc.weights.formats import FORMATS, FP4_VALUES
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """value = level(code) * scale. Scales are exact in bfloat16, except those of fp8."""
+    """Matrices in one of `FORMATS`. The scales are exact in that format's type."""
 
     format: str
     codes: Tensor  # int8 [..., outputs, inputs]: the integer itself, an index into FP4_VALUES, or E4M3 bits
     scales: Tensor  # float32 [..., outputs, ceil(inputs / group)]
+    zeros: Tensor | None = None  # int8, shaped as the scales
+    global_scales: Tensor | None = None  # float32 [..., outputs, 1]
 
     def dequantize(self) -> Tensor:
-        match self.format:
-            case "fp8":
-                levels = self.codes.view(torch.float8_e4m3fn).float()
-            case "fp4":
-                levels = torch.tensor(FP4_VALUES)[self.codes.int()]
-            case _:
-                levels = self.codes.float()
-        return levels * self.scales.repeat_interleave(GROUP[self.format], -1)[..., : levels.shape[-1]]
+        values = levels(self.codes, FORMATS[self.format].code)
+        if self.zeros is not None:
+            values -= self.for_each_input(self.zeros)
+        values *= self.for_each_input(self.scales)
+        return values if self.global_scales is None else values.mul_(self.global_scales)
+
+    def for_each_input(self, for_each_group: Tensor) -> Tensor:
+        return for_each_group.repeat_interleave(FORMATS[self.format].group, -1)[..., : self.codes.shape[-1]]
+
+    def map_rows(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
+        """With the same change to the leading axes of every part."""
+        return _combined([self], lambda parts: change(parts[0]))
+
+
+def joined(pieces: Sequence[Quantized]) -> Quantized:
+    """Along the first axis."""
+    return pieces[0] if len(pieces) == 1 else _combined(pieces, torch.cat)
+
+
+def _combined(pieces: Sequence[Quantized], combine: Callable[..., Tensor]) -> Quantized:
+    parts = zip(*((it.codes, it.scales, it.zeros, it.global_scales) for it in pieces), strict=True)
+    codes, scales, *optional = parts
+    others = (None if part[0] is None else combine(part) for part in optional)
+    return Quantized(pieces[0].format, combine(codes), combine(scales), *others)
+
+
+def levels(codes: Tensor, code: str) -> Tensor:
+    """The numbers that codes of this kind stand for, in float32."""
+    if code == "fp4":
+        return torch.tensor(FP4_VALUES)[codes.int()]
+    return (codes.view(torch.float8_e4m3fn) if code == "fp8" else codes).float()
 
 
 def quantize(matrix: Tensor, format: str) -> Quantized:
     """Round to int8 or int4. Each row is rounded alone, so pieces of a matrix round as the whole does."""
-    inputs, group = matrix.shape[-1], GROUP[format]
+    inputs, group = matrix.shape[-1], FORMATS[format].group
     groups = functional.pad(matrix.float(), (0, -inputs % group)).unflatten(-1, (-1, group))
     peak = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
     scales = _searched_scales(groups, peak) if format == "int4" else (peak / 127).bfloat16().float()

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from archc.errors import ArchcError
 from archc.ir.types import Role, Shape, Weight
-from archc.weights.formats import GROUP
-from archc.weights.quantize import Quantized, quantize
+from archc.weights.formats import FORMATS
+from archc.weights.quantize import Quantized, joined, quantize
 from archc.weights.source import Source
 
 PIECE = 2**22  # elements read at once, unless one index of the first axis holds more
@@ -33,7 +33,7 @@ class Recipe:
     def stored(self, source: Source, storage: str, start: int, stop: int) -> Tensor | Quantized:
         """A range of the first axis as a bundle holds it. `storage` is a dtype's name or a quantised format."""
         rows = self.read(source, start, stop)
-        if storage in GROUP:
+        if storage in FORMATS:
             return quantize(rows, storage)
         if storage == "float16" and rows.dtype != torch.float16 and rows.abs().max() > torch.finfo(torch.float16).max:
             raise ArchcError(f"`{self.name}` has values beyond the range of float16; use bfloat16 or float32")
@@ -88,5 +88,5 @@ class Stacked(Recipe):
                 pieces.append(part.stored(source, storage, first, end))
             offset += part.shape[0]
         if quantized := [piece for piece in pieces if isinstance(piece, Quantized)]:
-            return Quantized(storage, torch.cat([q.codes for q in quantized]), torch.cat([q.scales for q in quantized]))
+            return joined(quantized)
         return torch.cat([piece for piece in pieces if isinstance(piece, Tensor)])

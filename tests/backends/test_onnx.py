@@ -16,10 +16,9 @@ from archc.errors import ArchcError
 from archc.options import Options
 from archc.plugins.cache.definition import narrowed
 from archc.runtime.model import feed
-from archc.weights.formats import GROUP
-from archc.weights.quantize import Quantized
 from archc.weights.source import Seeded
 from tests.backends.onnx_graphs import job_for, nodes, running
+from tests.gpu.cases import random_quantized
 from tests.zoo import GQA, MLP, SCHEDULES, ZOO, eager, logits, model, prompts
 
 OPTIONS = Options(target="onnx", max_context=150)
@@ -106,7 +105,7 @@ def test_a_context_shorter_than_every_window_rate_and_top_k(name, tmp_path):
 
 
 class Stored(Seeded):
-    """Matrices as an FP8 or FP4 checkpoint holds them."""
+    """Matrices as a quantised checkpoint holds them."""
 
     def __init__(self, stored_as):
         super().__init__(0)
@@ -116,10 +115,8 @@ class Stored(Seeded):
         return self.stored_as if weight.role == "matrix" else None
 
     def read_quantized(self, weight, start, stop):
-        values = super().read(weight, start, stop).float()
-        fp8 = (values * 64).to(torch.float8_e4m3fn).view(torch.int8)
-        scales = values[..., :: GROUP[self.stored_as]].abs() / 16
-        return Quantized(self.stored_as, fp8 if self.stored_as == "fp8" else fp8 & 15, scales)
+        whole = random_quantized(self.stored_as, weight.shape, torch.Generator().manual_seed(len(weight.name)))
+        return replace(whole, scales=whole.scales / (1 if whole.zeros is None else 8)).map_rows(lambda x: x[start:stop])
 
     def read(self, weight, start, stop):
         if self.format(weight):
@@ -127,7 +124,7 @@ class Stored(Seeded):
         return super().read(weight, start, stop)
 
 
-@pytest.mark.parametrize("stored_as", ["fp8", "fp4"])
+@pytest.mark.parametrize("stored_as", ["fp8", "fp4", "fp4-float8-g16-global", "int4-float16-g64-zero"])
 def test_a_checkpoints_own_formats_stay_narrow(stored_as, tmp_path):
     spec, source = model((b.Gqa(**GQA), b.Moe(experts=4, active=2, width=150, shared=1))), Stored(stored_as)
     ids = prompts(length=9)

@@ -15,9 +15,8 @@ from archc.options import Options
 from archc.plugins.cache import append, write_ring
 from archc.plugins.linear import linear
 from archc.plugins.tokenwise import tokenwise
-from archc.weights.formats import GROUP
 from tests.backends.onnxruntime_cases import OnnxRuntimeCase
-from tests.gpu.cases import attention, matrix, mixture, recurrence, selection
+from tests.gpu.cases import QUANTIZED, attention, matrix, mixture, recurrence, selection
 
 OWN = processor(None).name
 OLD = "avx2" if platform.machine() == "x86_64" else OWN
@@ -93,7 +92,7 @@ def test_recur(decays, delta, new_case):
     case.check(recurrence(case, decays, delta, values=83), tolerance=2e-5)
 
 
-@pytest.mark.parametrize("stored", [None, *GROUP])
+@pytest.mark.parametrize("stored", [None, *QUANTIZED])
 def test_linear(stored, new_case, tmp_path):
     for tokens in (1, 2, 9, 200):
         case = new_case((0, tokens))

@@ -8,7 +8,8 @@ from archc.plugins.attend import attend, attend_latent
 from archc.plugins.experts import experts
 from archc.plugins.recur import recur
 from archc.plugins.select import select
-from archc.weights.formats import GROUP
+from archc.weights.formats import FORMATS
+from archc.weights.packing import SCALE_DTYPES
 from archc.weights.quantize import Quantized, quantize
 
 
@@ -60,14 +61,35 @@ def recurrence(case, decays, delta, heads=2, key_heads=1, width=20, values=36, k
     return recur(q, k, case.activation(heads, values), state, case.lengths, decay=decay, beta=beta)
 
 
+# Between them, every code, scale type and group size, and both optional parts.
+QUANTIZED = ("int8", "int4", "fp4", "fp8", "fp4-float8-g16-global", "int4-float16-g64-zero")
+
+
+def random_quantized(stored, shape, generator):
+    format = FORMATS[stored]
+    groups, most = (*shape[:-1], format.groups(shape[-1])), 2 ** (format.bits - 1)
+
+    def integers(shape, low, high):
+        return torch.randint(low, high, shape, generator=generator).to(torch.int8)
+
+    codes = integers(shape, 0, 16) if format.code == "fp4" else integers(shape, -most, most)
+    if format.code == "fp8":
+        codes = torch.randn(shape, generator=generator).to(torch.float8_e4m3fn).view(torch.int8)
+    return Quantized(
+        stored,
+        codes,
+        (torch.randn(groups, generator=generator) / 8).to(SCALE_DTYPES[format.scale]).float(),
+        integers(groups, -8, 9) if format.zero_point else None,
+        torch.rand(*shape[:-1], 1, generator=generator) + 0.5 if format.global_scale else None,
+    )
+
+
 def matrix(case, stored, *shape):
     content = case.randn(*shape) * shape[-1] ** -0.5
     if stored in ("int8", "int4"):
         content = quantize(content, stored)
-    elif stored in GROUP:
-        scales = (case.randn(*shape[:-1], -(-shape[-1] // GROUP[stored])).abs() / 8).bfloat16().float()
-        codes = case.randn(*shape).to(torch.float8_e4m3fn).view(torch.int8)
-        content = Quantized(stored, codes if stored == "fp8" else codes & 15, scales)
+    elif stored in FORMATS:
+        content = random_quantized(stored, shape, case.random)
     return case.weight(content, stored)
 
 

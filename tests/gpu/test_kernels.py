@@ -11,8 +11,7 @@ from archc.plugins.compress import compress
 from archc.plugins.linear import linear
 from archc.plugins.recur import convolve, scan
 from archc.plugins.select import gpu as select_gpu
-from archc.weights.formats import GROUP
-from tests.gpu.cases import attention, latent_attention, matrix, mixture, recurrence, selection
+from tests.gpu.cases import QUANTIZED, attention, latent_attention, matrix, mixture, recurrence, selection
 from tests.gpu.harness import DTYPES, Case
 
 # (past, length) of each row.
@@ -129,7 +128,7 @@ def test_scan():
 
 
 @pytest.mark.parametrize("tokens", [1, 67])
-@pytest.mark.parametrize("stored", [*DTYPES, *GROUP])
+@pytest.mark.parametrize("stored", [*DTYPES, *QUANTIZED])
 def test_linear(stored, tokens):
     case = Case(Options(dtype=stored if stored in DTYPES else "float16"), (0, tokens))
     case.check(linear(case.activation(141), matrix(case, stored, 70, 141)))

@@ -9,11 +9,11 @@ from archc.codegen.cpu.processors import processor
 from archc.errors import ArchcError
 from archc.graph.lower import signature
 from archc.options import Options
-from archc.weights.formats import GROUP
+from archc.weights.formats import FORMATS
 
 
 class OnnxRuntime(Backend):
-    formats = frozenset(GROUP)
+    formats = frozenset(FORMATS)
     fuses_tokenwise = True
 
     def check(self, options: Options) -> None:

@@ -18,7 +18,7 @@ from archc.graph.listing import listing
 from archc.ir.types import ROWS, Type
 from archc.plugins.tokenwise import tokenwise
 from archc.runtime.tensorrt.settings import DOMAIN, KERNELS, Settings
-from archc.weights.formats import GROUP
+from archc.weights.formats import FORMATS
 from archc.weights.packing import RowLayout, pack
 
 LEFT_TO_TENSORRT = ("tokenwise", "linear")  # its own fusions and matrix products serve these plugins
@@ -103,7 +103,7 @@ def _unpacked(matrix: Matrix) -> Matrix:
     halves = rows[..., layout.code_bytes : layout.code_bytes + 2 * layout.groups].to("int32") % 256
     every_bfloat16 = rows.scope.constant(np.arange(2**16, dtype=np.uint16).view(bfloat16), "bfloat16")
     scales = every_bfloat16.take(halves[..., ::2] + halves[..., 1::2] * 256).to("float32")
-    return replace(matrix, values=rows[..., : layout.groups * GROUP["int8"]], scales=scales)
+    return replace(matrix, values=rows[..., : layout.groups * FORMATS["int8"].group], scales=scales)
 
 
 def _kind(node: fx.Node) -> Hashable:

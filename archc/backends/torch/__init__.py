@@ -13,13 +13,13 @@ from archc.backends.torch.runner import GRAPH_FILE
 from archc.errors import ArchcError
 from archc.graph.serialize import to_json
 from archc.options import Options
-from archc.weights.formats import GROUP
+from archc.weights.formats import FORMATS
 from archc.weights.packing import pack
 from archc.weights.quantize import Quantized
 
 
 class Torch(Backend):
-    formats = frozenset(GROUP)
+    formats = frozenset(FORMATS)
     fuses_tokenwise = True
     expands_latents = True
     narrows_activations = True

@@ -17,7 +17,7 @@ from archc.options import Options
 from archc.passes.context import Context
 from archc.passes.narrowing import narrow_activations
 from archc.runtime.runner import Arrays, Memory, Runner
-from archc.weights.formats import GROUP
+from archc.weights.formats import FORMATS
 from archc.weights.packing import RowLayout, unpack
 from archc.weights.recipes import Recipe
 from archc.weights.source import Source
@@ -34,7 +34,7 @@ class Mapped(Recipe):
 
     def read(self, source: Source, start: int, stop: int) -> Tensor:
         rows = self.content[start:stop]
-        return unpack(rows, RowLayout(self.storage, self.shape[-1])).dequantize() if self.storage in GROUP else rows
+        return unpack(rows, RowLayout(self.storage, self.shape[-1])).dequantize() if self.storage in FORMATS else rows
 
 
 class CpuRunner(Eager):
@@ -97,6 +97,6 @@ def read_graph(folder: Path) -> fx.Graph:
     for node in graph.find_nodes(op="get_attr"):
         location, shape, storage = content["weights"][node.name], node.meta["type"].shape, node.meta["storage"]
         data = shards[location["file"]].narrow(0, location["offset"], location["length"])
-        data = data.view(*shape[:-1], -1) if storage in GROUP else data.view(torch_dtype(storage)).view(shape)
+        data = data.view(*shape[:-1], -1) if storage in FORMATS else data.view(torch_dtype(storage)).view(shape)
         node.meta["recipe"] = Mapped(node.target, shape, "ids" if storage == "int32" else "matrix", storage, data)
     return graph

@@ -15,6 +15,7 @@ from archc.codegen.cpu.dialect import (
     Call,
     PointerType,
     Ptr,
+    Tile,
     TileType,
     external,
     inlined,
@@ -26,12 +27,22 @@ from archc.codegen.cpu.dialect import (
 )
 from archc.codegen.cpu.formats import at, like, read, widen
 from archc.codegen.cpu.launch import float_bits
-from archc.codegen.cpu.memory import LINE, address, cast, cdiv, itemsize, load_tile, prefetch, round_up, store_tile
+from archc.codegen.cpu.memory import (
+    LINE,
+    address,
+    cast,
+    cdiv,
+    itemsize,
+    load,
+    load_tile,
+    prefetch,
+    round_up,
+    store_tile,
+)
 from archc.codegen.cpu.panels import PANEL, ROWS, VECTORS, add_products, multiply, store_panel_rows
 from archc.codegen.cpu.processors import DEPTH, LANES, TARGET
-from archc.codegen.cpu.vectors import WORDS, sum_rows, zeros
-from archc.options import BITS
-from archc.weights.formats import FP4_VALUES, GROUP, SCALES
+from archc.codegen.cpu.vectors import WORDS, full, lane_sum, sum_rows, zeros
+from archc.weights.formats import FORMATS, stored_bits
 
 CHUNK = 1024  # inputs multiplied at once, so that a panel and a block of rows share the second-level cache
 BLOCK = 32 * ROWS  # rows multiplied at once
@@ -41,18 +52,32 @@ LEAD = 8192  # bytes by which a single pass over the weights fetches ahead
 
 @primitive
 def _layout(weights: Any) -> Any:
-    """Inputs in a group, and the bytes of its scales and of the whole group. Plain matrices have no scales."""
-    group = GROUP.get(weights.element, DEPTH)
-    scales = PANEL * _scales(weights)[0].bytes * (weights.element in GROUP)
-    sizes = group, scales, scales + PANEL * group * BITS[weights.element] // 8
-    return types.UniTuple(types.int64, 3), lambda b, _: tile_of(b, map(I64, sizes))
+    """Inputs in a group, and its bytes before the codes and in all. Plain matrices have nothing before them."""
+    format = FORMATS.get(weights.element)
+    group, header = (format.group, format.scale_bytes + format.zero_point) if format else (DEPTH, 0)
+    return _numbers(group, PANEL * header, int(PANEL * group * stored_bits(weights.element)) // 8)
 
 
-def _scales(weights: Any) -> Any:
-    return PointerType(SCALES.get(weights.element, "float32")), lambda b, pointer: pointer
+@primitive
+def _extras(weights: Any) -> Any:
+    """The bytes of a group's zero points, and of a panel's global scales."""
+    format = FORMATS.get(weights.element)
+    return _numbers(PANEL * format.zero_point, 4 * PANEL * format.global_scale) if format else _numbers(0, 0)
 
 
-_scales_of = primitive(_scales)
+def _numbers(*numbers: int) -> Any:
+    return types.UniTuple(types.int64, len(numbers)), lambda b, _: tile_of(b, map(I64, numbers))
+
+
+@primitive
+def _scales_of(group: Any) -> Any:
+    format = FORMATS.get(group.element)
+    return PointerType(format.scale if format else "float32"), lambda b, pointer: pointer
+
+
+@inlined
+def _zero_points(group: Ptr) -> Tile:
+    return load_tile(zeros(1, VECTORS), cast(group + (_layout(group)[1] - PANEL), "int8"), 0)
 
 
 @primitive
@@ -61,8 +86,8 @@ def _plain(weights: Any, instead: Any) -> Any:
     return weights if weights.element in STORED else instead, lambda b, pointer, _: pointer
 
 
-def _nibble_levels(format: str) -> list[float]:
-    return list(FP4_VALUES) if format == "fp4" else [float(code - 16 * (code > 7)) for code in range(16)]
+def _is_packed_in_nibbles(codes: PointerType) -> bool:
+    return codes.element in FORMATS and FORMATS[codes.element].bits == 4
 
 
 def _nibbles(b: ir.IRBuilder, pointer: ir.Value, row: ir.Value, start: int) -> ir.Value:
@@ -74,14 +99,15 @@ def _nibbles(b: ir.IRBuilder, pointer: ir.Value, row: ir.Value, start: int) -> i
 
 
 def _row_levels(b: ir.IRBuilder, pointer: ir.Value, codes: PointerType, row: ir.Value, start: int) -> ir.Value:
-    if BITS[codes.element] != 4:
+    code = FORMATS[codes.element].code if codes.element in FORMATS else codes.element
+    if not _is_packed_in_nibbles(codes):
         place = at(b, pointer, codes, b.add(b.mul(row, I64(PANEL)), I64(start)))
-        return widen(b, read(b, place, codes, LANES), codes.element)
+        return widen(b, read(b, place, codes, LANES), code)
     words = _nibbles(b, pointer, row, start)
     if TARGET.avx512:  # one instruction looks up the low four bits
-        return external(b, "llvm.x86.avx512.permvar.sf.512", VECTOR, VECTOR(_nibble_levels(codes.element)), words)
+        return external(b, "llvm.x86.avx512.permvar.sf.512", VECTOR, VECTOR(FORMATS[code].nibble_levels), words)
     signed = b.ashr(b.shl(words, WORDS(28)), WORDS(28))
-    if codes.element == "int4":
+    if code == "int4":
         return b.sitofp(signed, VECTOR)
     half = b.trunc(b.and_(b.shl(signed, WORDS(9)), WORDS(0x8E00)), like(words, I16))  # the value over 2^14
     return b.fmul(widen(b, half, "float16"), VECTOR(2.0**14))
@@ -89,8 +115,8 @@ def _row_levels(b: ir.IRBuilder, pointer: ir.Value, codes: PointerType, row: ir.
 
 def _paired_levels(b: ir.IRBuilder, pointer: ir.Value, codes: PointerType, row: ir.Value, start: int) -> ir.Value:
     """Two rows of 4-bit codes as pairs of bfloat16, in which every level is exact."""
-    halves = ir.VectorType(I16, 2 * LANES)
-    table = halves([I16(float_bits(level) >> 16) for level in _nibble_levels(codes.element)] * 2)  # of five bits
+    halves, levels = ir.VectorType(I16, 2 * LANES), FORMATS[codes.element].nibble_levels
+    table = halves([I16(float_bits(level) >> 16) for level in levels] * 2)  # of five bits
     indices = b.bitcast(_nibbles(b, pointer, row, start), halves)
     return external(b, "llvm.x86.avx512.permvar.hi.512", halves, table, indices)
 
@@ -109,7 +135,7 @@ def _levels(codes: Any, first: Any) -> Any:
 @primitive
 def _add_four_rows(sums: Any, codes: Any, first: Any, x: Any) -> Any:
     """Add x[k] * (the levels of row k) for four rows from the `first`, in turn to the two rows of `sums`."""
-    pairs = x.element == "bfloat16" and BITS[codes.element] == 4
+    pairs = x.element == "bfloat16" and _is_packed_in_nibbles(codes)
     levels = _paired_levels if pairs else _row_levels
 
     def emit(b: ir.IRBuilder, tile: ir.Value, pointer: ir.Value, k: ir.Value, inputs: ir.Value) -> ir.Value:
@@ -134,29 +160,41 @@ def _fetch_share(codes: Ptr, k: int) -> None:
 
 @routine
 def _decode_times(out: Ptr, columns: int, row: Ptr, panel: Ptr, depth: int) -> None:
-    group, scales, size = _layout(panel)
+    """out = row @ panel. Zero points and scales apply to each group's sum: s * (x . levels - z * sum(x))."""
+    (group, header, size), (zero_points, global_scales) = _layout(panel), _extras(panel)
     total = zeros(1, VECTORS)
     for start in range(0, depth, group):
         part = zeros(2, VECTORS)
         for word in range(group // 8):
             _fetch_share(panel, word * 8)
-            part = _add_four_rows(part, panel + scales, word * 8, row + start)
-            part = _add_four_rows(part, panel + scales, word * 8 + 4, row + start)
-        total += sum_rows(part) * load_tile(total, _scales_of(panel), 0)
+            part = _add_four_rows(part, panel + header, word * 8, row + start)
+            part = _add_four_rows(part, panel + header, word * 8 + 4, row + start)
+        sums = sum_rows(part)
+        if zero_points:
+            inputs = full(0.0)
+            for k in range(0, group, LANES):
+                inputs += load(row + start + k)
+            sums -= _zero_points(panel) * lane_sum(inputs)
+        total += sums * load_tile(total, _scales_of(panel), 0)
         panel = panel + size
+    if global_scales:
+        total *= load_tile(total, cast(panel, "float32"), 0)
     store_tile(total, out, 0, columns)
 
 
 @routine
-def _decode(to: Ptr, panel: Ptr, depth: int) -> None:
-    group, scales, size = _layout(panel)
+def _decode(to: Ptr, panel: Ptr, depth: int, after_groups: Ptr) -> None:
+    (group, header, size), (zero_points, global_scales) = _layout(panel), _extras(panel)
     for start in range(0, depth, group):
         scale = load_tile(zeros(1, VECTORS), _scales_of(panel), 0)
+        if global_scales:
+            scale *= load_tile(scale, after_groups, 0)
+        zero = _zero_points(panel) if zero_points else zeros(1, VECTORS)
         for word in range(group // 8):
             _fetch_share(panel, word * 8)
             for pair in range(4):
                 k = word * 8 + pair * 2
-                store_panel_rows(to + (start + k) * PANEL, _levels(panel + scales, k) * scale)
+                store_panel_rows(to + (start + k) * PANEL, (_levels(panel + header, k) - zero) * scale)
         panel = panel + size
 
 
@@ -192,10 +230,10 @@ def project(
     outputs, inputs).
     """
     (out, out_stride), (left, stride, rows), (weights, which, outputs, inputs) = result, block, matrix
-    group, scales, size = _layout(weights)
+    group, header, size = _layout(weights)
     depth, panels = padded_depth(weights, inputs), cdiv(outputs, PANEL)
-    panel_bytes = depth // group * size
-    decodes = scales > 0 and rows > FEW
+    panel_bytes = depth // group * size + _extras(weights)[1]
+    decodes = header > 0 and rows > FEW
     decoded = cast(allocate(c, CHUNK * PANEL * itemsize(left)), left) if decodes else left
     if not address(decoded):
         return
@@ -205,11 +243,11 @@ def project(
         for index in range(first, min(first + count, panels)):
             here = address(weights) + (which * panels + index) * panel_bytes + start // group * size
             panel, to = cast(here, weights), (out + index * PANEL, out_stride, outputs - index * PANEL)
-            if not scales:
+            if not header:
                 ahead = here + (LEAD if rows <= ROWS else panel_bytes)
                 multiply(to, (left + start, stride, rows), _plain(panel, left), span, start > 0, ahead)
             elif decodes:
-                _decode(decoded, panel, span)
+                _decode(decoded, panel, span, cast(here + (depth - start) // group * size, "float32"))
                 multiply(to, (left + start, stride, rows), decoded, span, start > 0, here + panel_bytes)
             else:
                 for row in range(rows):

@@ -9,11 +9,8 @@ from triton.language import constexpr, tensor
 from archc.codegen.gpu.numerics import dot, widen
 from archc.codegen.gpu.planner import Buffer, Planner, element
 from archc.codegen.gpu.sizes import padded
-from archc.options import BITS
-from archc.weights.formats import GROUP
+from archc.weights.formats import FORMATS, element_bits
 from archc.weights.packing import RowLayout
-
-RUN = constexpr(32)  # inputs that share a scale in every quantised format
 
 
 @dataclass(frozen=True)
@@ -23,16 +20,24 @@ class Matrix:
     outputs: int
     inputs: int
     stride: int  # between rows, in stored elements
-    code_bytes: int = 0  # of a quantised row, before its scales
+    # The rest describe a quantised row, as `Format` and `RowLayout` do. A part that it lacks is at 0.
+    code: str = ""
+    scale: tl.dtype = tl.float32
     group: int = 0
+    run: int = 0  # inputs that share a scale and lie in one tile
+    code_bytes: int = 0
+    zeros_at: int = 0
+    global_at: int = 0
 
     @classmethod
     def of(cls, plan: Planner, weight: Buffer) -> "Matrix":
         outputs, inputs = weight.shape[-2:]
-        if weight.dtype not in GROUP:
+        if not (format := FORMATS.get(weight.dtype)):
             return cls(weight.dtype, element(weight.dtype), outputs, inputs, inputs)
         row = RowLayout(weight.dtype, inputs)
-        return cls(weight.dtype, element(plan.dtype), outputs, inputs, row.bytes, row.code_bytes, GROUP[weight.dtype])
+        groups = format.code, element(format.scale), format.group, min(format.group, 32)
+        offsets = row.code_bytes, row.zeros_at * format.zero_point, row.global_at * format.global_scale
+        return cls(weight.dtype, element(plan.dtype), outputs, inputs, row.bytes, *groups, *offsets)
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,9 @@ class ProductTile:
 def vector_tile(matrix: Matrix) -> ProductTile:
     """Few outputs and many inputs, so that many programs each have much of the matrix on its way at once."""
     inputs = min(padded(matrix.inputs, 32), 2048)
-    return ProductTile(1, min(padded(matrix.outputs), max(2, 2**16 // BITS[matrix.storage] // inputs)), inputs, 4, 1)
+    return ProductTile(
+        1, min(padded(matrix.outputs), max(2, 2**16 // element_bits(matrix.storage) // inputs)), inputs, 4, 1
+    )
 
 
 def matrix_tile(plan: Planner, matrix: Matrix, rows: int, outputs: int, matrices: int = 1) -> ProductTile:
@@ -71,22 +78,27 @@ def _weights(weight: tensor, output: tensor, first: tensor, m: constexpr, t: con
         column = first + tl.arange(0, t.inputs)[None, :]
         return tl.load(weight + column, column < m.inputs, 0.0)
     else:
-        if m.storage == "int8" or m.storage == "fp8":
+        if m.code == "int8" or m.code == "fp8":
             column = first + tl.arange(0, t.inputs)[None, :]
             codes = tl.load(weight + column, column < m.code_bytes, 0)
-            levels = widen(codes, tl.float32) if m.storage == "fp8" else codes.to(tl.int8, bitcast=True).to(tl.float32)
+            levels = widen(codes, tl.float32) if m.code == "fp8" else codes.to(tl.int8, bitcast=True).to(tl.float32)
         else:
             column = tl.multiple_of(first // 2, 16) + tl.arange(0, t.inputs // 2)[None, :]
             codes = tl.load(weight + column, column < m.code_bytes, 0).to(tl.int32)
             codes = tl.interleave(codes & 15, codes >> 4)
-            if m.storage == "int4":
+            if m.code == "int4":
                 levels = ((codes ^ 8) - 8).to(tl.float32)
             else:  # E2M1 has the bits of a small float16
                 levels = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True) * 16384.0
-        start = first + tl.arange(0, t.inputs // RUN)[None, :] * RUN
-        scales = (weight + m.code_bytes).to(tl.pointer_type(tl.float32 if m.storage == "fp8" else tl.bfloat16))
-        scale = tl.load(scales + start // m.group, start < m.inputs, 0.0).to(tl.float32)
-        runs = tl.reshape(levels, [t.outputs, t.inputs // RUN, RUN])
+        start = first + tl.arange(0, t.inputs // m.run)[None, :] * m.run
+        scales = (weight + m.code_bytes).to(tl.pointer_type(m.scale))
+        scale = widen(tl.load(scales + start // m.group, start < m.inputs, 0), tl.float32)
+        if m.global_at != 0:
+            scale *= tl.load((weight + m.global_at).to(tl.pointer_type(tl.float32)))
+        runs = tl.reshape(levels, [t.outputs, t.inputs // m.run, m.run])
+        if m.zeros_at != 0:
+            zero = tl.load(weight + m.zeros_at + start // m.group, start < m.inputs, 0)
+            runs -= zero.to(tl.int8, bitcast=True).to(tl.float32)[:, :, None]
         return tl.reshape(runs * scale[:, :, None], [t.outputs, t.inputs])
 
 
