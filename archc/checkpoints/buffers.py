@@ -9,12 +9,17 @@ from torch import Tensor
 from archc.blocks import Lightning, Mla
 from archc.blocks.mixers.attention import Attention
 from archc.blocks.model import MOST_LAYERS, Model
+from archc.checkpoints.coded import Coded
 from archc.checkpoints.inventory import Inventory
 
 ROUNDING = 2**-7, 1e-6  # the relative and absolute error of a table that has been stored in 16 bits
 TOWERS = {
     "the vision tower": r"(vision_\w+|visual|embed_vision|multi_modal_projector|mm_projector|patch_merge_mlp)\.",
     "the audio tower": r"(audio_tower|embed_audio)\.",
+}
+UNUSED_SCALES = {
+    "unused activation scales": r".*[._](input_(global_)?scale(_ub)?|input_zero_point|activation_scale)$",
+    "unused cache scales": r".*\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.output_scale)$",
 }
 
 
@@ -24,6 +29,7 @@ def account_for_the_rest(inventory: Inventory, model: Model, prediction_layers: 
         inventory.skip(pattern, tower)
     heads = "|".join(["mtp", *(rf"layers\.{layer}" for layer in prediction_layers[:MOST_LAYERS])])
     inventory.skip(rf"({heads})\.", "the multi-token prediction heads")
+    _account_for_quantization(inventory)
     for index, layer in enumerate(model.layers):
         scope, mixer = f"layers.{index}.self_attn.", layer.mixer
         if isinstance(mixer, Lightning):
@@ -33,6 +39,17 @@ def account_for_the_rest(inventory: Inventory, model: Model, prediction_layers: 
                 _check_frequencies(inventory, name, mixer)
         if isinstance(mixer, Attention) and mixer.shared_kv:
             inventory.skip(rf"{scope}[kv]_(proj|norm)\.", "the keys and values of layers that share another's")
+
+
+def _account_for_quantization(inventory: Inventory) -> None:
+    coded = [name for name, stored in inventory.claimed.items() if isinstance(stored, Coded)]
+    if coded or inventory.quantization.cache:
+        for reason, pattern in UNUSED_SCALES.items():
+            inventory.skip(pattern, reason)
+    for bias in (name.removesuffix("weight") + "bias" for name in coded):  # AutoGPTQ gave every projection one
+        unused = bias in inventory and bias not in inventory.claimed
+        if unused and (stored := inventory.claim(bias, None)) and (not prod(stored.shape) or stored.flat().any()):
+            inventory.report(f"`{stored.entry.name}` is not part of the model, and is not all zeros")
 
 
 def _agrees(stored: Tensor, expected: Tensor) -> bool:

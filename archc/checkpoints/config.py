@@ -9,12 +9,15 @@ from archc.blocks.model import Model
 from archc.checkpoints.families import FAMILIES, WRAPPERS
 from archc.checkpoints.families.family import Family
 from archc.checkpoints.keys import Keys, read_json
-from archc.checkpoints.quantization import fp8_block
+from archc.checkpoints.quantization import Quantization
 from archc.checkpoints.shards import entries
 from archc.errors import ArchcError
 from archc.grammar.limits import excesses
 from archc.options import DTYPES
 
+CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+GPTQ_CONFIG = "quantize_config.json"
 MOST_BYTES = 2**24
 
 # Keys that cannot change the logits of text, in any family.
@@ -52,7 +55,7 @@ class Imported:
     skipped: list[str]  # the parts that have no bearing on the logits of text
     family: Family
     prediction_layers: range  # the numbers that prediction heads take where they are stored as layers
-    fp8_block: tuple[int, int]  # the rows and columns that share a scale
+    quantization: Quantization
     notes: list[str]  # what a build should say, such as where archc departs from transformers
 
 
@@ -60,21 +63,24 @@ def import_config(path: str | Path) -> Imported:
     """The text model that a `config.json` describes. Every key is understood, known to be harmless, or refused."""
     keys = Keys(read_json(Path(path), MOST_BYTES))
     try:
-        return _import(keys, Path(path).parent)
+        return _import(keys, Path(path))
     except ArchcError as error:
         raise ArchcError(f"{path}: {error}") from None
 
 
-def _import(outer: Keys, folder: Path) -> Imported:
+def _import(outer: Keys, path: Path) -> Imported:
     name, family, text = _identify(outer)
     text.defaults = family.defaults
-    model = replace(family.build(text), label=name.removesuffix("_text"), tied=_tied(family, outer, text, folder))
+    model = replace(family.build(text), label=name.removesuffix("_text"), tied=_tied(family, outer, text, path.parent))
 
-    dtype, block = "float32", (128, 128)
+    dtype, quantization = "float32", Quantization()
     for keys in (outer, text):
         dtype = keys.choice(("dtype", "torch_dtype"), {**{it: it for it in DTYPES}, None: dtype})
-        block = fp8_block(keys.section("quantization_config")) or block
+        for key in ("quantization_config", "compression_config"):
+            quantization.read(keys.section(key))
         _dismiss_general(keys)
+    if path.name == CONFIG:
+        _read_beside(path.parent, outer, quantization)
     heads = max(text.size(key) for key in PREDICTION_COUNTS)
     text.ignore("mtp_*", "use_mtp", "*_for_mtp_*")
     skipped = [f"the {medium} tower" for medium in ("vision", "audio") if f"{medium}_config" in outer]
@@ -86,7 +92,19 @@ def _import(outer: Keys, folder: Path) -> Imported:
     if problems := list(dict.fromkeys(_problems(model))):
         raise ArchcError("; ".join(problems[:20]))
     depth = len(model.layers)
-    return Imported(model, dtype, skipped, family, range(depth, depth + heads), block, list(outer.notes))
+    return Imported(model, dtype, skipped, family, range(depth, depth + heads), quantization, list(outer.notes))
+
+
+def _read_beside(folder: Path, outer: Keys, quantization: Quantization) -> None:
+    """Some releases describe their quantisation only in a file of its own."""
+    files = {MODELOPT_CONFIG: "modelopt"} | ({} if quantization.schemes else {GPTQ_CONFIG: "gptq"})
+    for name, method in files.items():
+        if (folder / name).exists():
+            keys = Keys({"quant_method": method} | read_json(folder / name, MOST_BYTES), f"{name}: ")
+            keys.notes = outer.notes
+            quantization.read(keys)
+            if unread := list(keys.unread()):
+                raise ArchcError(f"archc does not implement {', '.join(f'`{key}`' for key in unread[:20])}")
 
 
 def _identify(outer: Keys) -> tuple[str, Family, Keys]:

@@ -5,29 +5,32 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 
+from archc.checkpoints.companions import holds_codes, open_coded
 from archc.checkpoints.layouts import Layout
+from archc.checkpoints.quantization import Quantization
 from archc.checkpoints.shards import Entry
-from archc.checkpoints.stored import CODES, EXPONENTS, FLOATS, INTEGERS, Fp4, Fp8, Stored
+from archc.checkpoints.stored import FLOATS, INTEGERS, Stored
+from archc.errors import ArchcError
 from archc.ir.types import Shape
 
 WRAPPING = re.compile(r"^(?:(?:model|language_model|backbone)\.)*")
 
 
-def _bare(name: str) -> str:
+def bare(name: str) -> str:
     """A name without the modules that wrap the text model, or the mark of packed storage."""
-    return WRAPPING.sub("", name).removesuffix("_packed")
+    return re.sub(r"\.qweight$", ".weight", WRAPPING.sub("", name).removesuffix("_packed"))
 
 
 class Inventory:
     """Takes bare names, and reports the checkpoint's own."""
 
-    def __init__(self, entries: dict[str, Entry], fp8_block: tuple[int, int]) -> None:
-        self.fp8_block = fp8_block
+    def __init__(self, entries: dict[str, Entry], quantization: Quantization) -> None:
+        self.quantization = quantization
         self.unclaimed = dict(entries)
         self.claimed: dict[str, Stored] = {}
         self.skipped: Counter[str] = Counter()
         self.problems: dict[str, None] = {}  # an ordered set
-        self._entries = {_bare(name): entry for name, entry in entries.items()}
+        self._entries = {bare(name): entry for name, entry in entries.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -48,7 +51,7 @@ class Inventory:
 
     def claim(self, name: str, shape: Shape | None, *, ids: bool = False) -> Stored | None:
         """The tensor, if it is here with this shape (None is any) and a type that suits."""
-        if not (stored := self.claimed.get(name) or self._open(name, ids)):
+        if not (stored := self.claimed.get(name) or self._open(name, shape, ids)):
             return None
         if shape is not None and stored.shape != shape:
             self.report(f"`{stored.entry.name}` has shape {list(stored.shape)}, but the model needs {list(shape)}")
@@ -73,29 +76,22 @@ class Inventory:
         self.unclaimed.pop(entry.name, None)
         return entry
 
-    def _open(self, name: str, ids: bool) -> Stored | None:
+    def _take_any(self, names: Iterable[str]) -> Entry | None:
+        return next((self._take(name) for name in names if name in self), None)
+
+    def _open(self, name: str, shape: Shape | None, ids: bool) -> Stored | None:
         if not (entry := self._take(name)):
             return None
         if entry.dtype in (INTEGERS if ids else FLOATS):
             return Stored(entry)
-        if ids or entry.dtype not in CODES or len(entry.shape) < 2:
+        if ids or shape is None or len(shape) < 2 or not holds_codes(entry):
             self.report(f"`{entry.name}` is stored as {entry.dtype}, which archc does not read for this weight")
             return None
-        candidates = [f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('.weight')}.scale"]
-        if not any(it in self for it in candidates):
-            spellings = ", ".join(f"`{it}`" for it in candidates)
-            self.report(f"`{entry.name}` is stored as {entry.dtype}, but its scales are missing (one of {spellings})")
+        try:
+            return open_coded(name, entry, shape, self.quantization, self._take_any)
+        except ArchcError as error:
+            self.report(str(error))
             return None
-        scales = self._take(next(it for it in candidates if it in self))
-        assert scales
-        stored = Fp8(entry, scales, self.fp8_block) if entry.dtype == "F8_E4M3" else Fp4(entry, scales, (1, 32))
-        if scales.dtype not in FLOATS | EXPONENTS:
-            self.report(f"`{scales.name}` is stored as {scales.dtype}, which archc does not read for scales")
-        elif scales.shape != stored.grid:
-            self.report(f"`{scales.name}` has shape {list(scales.shape)}, but `{entry.name}` needs {list(stored.grid)}")
-        else:
-            return stored
-        return None
 
     @cached_property
     def _wrapping(self) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ class Layout:
     transposed: bool = False  # the weight's last two axes are stored the other way round
     padded: bool = False  # zeros may follow a vector
     only_if: tuple[str, Shape] | None = None  # this tensor has this shape, where names alone do not tell layouts apart
+    kept: slice = field(default_factory=lambda: slice(None))  # of the rows that each index of the first axis has
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,16 @@ def half(which: int) -> Arrange:
         stack, rows = (site.shape[:1], site.shape[1]) if len(site.shape) == 3 else ((), site.shape[0])
         shape = (*stack, 2 * rows, *_row(site.shape))
         return Layout(tuple(Run(name, shape, (2 * expert + which) * rows, rows) for expert in range(prod(stack))))
+
+    return arrange
+
+
+def alternate(which: int) -> Arrange:
+    """The even or the odd rows of a matrix, or of each expert's."""
+
+    def arrange(name: str, site: Site) -> Layout:
+        *stack, rows, inputs = site.shape
+        return Layout((_all(name, (*stack, 2 * rows, inputs)),), kept=slice(which, None, 2))
 
     return arrange
 

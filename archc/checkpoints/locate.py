@@ -5,11 +5,11 @@ import shutil
 from glob import escape
 from pathlib import Path
 
+from archc.checkpoints.config import CONFIG, GPTQ_CONFIG, MODELOPT_CONFIG
 from archc.checkpoints.keys import read_json
 from archc.checkpoints.shards import INDEX, MOST_INDEX_BYTES, SINGLE, indexed_files
 from archc.errors import ArchcError, UnavailableError
 
-CONFIG = "config.json"
 TOKENIZER_FILES = (
     "generation_config.json",
     "tokenizer.json",
@@ -44,7 +44,8 @@ def locate(source: str | Path, *, weights: bool) -> Path:
 
 
 def _from_hub(repository: str, revision: str | None, weights: bool) -> Path:
-    folder = _download(repository, revision, [CONFIG, *((INDEX, *TOKENIZER_FILES) if weights else ())])
+    configs = CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG
+    folder = _download(repository, revision, [*configs, *((INDEX, *TOKENIZER_FILES) if weights else ())])
     if weights:
         files = indexed_files(folder / INDEX) if (folder / INDEX).exists() else [SINGLE]
         _require_room(repository, folder, files)

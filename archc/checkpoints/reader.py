@@ -1,10 +1,8 @@
 """A checkpoint as the source of a model's weights."""
 
-from bisect import bisect_right
-from collections.abc import Iterator
 from dataclasses import replace
 from hashlib import sha256
-from itertools import accumulate, groupby
+from itertools import groupby
 from math import prod
 from pathlib import Path
 
@@ -19,7 +17,9 @@ from archc.checkpoints.conversions import refuse_shifted_norms
 from archc.checkpoints.inventory import Inventory
 from archc.checkpoints.layouts import Layout, Names, Site, verbatim
 from archc.checkpoints.names import COMMON, layouts
-from archc.checkpoints.stored import FLOATS, Stored
+from archc.checkpoints.placed import Placed
+from archc.checkpoints.quantization import Quantization
+from archc.checkpoints.stored import FLOATS
 from archc.errors import ArchcError
 from archc.ir.builder import Recorder
 from archc.ir.types import Weight
@@ -32,51 +32,6 @@ MOST_PROBLEMS = 12  # that an error lists
 SAMPLED_BYTES = 2**28  # by a fingerprint
 
 
-class Placed:
-    """One weight among the stored tensors."""
-
-    def __init__(self, weight: Weight, layout: Layout, tensors: dict[str, Stored]) -> None:
-        self.shape, self.layout = weight.shape, layout
-        self.tensors = [tensors[run.tensor] for run in layout.runs]
-        self._ends = list(accumulate(run.rows for run in layout.runs))
-        formats = {tensor.format for tensor in self.tensors}
-        self.format = formats.pop() if len(formats) == 1 and not (layout.transposed or layout.columns) else None
-
-    def read(self, start: int, stop: int) -> Tensor:
-        if not self.layout.transposed:
-            return self._rows(start, stop).reshape(-1, *self.shape[1:])
-        if len(self.shape) == 2:
-            return self._rows(0, self.shape[0]).T[start:stop].contiguous()
-        stored = self._rows(start, stop).reshape(stop - start, self.shape[2], self.shape[1])
-        out = stored.new_empty(stop - start, *self.shape[1:])
-        for matrix, its_transpose in zip(out, stored, strict=True):  # torch tiles the copy only for a lone matrix
-            matrix.copy_(its_transpose.T)
-        return out
-
-    def read_quantized(self, start: int, stop: int) -> Quantized:
-        pieces = [tensor.quantized(first, end) for tensor, _, first, end in self._runs(start, stop)]
-        shape = (stop - start, *self.shape[1:-1], -1)
-        codes, scales = _joined([it.codes for it in pieces]), _joined([it.scales for it in pieces])
-        return Quantized(pieces[0].format, codes.view(shape), scales.view(shape))
-
-    def _rows(self, start: int, stop: int) -> Tensor:
-        pieces, columns = self._runs(start, stop), self.layout.columns
-        return _joined([tensor.rows(width, first, end, columns) for tensor, width, first, end in pieces])
-
-    def _runs(self, start: int, stop: int) -> Iterator[tuple[Stored, int, int, int]]:
-        """The tensor, width and range of rows of each piece that holds a range of the weight's first axis."""
-        start, stop = (index * self._ends[-1] // self.shape[0] for index in (start, stop))
-        for index in range(bisect_right(self._ends, start), bisect_right(self._ends, stop - 1) + 1):
-            run = self.layout.runs[index]
-            before, width = self._ends[index] - run.rows, run.width
-            first, end = max(start - before, 0), min(stop - before, run.rows)
-            yield self.tensors[index], width, run.start + first, run.start + end
-
-
-def _joined(pieces: list[Tensor]) -> Tensor:
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-
-
 class Checkpoint(Source):
     """A folder or a safetensors file, under archc's own names or those of the family that its `config.json` gives.
 
@@ -87,15 +42,15 @@ class Checkpoint(Source):
         self.path, self._model = Path(path), model
         self._entries = shards.entries(self.path)
         self._names: Names | None = None if any(name.startswith("final.") for name in self._entries) else COMMON
-        fp8_block, prediction_layers = (128, 128), range(0)
+        quantization, prediction_layers = Quantization(), range(0)
         config = (self.path if self.path.is_dir() else self.path.parent) / "config.json"
         if self._names and config.exists():
             imported = import_config(config)
             refuse_shifted_norms(self._entries, model, imported.family)
             self._names = COMMON | imported.family.names
-            fp8_block, prediction_layers = imported.fp8_block, imported.prediction_layers
+            quantization, prediction_layers = imported.quantization, imported.prediction_layers
 
-        self._inventory = inventory = Inventory(self._entries, fp8_block)
+        self._inventory = inventory = Inventory(self._entries, quantization)
         weights = {weight.name: weight for weight in model.lower(Recorder(), Options())[0].weights}
         self._placed = {name: placed for name, weight in weights.items() if (placed := self._place(weight))}
         if model.tied:
@@ -116,6 +71,10 @@ class Checkpoint(Source):
 
     def format(self, weight: Weight) -> str | None:
         return self._placed[weight.name].format
+
+    def order(self, weight: Weight) -> Tensor | None:
+        placed = self._placed[weight.name]
+        return placed.order() if placed.scattered else None
 
     def read_quantized(self, weight: Weight, start: int, stop: int) -> Quantized:
         return self._placed[weight.name].read_quantized(start, stop)

@@ -40,6 +40,8 @@ def from_json(data: list[dict[str, Any]]) -> fx.Graph:
         target, args, kwargs, meta = (
             _decoded(item[key], nodes.__getitem__) for key in ("target", "args", "kwargs", "meta")
         )
+        if isinstance(target, Op):
+            kwargs = target.named(**kwargs)  # an older graph lacks the operands that were added since
         node = nodes[item["name"]] = graph.create_node(item["op"], target, args, kwargs, item["name"])
         node.meta.update(meta)
     return graph

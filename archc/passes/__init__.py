@@ -15,6 +15,7 @@ from archc.passes.latents import absorb_latents
 from archc.passes.narrowing import narrow_activations
 from archc.passes.phases import tabulate_phases
 from archc.passes.projections import merge_projections
+from archc.passes.scattered_groups import sort_groups
 from archc.passes.stages import cut_stages
 from archc.passes.storage import choose_storage
 from archc.passes.widening import widen_blocks
@@ -29,6 +30,7 @@ PASSES: tuple[Callable[[fx.Graph, Context], list[fx.Graph] | None], ...] = (
     fold_constants,
     hoist_pick,
     choose_storage,  # after every pass that makes a weight
+    sort_groups,
     merge_projections,  # needs to know the storage
     fuse_sinkhorn,
     fuse_tokenwise,  # hides the primitives from later passes

@@ -1,18 +1,22 @@
 """Decide how each weight is stored."""
 
+from typing import Any
+
 from torch import fx
 
 from archc.graph.lower import GraphRecorder
 from archc.passes.context import Context
+from archc.plugins.experts import experts
 from archc.plugins.tokenwise import embed
-from archc.weights.formats import plain_storage, quantized_as
-from archc.weights.recipes import Original, Recipe
+from archc.weights.formats import plain_storage
+from archc.weights.recipes import AsStored, Original
+from archc.weights.source import Source
 
 
 def choose_storage(graph: fx.Graph, context: Context) -> None:
     """Give every weight a "storage": a dtype's name or a quantised format.
 
-    `--quantize` comes first, then the checkpoint's own FP8 or FP4 if the target holds it, then the build's dtype.
+    `--quantize` comes first, then the checkpoint's own format if the target holds it, then the build's dtype.
     Tables that are looked up are never quantised, so a tied embedding and its quantised head part ways.
     """
     recorder = GraphRecorder(graph)
@@ -20,7 +24,10 @@ def choose_storage(graph: fx.Graph, context: Context) -> None:
         recipe = node.meta["recipe"]
         wide = any(user.meta["place"].wide for user in node.users)
         plain = plain_storage(recipe.role, "float32" if wide else context.options.dtype)
-        node.meta["storage"] = _quantized(recipe, context) or plain
+        rounded = recipe.rounded_to(context.source, context.options.quantize)
+        if kept := not rounded and _kept(node, context):
+            node.meta["recipe"] = AsStored(recipe.name, recipe.shape, recipe.role, recipe.weight)
+        node.meta["storage"] = rounded or kept or plain
         for user in [user for user in node.users if user.target is embed and node.meta["storage"] != plain]:
             with recorder.before(user):
                 table = recorder.recipe(recipe).node
@@ -28,10 +35,21 @@ def choose_storage(graph: fx.Graph, context: Context) -> None:
             user.replace_input_with(node, table)
 
 
-def _quantized(recipe: Recipe, context: Context) -> str | None:
-    if requested := quantized_as(recipe.role, context.options.quantize):
-        return requested
-    if isinstance(recipe, Original) and recipe.role == "matrix":
-        stored = context.source.format(recipe.weight)
-        return stored if stored in context.formats else None
-    return None
+def _kept(node: fx.Node, context: Context) -> str | None:
+    """The checkpoint's own format, if the weight can stay in it."""
+    recipe, source = node.meta["recipe"], context.source
+    if not isinstance(recipe, Original) or recipe.role not in ("matrix", "head"):
+        return None
+    if (stored := source.format(recipe.weight)) not in context.formats:
+        return None
+    for user in node.users:
+        pair = [user.kwargs.get(name) for name in ("gate", "up")]
+        if user.target is experts and node in pair and all(pair) and not _alike(source, *pair):
+            return None  # one kernel multiplies the same vectors by both
+    return stored
+
+
+def _alike(source: Source, *nodes: Any) -> bool:
+    weights = [node.meta["recipe"].weight for node in nodes]
+    orders = {order if order is None else order.numpy().tobytes() for order in map(source.order, weights)}
+    return len(orders) == len(set(map(source.format, weights))) == 1

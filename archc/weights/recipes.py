@@ -9,7 +9,7 @@ from torch import Tensor
 
 from archc.errors import ArchcError
 from archc.ir.types import Role, Shape, Weight
-from archc.weights.formats import FORMATS
+from archc.weights.formats import FORMATS, quantized_as
 from archc.weights.quantize import Quantized, joined, quantize
 from archc.weights.source import Source
 
@@ -25,6 +25,10 @@ class Recipe:
     def read(self, source: Source, start: int, stop: int) -> Tensor:
         """A range of the first axis, before any rounding."""
         raise NotImplementedError
+
+    def rounded_to(self, source: Source, requested: str | None) -> str | None:
+        """The format that `--quantize` rounds it to where it is multiplied, if any."""
+        return quantized_as(self.role, requested)
 
     def whole(self, source: Source) -> Tensor:
         tensor = self.read(source, 0, self.shape[0])
@@ -55,10 +59,26 @@ class Original(Recipe):
     def read(self, source: Source, start: int, stop: int) -> Tensor:
         return source.read(self.weight, start, stop)
 
+    def rounded_to(self, source: Source, requested: str | None) -> str | None:
+        """None too if the source has it in such codes already, since rounding again could only lose."""
+        format = super().rounded_to(source, requested)
+        own = format and source.format(self.weight)
+        return None if own and FORMATS[own].code == format else format
+
+
+@dataclass(frozen=True, eq=False)
+class AsStored(Original):
+    """One that keeps its source's quantised format. Scattered groups must be sorted before it is stored."""
+
+    by_group: bool = False  # its columns are in the source's `order`
+
+    def read(self, source: Source, start: int, stop: int) -> Tensor:
+        if self.by_group:
+            return source.read_quantized(self.weight, start, stop).dequantize()
+        return super().read(source, start, stop)
+
     def stored(self, source: Source, storage: str, start: int, stop: int) -> Tensor | Quantized:
-        if storage == source.format(self.weight):
-            return source.read_quantized(self.weight, start, stop)
-        return super().stored(source, storage, start, stop)
+        return source.read_quantized(self.weight, start, stop)
 
 
 @dataclass(frozen=True, eq=False)

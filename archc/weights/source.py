@@ -20,7 +20,12 @@ class Source:
         """The quantised format that the whole weight is stored in, if `read_quantized` can give it."""
         return None
 
+    def order(self, weight: Weight) -> Tensor | None:
+        """For a weight whose groups are scattered over its inputs, each matrix's inputs [..., inputs] by group."""
+        return None
+
     def read_quantized(self, weight: Weight, start: int, stop: int) -> Quantized:
+        """Rows start..stop in the weight's `format`, with their columns in its `order`."""
         raise NotImplementedError
 
 

@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 
 from archc.codegen.gpu.numerics import dot, widen
 from archc.codegen.gpu.planner import Buffer, Planner, element
-from archc.codegen.gpu.sizes import padded
+from archc.codegen.gpu.sizes import Size, blocks, padded
 from archc.weights.formats import FORMATS, element_bits
 from archc.weights.packing import RowLayout
 
@@ -123,3 +123,29 @@ def products(
         if other is not None:
             second = _add_product(second, vectors, _weights(other, output, first, m, t), m, t)
     return total, second
+
+
+def gather_inputs(
+    plan: Planner, out: Buffer, x: Buffer, orders: Buffer, rows: Size, ids: Buffer | None = None, repeat: int = 1
+) -> None:
+    """out[row] = x[row // repeat] in one of the `orders`: number ids[row], or without `ids` each in turn."""
+    inputs = orders.shape[-1]
+    span = min(padded(inputs), 1024)
+    plan.launch(_gather, (rows, blocks(inputs, span)), out, x, orders, ids, repeat, orders.size // inputs, inputs, span)
+
+
+@triton.jit
+def _gather(
+    out: tensor,
+    x: tensor,
+    orders: tensor,
+    ids: tensor,
+    repeat: constexpr,
+    count: constexpr,
+    inputs: constexpr,
+    span: constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * span + tl.arange(0, span)
+    which = row % count if ids is None else tl.load(ids + row).to(tl.int64)
+    source = tl.load(orders + which * inputs + column, column < inputs, 0)
+    tl.store(out + row * inputs + column, tl.load(x + row // repeat * inputs + source), column < inputs)

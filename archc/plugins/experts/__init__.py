@@ -21,12 +21,15 @@ def experts(
     gate_bias: Value | None = None,
     up_bias: Value | None = None,
     down_bias: Value | None = None,
+    order: Value | None = None,
+    hidden_order: Value | None = None,
 ) -> Type:
     """The sum over a token's experts e of share * down[e] activation(gate[e] x, up[e] x).
 
     x is [width]; `ids` and `shares` are [active], and an id may repeat. `gate` and `up` are [experts, hidden, width]
     and `down` is [experts, width, hidden]. `activation` is a graph of `unary` and `binary` nodes from (gate, up), or
     up alone, to a 1-tuple. With `weigh_input` the share multiplies x and not the result. A bias is float32
-    [experts, outputs], and is added to its matrix's product.
+    [experts, outputs], and is added to its matrix's product. Where the columns of `gate` and `up` are shuffled,
+    `order` [experts, width] gives the input of each, and `hidden_order` [experts, hidden] does the same for `down`.
     """
     return x.type

@@ -40,10 +40,13 @@ def experts(
     down: Value,
     activation: fx.Graph,
     weigh_input: bool,
+    order: Value | None,
+    hidden_order: Value | None,
     **others: Value | None,
 ) -> Launch:
     count, hidden, width = up.shape
     fields: dict[str, Field] = {name: value or Absent() for name, value in others.items()}
+    fields |= {"order": order or Absent("int32"), "hidden_order": hidden_order or Absent("int32")}
     fields |= {"ids": ids, "out": Result(), "operand": on.operand(up), "weigh_input": weigh_input}
     fields |= {
         "gate": Packed(gate) if gate else Absent(up.node.meta["storage"]),
@@ -106,11 +109,21 @@ def _sort(c: Call, work: Work, counts: Ptr) -> int:
 
 
 @routine
+def _stage_in_order(to: Ptr, row: Ptr, orders: Ptr, expert: int, size: int, padded: int, factor: float) -> None:
+    if address(orders):
+        for i in range(padded):
+            to[i] = row[orders[expert * size + i]] * factor if i < size else 0.0
+    else:
+        stage(to, row, size, padded, factor)
+
+
+@routine
 def _gather(task: int, c: Call, work: Work) -> None:
     depth = max(padded_depth(c.gate, c.width), padded_depth(c.up, c.width))
     for choice in range(task * ROWS_FOR_TASK, min((task + 1) * ROWS_FOR_TASK, c.batch * c.slots * c.active)):
         share = c.shares[choice] if c.weigh_input else 1.0
-        stage(work.left + work.rows[choice] * work.stride, c.x + choice // c.active * c.width, c.width, depth, share)
+        to, x = work.left + work.rows[choice] * work.stride, c.x + choice // c.active * c.width
+        _stage_in_order(to, x, c.order, c.ids[choice], c.width, depth, share)
 
 
 @routine
@@ -145,7 +158,8 @@ def _activate(task: int, c: Call, work: Work) -> None:
                 _add_bias(products, c.gate_bias if part < c.gated else c.up_bias, work.owners[row], c.hidden)
                 tensors[part] = address(products)
             machine.run(c.activation, memory)
-            stage(work.left + row * work.stride, result, c.hidden, padded_depth(c.down, c.hidden), 1.0)
+            to, depth = work.left + row * work.stride, padded_depth(c.down, c.hidden)
+            _stage_in_order(to, result, c.hidden_order, work.owners[row], c.hidden, depth, 1.0)
         release(memory)
 
 

@@ -19,6 +19,8 @@ def experts(
     gate_bias: Tensor | None,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
+    order: Tensor | None,
+    hidden_order: Tensor | None,
 ) -> Tensor:
     # A pair is a token and one of its experts. Sorted by expert, each expert's pairs are one matrix product.
     chosen, pairs = ids.flatten().sort(stable=True)
@@ -33,9 +35,12 @@ def experts(
         result = torch.cat([part @ matrices[expert].T for expert, part in parts])
         return result if bias is None else result + bias[chosen].to(result.dtype)
 
-    inputs = inputs * share if weigh_input else inputs
+    def reordered(vectors: Tensor, orders: Tensor | None) -> Tensor:
+        return vectors if orders is None else vectors.gather(1, orders[chosen].long())
+
+    inputs = reordered(inputs * share if weigh_input else inputs, order)
     expanding = (gate, gate_bias), (up, up_bias)
     (hidden,) = tokenwise(tuple(products(inputs, it, bias) for it, bias in expanding if it is not None), activation)
-    results = products(hidden, down, down_bias)
+    results = products(reordered(hidden, hidden_order), down, down_bias)
     results = results if weigh_input else results * share
     return torch.zeros_like(x).flatten(0, 1).index_add(0, tokens, results).view_as(x)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import fx
 from triton.language import constexpr, tensor
 
-from archc.codegen.gpu.matrices import Matrix, matrix_tile, products, vector_tile
+from archc.codegen.gpu.matrices import Matrix, gather_inputs, matrix_tile, products, vector_tile
 from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, blocks, padded
 from archc.codegen.gpu.source import elementwise
@@ -22,7 +22,7 @@ SORT = constexpr(2048)  # ids that a program reads at once
 
 @dataclass(frozen=True)
 class Routing:
-    active: int
+    repeat: int  # consecutive pairs that read one row of x
     experts: int
     padded_experts: int
     weigh_input: bool
@@ -42,17 +42,19 @@ def experts(
     gate_bias: Buffer | None,
     up_bias: Buffer | None,
     down_bias: Buffer | None,
+    order: Buffer | None,
+    hidden_order: Buffer | None,
 ) -> None:
     if gate and gate.dtype != up.dtype:
         raise ArchcError(f"the experts' gate is {gate.dtype} and their up matrix {up.dtype}; on a GPU they must match")
     (out,), (count, inner, width) = plan.outputs, up.shape
-    routing = Routing(ids.size, count, padded(count), weigh_input)
+    routing = Routing(1 if order else ids.size, count, padded(count), weigh_input)
     up_matrix, down_matrix = Matrix.of(plan, up), Matrix.of(plan, down)
     pairs, few = BATCH * TOKENS * ids.size, max(2 * ids.size, count // 4)
     wide = "bfloat16" if plan.dtype == "bfloat16" else "float32"  # float16 might overflow
     hidden, results = plan.scratch(plan.dtype, pairs * inner), plan.scratch(wide, pairs * width)
-    order, counts = plan.scratch("int32", pairs), plan.scratch("int32", count)
-    plan.launch(_sort, (count,), order, counts, ids, pairs, when=pairs > few, warps=8)
+    by_expert, counts = plan.scratch("int32", pairs), plan.scratch("int32", count)
+    plan.launch(_sort, (count,), by_expert, counts, ids, pairs, when=pairs > few, warps=8)
 
     def launch(function: Any, matrix: Matrix, matrices: int, *arguments: Any) -> None:
         many = 64 * count
@@ -63,10 +65,16 @@ def experts(
         ):
             tiles = pairs if tile.rows == 1 else pairs // tile.rows + pairs.at_most(count)
             grid = (tiles * blocks(matrix.outputs, tile.outputs),)
-            shared = ids, shares, order, counts, routing, matrix, tile
+            shared = ids, shares, by_expert, counts, routing, matrix, tile
             plan.launch(function, grid, *arguments, *shared, when=when, warps=tile.warps, stages=tile.stages)
 
+    if order:
+        gather_inputs(plan, gathered := plan.scratch(x.dtype, pairs * width), x, order, pairs, ids, ids.size)
+        x = gathered
     launch(_up, up_matrix, 1 + bool(gate), hidden, x, gate, up, gate_bias, up_bias, elementwise(activation))
+    if hidden_order:
+        gather_inputs(plan, gathered := plan.scratch(plan.dtype, pairs * inner), hidden, hidden_order, pairs, ids)
+        hidden = gathered
     launch(_down, down_matrix, 1, results, hidden, down, down_bias)
     channels = min(padded(width), 1024)
     plan.launch(_add, (BATCH * TOKENS, blocks(width, channels)), out, results, ids.size, width, channels)
@@ -133,7 +141,7 @@ def _up(
 ) -> None:
     expert, pair, live, output = _assignment(ids, order, counts, r, m, t)
     if expert < r.experts:
-        vectors, offset = x + pair // r.active * m.inputs, expert * m.outputs * m.stride
+        vectors, offset = x + pair // r.repeat * m.inputs, expert * m.outputs * m.stride
         share = tl.load(shares + pair)[:, None] if r.weigh_input else 1.0
         if gate is not None:
             gates, ups = products(vectors, live, gate + offset, up + offset, output, m, t)

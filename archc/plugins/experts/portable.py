@@ -24,6 +24,8 @@ def experts(
     gate_bias: Matrix | None,
     up_bias: Matrix | None,
     down_bias: Matrix | None,
+    order: Matrix | None,
+    hidden_order: Matrix | None,
 ) -> Tensor:
     scope, (active,), (count, _, width) = x.scope, ids.shape, up.shape
     tokens = x.dim(0) * x.dim(1)
@@ -43,9 +45,13 @@ def experts(
             product = times(vectors, matrix.take(expert))
             return product + bias.take(expert).load() if bias else product
 
+        def reordered(vectors: Tensor, orders: Matrix | None) -> Tensor:
+            return vectors.take(orders.values.take(expert), axis=1) if orders else vectors
+
+        rows = reordered(rows, order)
         inputs = (project(rows, matrix, bias) for matrix, bias in ((gate, gate_bias), (up, up_bias)) if matrix)
         (hidden,) = tokenwise(tuple(inputs), activation)
-        return project(hidden, down, down_bias)
+        return project(reordered(hidden, hidden_order), down, down_bias)
 
     results = stack(scope, ends.take(count - 1), most, run, scope.full(0, size, width)).reshape(-1, width)
     results = results.take(places).reshape(x.dim(0), -1, active, width)

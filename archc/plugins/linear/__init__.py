@@ -10,3 +10,10 @@ def linear(x: Value, weight: Value) -> Type:
     """x [inputs] by weight [outputs, inputs], or x [groups, inputs] by weight [groups, outputs, inputs]."""
     assert x.shape == (*weight.shape[:-2], weight.shape[-1]), (x.type, weight.type)
     return x.type.shaped(*weight.shape[:-1])
+
+
+@Op
+def reorder(x: Value, order: Value) -> Type:
+    """x [..., inputs] with its last axis in the `order` [..., inputs], a weight, that a matrix's columns are in."""
+    assert x.shape == order.shape, (x.type, order.type)
+    return x.type

@@ -48,3 +48,20 @@ def _multiply(task: int, c: Call, left: Ptr, stride: int, height: int, blocks: i
     out = c.out + (row * c.groups + group) * c.outputs, c.groups * c.outputs
     block = left + (group * rows + row) * stride, stride, min(height, rows - row)
     project(c, out, block, (c.weight, group, c.outputs, c.inputs), strip * panels, panels)
+
+
+def reorder(on: Machine, x: Value, order: Value) -> Launch:
+    return Launch(reorder_kernel, {"x": x, "order": order, "out": Result(), "size": x.type.size, "inputs": x.shape[-1]})
+
+
+@routine
+def reorder_kernel(c: Call) -> None:
+    parallel(_reorder_token, c.batch * c.slots, c.batch * c.slots > ROWS_FOR_TASK, (c,))
+
+
+@routine
+def _reorder_token(token: int, c: Call) -> None:
+    for start in range(0, c.size, c.inputs):
+        x, out, order = c.x + (token * c.size + start), c.out + (token * c.size + start), c.order + start
+        for i in range(c.inputs):
+            out[i] = x[order[i]]

@@ -14,3 +14,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
         return torch.stack([x[..., group, :] @ weight[group].T for group in range(len(weight))], -2)
     rows = max(1, PIECE // weight.shape[1])
     return torch.cat([x @ weight[start : start + rows].T for start in range(0, len(weight), rows)], -1)
+
+
+def reorder(x: Tensor, order: Tensor) -> Tensor:
+    return x.gather(-1, order[:].long().expand_as(x))

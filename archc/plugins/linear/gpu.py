@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from archc.codegen.gpu.matrices import Matrix, matrix_tile, products, vector_tile
+from archc.codegen.gpu.matrices import Matrix, gather_inputs, matrix_tile, products, vector_tile
 from archc.codegen.gpu.planner import PROCESSORS, Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, blocks
 
@@ -43,3 +43,8 @@ def _multiply(
     total, _ = products(x + vector * m.inputs, row < rows, weight + group * m.outputs * m.stride, None, output, m, t)
     mask = (row < rows)[:, None] & (output < m.outputs)[None, :]
     tl.store(out + vector[:, None] * m.outputs + output[None, :], total, mask)
+
+
+def reorder(plan: Planner, x: Buffer, order: Buffer) -> None:
+    groups = x.size // x.shape[-1]
+    gather_inputs(plan, plan.outputs[0], x, order, BATCH * TOKENS * groups)

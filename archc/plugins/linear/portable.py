@@ -1,5 +1,9 @@
 """`linear` in standard ONNX. Weights keep their layout, so that a runtime has no reason to copy them."""
 
+from math import prod
+
+import numpy as np
+
 from archc.codegen.onnx.storage import Matrix
 from archc.codegen.onnx.tensor import Tensor, op
 
@@ -18,3 +22,9 @@ def linear(x: Tensor, weight: Matrix) -> Tensor:
         matrices = weight.load()
         y = (matrices @ rows.to(matrices.dtype).transpose(1, 2, 0)).transpose(2, 0, 1).to("float32")
     return y.reshape(x.dim(0), -1, *weight.shape[:-1])
+
+
+def reorder(x: Tensor, order: Tensor) -> Tensor:
+    *groups, inputs = x.shape
+    starts = x.scope.constant(np.arange(prod(groups)).reshape(*groups, 1) * inputs, "int32")
+    return x.reshape(x.dim(0), -1, prod(x.shape)).take(order + starts, axis=2)

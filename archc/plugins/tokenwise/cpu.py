@@ -4,9 +4,12 @@ from torch import fx
 
 from archc.codegen.cpu.calls import BAD_ID, BAD_POSITION, allocate, parallel, release
 from archc.codegen.cpu.dialect import Call, routine
-from archc.codegen.cpu.launch import Field, Launch, Machine, Result, Words
-from archc.codegen.cpu.memory import address, cdiv, copy, copy_bytes
+from archc.codegen.cpu.launch import Field, Launch, Machine, Packed, Result, Words
+from archc.codegen.cpu.memory import address, cdiv, copy, copy_bytes, round_up
+from archc.codegen.cpu.panels import PANEL
+from archc.codegen.cpu.processors import DEPTH
 from archc.ir.value import Value
+from archc.plugins.linear import linear
 from archc.plugins.tokenwise import cpu_machine as machine
 from archc.plugins.tokenwise.cpu_program import SIZES, TENSORS, assemble
 
@@ -35,17 +38,43 @@ def _run_tokens(task: int, c: Call) -> None:
 
 
 def embed(on: Machine, ids: Value, table: Value) -> Launch:
-    fields: dict[str, Field] = {"ids": ids, "table": table, "out": Result()}
-    return Launch(embed_kernel, fields | {"rows": table.shape[0], "width": table.shape[1]})
+    """A table that is also the head is read from the head's panels, so that the bundle holds it once."""
+    fields: dict[str, Field] = {"ids": ids, "out": Result(), "rows": table.shape[0], "width": table.shape[1]}
+    if not any(user.target is linear for user in table.node.users):
+        return Launch(embed_kernel, fields | {"table": table})
+    paired = on.processor.operand(table.node.meta["storage"]) == "bfloat16"
+    return Launch(embed_from_panels_kernel, fields | {"table": Packed(table), "paired": paired})
+
+
+@routine
+def _has_bad_id(c: Call) -> bool:
+    for token in range(c.batch * c.slots):
+        if not 0 <= c.ids[token] < c.rows:
+            c.failure[0] = BAD_ID
+            return True
+    return False
 
 
 @routine
 def embed_kernel(c: Call) -> None:
-    for token in range(c.batch * c.slots):
-        if not 0 <= c.ids[token] < c.rows:
-            c.failure[0] = BAD_ID
-            return
-        copy(c.out + token * c.width, c.table + c.ids[token] * c.width, c.width)
+    if not _has_bad_id(c):
+        for token in range(c.batch * c.slots):
+            copy(c.out + token * c.width, c.table + c.ids[token] * c.width, c.width)
+
+
+@routine
+def embed_from_panels_kernel(c: Call) -> None:
+    if not _has_bad_id(c):
+        parallel(_copy_column, c.batch * c.slots, c.batch * c.slots > TOKENS_FOR_TASK, (c,))
+
+
+@routine
+def _copy_column(token: int, c: Call) -> None:
+    panel = c.table + c.ids[token] // PANEL * PANEL * round_up(c.width, DEPTH)
+    column, out = panel + (c.ids[token] % PANEL << c.paired), c.out + token * c.width
+    for k in range(c.width):
+        second = k & c.paired  # of a pair of inputs, which lie side by side
+        out[k] = column[(k - second) * PANEL + second]
 
 
 def positions(on: Machine, **operands: Value | int) -> Launch:
