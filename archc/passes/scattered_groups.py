@@ -26,7 +26,7 @@ def sort_groups(graph: fx.Graph, context: Context) -> None:
             continue
         weight.meta["recipe"] = AsStored(recipe.name, recipe.shape, recipe.role, recipe.weight, by_group=True)
         user: Any
-        for user in weight.users:
+        for user in list(weight.users):
             with recorder.before(user):
                 if user.target is linear:
                     key = user.kwargs["x"], order.numpy().tobytes()
@@ -42,4 +42,6 @@ def _declared(recorder: GraphRecorder, recipe: AsStored) -> Value:
     def order(source: Any, start: int, stop: int) -> Tensor:
         return source.order(recipe.weight)[start:stop].to(torch.int32)
 
-    return recorder.recipe(Computed(f"{recipe.name}.order", (*recipe.shape[:-2], recipe.shape[-1]), "ids", order))
+    value = recorder.recipe(Computed(f"{recipe.name}.order", (*recipe.shape[:-2], recipe.shape[-1]), "ids", order))
+    value.node.meta["storage"] = "int32"
+    return value

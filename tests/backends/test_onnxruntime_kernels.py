@@ -106,7 +106,8 @@ def test_linear(stored, new_case, tmp_path):
 )
 def test_experts(activation, weigh_input, tokens, new_case):
     case = new_case((0, tokens))
-    case.check(mixture(case, case.options.dtype, activation, weigh_input, width=150, inner=70, bias=True))
+    sizes = {"width": 150, "inner": 70, "shuffled": weigh_input}
+    case.check(mixture(case, case.options.dtype, activation, weigh_input, bias=True, **sizes))
 
 
 @pytest.mark.parametrize("fn", ["exp", "log", "sqrt", "tanh", "sigmoid", "silu", "softplus", "gelu_tanh"])

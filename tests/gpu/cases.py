@@ -93,10 +93,13 @@ def matrix(case, stored, *shape):
     return case.weight(content, stored)
 
 
-def mixture(case, stored, activation, weigh_input=False, count=5, active=2, width=40, inner=18, bias=False):
+def mixture(
+    case, stored, activation, weigh_input=False, count=5, active=2, width=40, inner=18, bias=False, shuffled=False
+):
     ids = (case.randn(case.batch, case.tokens, active).abs() * count / 3).int() % count  # uneven, and with repeats
     rising = {name: matrix(case, stored, count, inner, width) for name in activation.inputs}
     sizes = dict.fromkeys(rising, inner) | {"down": width} if bias else {}
+    orders = {"order": width, "hidden_order": inner} if shuffled else {}
     return experts(
         case.activation(width),
         case.given(ids),
@@ -107,4 +110,5 @@ def mixture(case, stored, activation, weigh_input=False, count=5, active=2, widt
         activation=case.recorder.trace(activation.lower, *[Type((inner,))] * len(rising)),
         weigh_input=weigh_input,
         **{f"{name}_bias": case.weight(case.randn(count, size)) for name, size in sizes.items()},
+        **{name: case.weight(case.randn(count, size).argsort(-1), "int32") for name, size in orders.items()},
     )

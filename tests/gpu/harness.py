@@ -146,7 +146,7 @@ class Case:
 
     def weight(self, content, stored="float32"):
         shape = tuple((content.codes if isinstance(content, Quantized) else content).shape)
-        value = self.recorder.recipe(Recipe(f"w{len(self.values)}", shape, "matrix"))
+        value = self.recorder.recipe(Recipe(f"w{len(self.values)}", shape, "ids" if stored == "int32" else "matrix"))
         value.node.meta["storage"] = stored
         self.values[value.node] = (
             content if isinstance(content, Quantized) else content.to(torch_dtype(storage(value.node)))

@@ -151,4 +151,4 @@ def test_grouped_linear(tokens):
 )
 def test_experts(stored, activation, weigh_input, tokens):
     case = Case(Options(dtype=stored if stored in DTYPES else "float16"), (0, tokens))
-    case.check(mixture(case, stored, activation, weigh_input, bias=stored != "int4"))
+    case.check(mixture(case, stored, activation, weigh_input, bias=stored != "int4", shuffled=stored == "int4"))
