@@ -17,6 +17,9 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "added_tokens.json",
+    "tiktoken.model",
+    "additional_chat_templates/tool_use.jinja",
 )
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
 

@@ -14,7 +14,6 @@ from archc.graph.memory import CallState, torch_dtype
 from archc.ir.signature import TAP
 from archc.runtime.memory import HostMemory
 from archc.runtime.runner import Arrays, Memory, Runner
-from archc.weights.formats import quantized_as
 from archc.weights.quantize import quantize
 from archc.weights.recipes import Recipe
 from archc.weights.source import Source
@@ -117,7 +116,7 @@ class Eager(Runner):
 
     def _weight(self, node: fx.Node, user: Any) -> Tensor | OnDemand:
         recipe = node.meta["recipe"]
-        format = None if user.target.name == "embed" else quantized_as(recipe.role, self.quantize)
+        format = None if user.target.name == "embed" else recipe.rounded_to(self.source, self.quantize)
         if (node, format) not in self._resident:
             weight, size = OnDemand(recipe, self.source, format), prod(recipe.shape)
             if size > max(self._room, SMALL) and not user.target.tokenwise and recipe.role != "exact":

@@ -35,7 +35,7 @@ def integer_matrix(outputs, inputs, bits, group, dtype, *, symmetric=False, scat
 def gptq(module, outputs, inputs, *, bits=4, group=32, version=1, seed=lambda module: 0, **kind):
     matrix = integer_matrix(outputs, inputs, bits, group, torch.half, seed=seed(module), **kind)
     codes, zeros, scales, index, values = matrix
-    packed = {"qweight": words(codes, bits).T, "qzeros": words(zeros.T - (version == 1), bits)}
+    packed = {"qweight": words(codes, bits).T, "qzeros": words(zeros.T - int(version == 1), bits)}
     return packed | {"scales": scales.T, "g_idx": index.int(), "bias": torch.zeros(outputs)}, values
 
 
