@@ -81,9 +81,9 @@ def storages(graph, role="matrix"):
 
 
 def assert_same_logits(packed, plain, bundle, **flags):
-    ids = prompts(length=9)
+    ids = prompts(length=16)
     running = archc.load(archc.build(packed, bundle, max_context=64, **{"target": "onnx", "verify": False} | flags))
-    np.testing.assert_allclose(logits(running, ids, "split"), logits(eager(*opened(plain)), ids), atol=1e-4)
+    np.testing.assert_allclose(logits(running, ids), logits(eager(*opened(plain)), ids), atol=1e-4)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
