@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
 
 import archc
 from archc import grammar
@@ -20,6 +23,7 @@ from archc.codegen.gpu.plan import storage
 from archc.cost.ledger import Ledger
 from archc.graph.eager import Eager, torch_dtype
 from archc.graph.lower import lower
+from archc.ir.types import ROWS
 from archc.options import Options
 from archc.passes import Context, optimize
 from archc.runtime.model import Model
@@ -113,19 +117,28 @@ def test_engine_builds(name, saved, tmp_path, monkeypatch):
     assert (bundle / "model.engine").stat().st_size > 0
 
 
+def as_declared(operand, value):
+    """Eager leaves out the slots of a cache that no row has reached, and a kernel expects them all."""
+    type = operand.meta["type"]
+    if type.lead == ROWS and len(type.shape) == 3:
+        value = torch.nn.functional.pad(value, (0, 0, 0, type.shape[1] - value.shape[2]))
+    return value.to(torch_dtype(storage(operand)))
+
+
 class Interpreted(Eager):
     """Holds the launch plan of each node to its definition, on the operands that the model gives it."""
 
     options = None
     checked = 0
 
-    def _call(self, node, values, observe):
-        if self.options and not node.args and not node.target.tokenwise:
-            given = {it: self._weight(it, node) if it.op == "get_attr" else values[it] for it in node.all_input_nodes}
-            stored = {it: value.to(torch_dtype(storage(it))) for it, value in given.items()}
+    def call(self, node, arguments):
+        if self.options and not node.target.tokenwise:
+            given = (value for value in tree_leaves(arguments) if isinstance(value, torch.Tensor))
+            operands = (operand for operand in tree_leaves(node.kwargs) if isinstance(operand, fx.Node))
+            stored = {operand: as_declared(operand, value) for operand, value in zip(operands, given, strict=True)}
             check_node(node, self.options, stored, self.lengths)
             self.checked += 1
-        return super()._call(node, values, observe)
+        return super().call(node, arguments)
 
     def run(self, inputs, observe=None):
         self.lengths = inputs["lengths"]
@@ -143,5 +156,5 @@ def test_gpu_plans_match_their_definitions(name, saved):
     model = Model(runner, TOKENS)
     model([ids[0, :70], ids[1, :3]], state := model.new_state(2))
     runner.options = options
-    model([ids[0, 70:73], ids[1, 3:4]], state, all_logits=True)
+    model.step([ids[0, 70:73], ids[1, 3:4]], state, all_logits=True)  # one call, with padding
     assert runner.checked > len(spec.blocks())
