@@ -86,7 +86,7 @@ def test_a_rows_logits_and_state_do_not_depend_on_its_neighbours(hybrid):
         state, neighbour = hybrid.new_state(2), np.split(theirs, np.cumsum(lengths))
         calls = zip(neighbour, (mine[:26], mine[26:27], mine[:0], mine[27:]), strict=True)
         logits = np.concatenate([hybrid(rows, state, all_logits=True)[1] for rows in calls])
-        results.append([logits, *(state.memory.read(name)[1] for name in hybrid.runner.signature.state)])
+        results.append([logits, *(state.memory.read(name, 1) for name in hybrid.runner.signature.state)])
     for alone, *accompanied in zip(*results, strict=True):
         np.testing.assert_allclose(accompanied, [alone, alone], atol=1e-4)
 

@@ -1,5 +1,6 @@
 """The `onnx` target: standard operators only."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +11,9 @@ from archc.backends.base import Backend, Job
 from archc.backends.onnx_file import OnnxWriter
 from archc.backends.onnx_matrices import declare_matrix
 from archc.codegen.onnx.storage import Matrix
-from archc.codegen.onnx.tensor import Dialect, Scope, Tensor, require
+from archc.codegen.onnx.tensor import Dialect, Scope, Tensor, concat, require
 from archc.graph.lower import signature
+from archc.ir.signature import SLOTS
 from archc.ir.types import TOKENS
 from archc.plugins.experts import experts
 from archc.plugins.linear import linear
@@ -19,6 +21,7 @@ from archc.plugins.tokenwise import embed
 from archc.weights.formats import FORMATS
 
 READS_MATRICES = (linear, experts, embed)
+BAD_SLOTS = "`slots` must name a different row of the state for each row of the batch"
 
 
 class StandardWriter(OnnxWriter):
@@ -50,6 +53,8 @@ class StandardWriter(OnnxWriter):
         type = operand.meta["type"]
         if operand.op == "placeholder" and operand.target in ("lengths", "wanted"):
             return self._checked[operand.target]
+        if type.is_state and self.slots:
+            return replace(self._tensor(operand), rows=self._checked[SLOTS])
         if operand.op != "get_attr":
             return self._tensor(operand)
         key = operand, user.target is experts and operand.meta["storage"] in FORMATS
@@ -80,7 +85,19 @@ class StandardWriter(OnnxWriter):
             if x := inputs.get(name):
                 holds = (x >= 0) & (x <= most)
                 checked[name], lengths = require(x, holds, complaint), require(lengths, holds, complaint)
+        if self.slots:
+            state = next(self._tensor(node) for node in nodes if node.meta["type"].is_state)
+            rows, holds = _rows(Tensor(self.scope, self.slots, "int32"), inputs["lengths"].dim(0), state.dim(0))
+            checked[SLOTS], lengths = require(rows, holds, BAD_SLOTS), require(lengths, holds, BAD_SLOTS)
         return checked | {"lengths": lengths}
+
+
+def _rows(slots: Tensor, batch: Tensor, state_rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The state's row for each row of the batch, which is its own if `slots` is empty, and whether each is valid."""
+    rows = concat([slots.to("int64"), slots.scope.arange(batch)], 0)[:batch]
+    alone = rows[:, None].equals(rows).to("int32").reduce("Sum", 1).reshape(-1) < 2
+    complete = (slots.dim(0) * (slots.dim(0) - batch)).equals(0)
+    return rows, (rows >= 0) & (rows < state_rows) & alone & complete
 
 
 class Onnx(Backend):
@@ -88,7 +105,7 @@ class Onnx(Backend):
 
     def write(self, job: Job) -> dict[str, Any]:
         StandardWriter(job, Dialect()).write()
-        return {"in_place": [name for name, it in signature(job.graph).state.items() if it.kind != "recurrent"]}
+        return {"in_place": list(signature(job.graph).state)}
 
 
 BACKEND = Onnx()

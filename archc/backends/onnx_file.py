@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from onnx.helper import make_tensor_value_info
+from onnx.helper import make_tensor, make_tensor_value_info
 from torch import Tensor, fx
 
 from archc.backends.base import Job
 from archc.graph.lower import results, signature
 from archc.ir.onnx_types import ELEMENT_TYPES
-from archc.ir.signature import NEXT, TAP
+from archc.ir.signature import NEXT, SLOTS, TAP
 from archc.ir.types import Shape, Type
 from archc.runtime.onnx_format import MODEL_FILE, TAPS_FILE
 
@@ -26,8 +26,12 @@ IR_VERSION = 12
 class OnnxWriter(ABC):
     """Walks a job's graph. A target says what each node becomes, and declares the weights that it reads."""
 
+    takes_slots = True  # whether a call may work on any rows of the state
+
     def __init__(self, job: Job) -> None:
         self.job = job
+        has_state = bool(signature(job.graph).state)
+        self.slots = gs.Variable(SLOTS, ELEMENT_TYPES["int32"], (SLOTS,)) if self.takes_slots and has_state else None
         self.graph = gs.Graph(name="archc", opset=OPSET, producer_name="archc", ir_version=IR_VERSION)
         self.tensors: dict[fx.Node, Any] = {}  # what each node so far has become
         self._weights: list[onnx.TensorProto] = []
@@ -45,6 +49,10 @@ class OnnxWriter(ABC):
     def held_as(self, dtype: str) -> str:
         """The element type that the graph gives an input or output of this dtype."""
         return dtype
+
+    def axes(self, type: Type) -> tuple[str | int, ...]:
+        """The shape that the graph declares. With `slots`, the state may have more rows than the batch."""
+        return (*(("rows",) if self.slots and type.is_state else type.lead), *type.shape)
 
     def unique(self, name: str) -> str:
         """`name`, with a number if it has been given out before."""
@@ -84,6 +92,9 @@ class OnnxWriter(ABC):
             if name.endswith(NEXT) or name in interface.outputs:
                 tensor.dtype, tensor.shape = declared.dtype, declared.shape
                 self.graph.outputs.append(tensor)
+        if self.slots:  # an input that has an initializer is optional
+            self.graph.inputs.append(self.slots)
+            self._weights.append(make_tensor(SLOTS, ELEMENT_TYPES["int32"], [0], []))
         self.graph.inputs += self._weight_inputs
 
         model = gs.export_onnx(self.graph)
@@ -115,4 +126,4 @@ class OnnxWriter(ABC):
         return output
 
     def _variable(self, name: str, type: Type) -> gs.Variable:
-        return gs.Variable(name, ELEMENT_TYPES[self.held_as(type.dtype)], (*type.lead, *type.shape))
+        return gs.Variable(name, ELEMENT_TYPES[self.held_as(type.dtype)], self.axes(type))

@@ -33,6 +33,11 @@ class Type:
         return cls(shape, TOKENS if rate == 1 else ("batch", f"entries{rate}"), dtype, rate)
 
     @property
+    def is_state(self) -> bool:
+        """`past` and `lengths` also have one value for each row, but a single number."""
+        return self.lead == ROWS and bool(self.shape)
+
+    @property
     def size(self) -> int:
         return prod(self.shape)
 

@@ -77,14 +77,17 @@ class Model:
                     unfilled[slot][:count] = outputs["logits"][index, :count]
                     unfilled[slot] = unfilled[slot][count:]
 
-    def step(self, rows: Sequence[np.ndarray], state: State, *, all_logits: bool = False) -> Arrays:
-        """One padded call of the graph on all the state's rows, with every output, for a verifier.
+    def step(
+        self, rows: Sequence[np.ndarray], state: State, *, all_logits: bool = False, slots: Sequence[int] | None = None
+    ) -> Arrays:
+        """One padded call of the graph with every output, for a verifier.
 
+        It is on all the state's rows, or on `slots`, which ascend.
         Only a call that is too long for the target becomes several.
         """
         new = self._token_rows(rows)
         self._own(state).settle()
-        feeds = state.begin(new, None, _wanted(new, all_logits, None))
+        feeds = state.begin(new, slots, _wanted(new, all_logits, None))
         calls = [inputs_of(it) for it in chunks(feeds, self.runner.most_tokens or 2**31)]
         parts = [self.runner.step(inputs, state.memory) for inputs in calls]
         state.finish(feeds)

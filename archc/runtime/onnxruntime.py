@@ -69,7 +69,7 @@ class OrtRunner(Runner):
             tokens = lead_sizes(self.signature.inputs, inputs)["tokens"]
             memory.prepare(slots.tolist(), (inputs["past"] + tokens).tolist())
         binding = self._binding(memory, range(memory.batch))
-        binding.bind_cpu_input(SLOTS, slots)
+        binding.bind_input(SLOTS, "cpu", 0, np.int32, slots.shape, slots.ctypes.data)
         return self._run(binding, inputs)
 
     def _window(self, memory: AddressedMemory, inputs: Arrays, first: int) -> Arrays:

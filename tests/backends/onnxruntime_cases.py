@@ -10,9 +10,10 @@ from archc.backends.onnxruntime import BACKEND
 from archc.backends.weight_store import WeightStore
 from archc.graph.eager import torch_dtype
 from archc.ir.onnx_types import ELEMENT_TYPES
+from archc.ir.types import State
 from archc.weights.quantize import Quantized
 from archc.weights.recipes import Recipe
-from tests.gpu.harness import Case
+from tests.gpu.harness import Case, gather, scatter, scattered_slots
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,11 @@ class OnnxRuntimeCase(Case):
     def __init__(self, folder, options, *rows):
         super().__init__(options, *rows)
         self.folder, self.past.node.target = folder, "past"
+
+    def state(self, *shape, dtype="float32", **settings):
+        value = super().state(*shape, dtype=dtype, **settings)
+        value.node.meta["state"] = State(value.node.target, shape, "cache", dtype)
+        return value
 
     def run(self, node, shapes):
         graph, types = self.recorder.graph, node.meta["type"]
@@ -44,9 +50,11 @@ class OnnxRuntimeCase(Case):
         settings.register_custom_ops_library(str(folder / details["library"]))
         session = ort.InferenceSession(folder / "model.onnx", settings, ["CPUExecutionProvider"])
         binding = session.io_binding()
-        inputs = {it.target: self.values[it].contiguous() for it in graph.find_nodes(op="placeholder")}
+        slots, given = scattered_slots(self.batch), graph.find_nodes(op="placeholder")
+        inputs = {it.target: scatter(self.values[it].contiguous(), it, slots) for it in given}
+        inputs |= {"slots": slots} if session.get_overridable_initializers() else {}
         outputs = {
-            f"y{i}": torch.full(shape, -7).to(torch_dtype(result.meta["type"].dtype))
+            f"y{i}": scatter(torch.full(shape, -7).to(torch_dtype(result.meta["type"].dtype)), result, slots)
             for i, (result, shape) in enumerate(zip(results, shapes, strict=True))
         }
         for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
@@ -54,4 +62,5 @@ class OnnxRuntimeCase(Case):
                 dtype = "uint8" if tensor.itemsize == 1 else str(tensor.dtype).removeprefix("torch.")
                 bind(name, "cpu", 0, ELEMENT_TYPES[dtype], tensor.shape, tensor.data_ptr())
         session.run_with_iobinding(binding)
-        return list(outputs.values())
+        made = zip(outputs.values(), results, strict=True)
+        return [gather(tensor, slots) if result.meta["type"].is_state else tensor for tensor, result in made]

@@ -33,7 +33,7 @@ def built(spec, folder, options=OPTIONS, source=None, **settings):
 
 def assert_same_state(got, expected, names):
     for name in names:
-        np.testing.assert_allclose(got.memory.read(name), expected.memory.read(name), atol=1e-4, err_msg=name)
+        np.testing.assert_allclose(got.memory.array(name), expected.memory.array(name), atol=1e-4, err_msg=name)
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -46,8 +46,8 @@ def test_logits_and_state_match_eager_up_to_a_full_context(name, tmp_path):
 
     states = bundle.new_state(2), reference.new_state(2)
     for rows in ([ids[0, :140], ids[1, :3]], [[], ids[1, 3:50]], [ids[0, 140:], ids[1, 50:99]]):
-        got, wanted = bundle(rows, states[0]), reference(rows, states[1])
-        np.testing.assert_allclose(got[1], wanted[1], atol=1e-4)
+        got, wanted = bundle.step(rows, states[0]), reference.step(rows, states[1])  # padded, with an idle row
+        np.testing.assert_allclose(got["logits"][1], wanted["logits"][1], atol=1e-4)
         assert_same_state(*states, bundle.runner.signature.state)
 
 
@@ -143,6 +143,9 @@ def test_a_checkpoints_own_formats_stay_narrow(stored_as, tmp_path):
         ({"past": [-1]}, "the context is full"),
         ({"lengths": [3]}, "`lengths` must be from 0 to the number of tokens"),
         ({"wanted": [[2]]}, "`wanted` is out of range"),
+        ({"slots": [1]}, "`slots` must name"),
+        ({"slots": [-1]}, "`slots` must name"),
+        ({"slots": [0, 0]}, "`slots` must name"),
     ],
 )
 def test_the_graph_itself_refuses_bad_input(changed, message, tmp_path):
@@ -150,7 +153,7 @@ def test_the_graph_itself_refuses_bad_input(changed, message, tmp_path):
     memory = runner.allocate(1)
     with pytest.raises(ArchcError, match=message):
         runner.step(feed([np.array([1, 2])], np.zeros(1, np.int32), all_logits=False) | changed, memory)
-    assert not any(memory.read(name).any() for name in runner.signature.state)
+    assert not any(memory.array(name).any() for name in runner.signature.state)
 
 
 def test_the_same_job_gives_the_same_bytes(tmp_path):

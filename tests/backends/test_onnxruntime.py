@@ -38,9 +38,10 @@ def test_logits_and_state_match_eager_up_to_a_full_context(name, cpu, tmp_path):
 
     states = bundle.new_state(2), reference.new_state(2)
     for rows in ([ids[0, :140], ids[1, :3]], [[], ids[1, 3:50]], [ids[0, 140:], ids[1, 50:99]]):
-        np.testing.assert_allclose(bundle(rows, states[0])[1], reference(rows, states[1])[1], atol=1e-4)
+        got, wanted = bundle.step(rows, states[0]), reference.step(rows, states[1])  # padded, with an idle row
+        np.testing.assert_allclose(got["logits"][1], wanted["logits"][1], atol=1e-4)
         for key in bundle.runner.signature.state:
-            np.testing.assert_allclose(*(state.memory.read(key) for state in states), atol=1e-4, err_msg=key)
+            np.testing.assert_allclose(*(state.memory.array(key) for state in states), atol=1e-4, err_msg=key)
 
 
 @pytest.mark.skipif(not processor(None).avx512, reason="needs AVX-512")
@@ -65,6 +66,7 @@ def bare(request, tmp_path_factory):
     settings.log_severity_level = 4
     settings.register_custom_ops_library(str(job.folder / BACKEND.write(job)["library"]))
     inputs = feed(prompts(length=5), np.zeros(2, np.int32), all_logits=False)
+    del inputs["slots"]  # it is optional
     inputs |= {name: np.zeros((2, *it.shape), np.float32) for name, it in signature(job.graph).state.items()}
     return ort.InferenceSession(job.folder / "model.onnx", settings, ["CPUExecutionProvider"]), inputs
 
@@ -84,6 +86,10 @@ def bare(request, tmp_path_factory):
         ("past", [0, 2**31 - 1], "context is full"),
         ("wanted", [[0], [5]], "`wanted` is out of range"),
         ("wanted", [[0]], "disagree"),
+        ("slots", [0, 2], "`slots` must name"),
+        ("slots", [-1, 0], "`slots` must name"),
+        ("slots", [1, 1], "`slots` must name"),
+        ("slots", [1], "`slots` must name"),
     ],
 )
 def test_a_host_with_bad_inputs_gets_an_error(name, value, message, bare):

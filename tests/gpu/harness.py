@@ -62,7 +62,7 @@ def scattered_slots(batch):
 
 def scatter(tensor, operand, slots):
     """State with its rows moved to `slots`, and NaN in the others. Any other operand stays as it is."""
-    if operand.meta["type"].lead != ROWS or not operand.meta["type"].shape:
+    if not operand.meta["type"].is_state:
         return tensor
     state = _poison((int(slots.max()) + 2, *tensor.shape[1:]), tensor.dtype, "cpu")
     state.view(torch.uint8)[slots] = tensor.contiguous().view(torch.uint8)

@@ -1,6 +1,7 @@
 """The fused graph as custom ONNX nodes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -20,7 +21,7 @@ from archc.codegen.cpu.processors import Processor
 from archc.graph.lower import GraphRecorder
 from archc.ir import ops
 from archc.ir.onnx_types import ELEMENT_TYPES
-from archc.ir.types import Type
+from archc.ir.types import ROWS, Type
 from archc.ir.value import Value
 
 
@@ -31,6 +32,7 @@ class OnnxRuntimeWriter(OnnxWriter):
         self.operators: dict[Variant, str] = {}  # the ONNX operator that each kernel becomes
         self.plugins: set[str] = set()
         self._recorder = GraphRecorder(job.graph)
+        self._slots = Value(self._recorder, None, Type((), ROWS, "int32"))  # it has no node in the fused graph
         self._written: dict[tuple[fx.Node, bool], gs.Tensor] = {}
         self.graph.import_domains = [make_opsetid("", self.graph.opset), make_opsetid(DOMAIN, 1)]
 
@@ -44,12 +46,14 @@ class OnnxRuntimeWriter(OnnxWriter):
         machine = Machine(self.processor, node.meta["place"].within(self.job.options))
         launch = node.target.form("cpu")(machine, **self._recorder.arguments(node))
         types = node.meta["type"] if isinstance(node.meta["type"], tuple) else (node.meta["type"],)
+        if any(it.meta["type"].is_state for it in node.all_input_nodes):
+            launch = replace(launch, fields=launch.fields | {"state_rows": self._slots})
         call = _Call(launch, types, self._past(launch))
         name = self.unique(f"layers.{node.meta['place'].layer}.{node.target.name}")
         inputs = [gs.Constant(f"{name}.descriptor", call.descriptor(self.job.options.max_context))]
         inputs += [self._operand(value.node, packed) for value, packed in call.inputs]
         outputs = [
-            gs.Variable(f"{name}.{i}", ELEMENT_TYPES[self.held_as(type.dtype)], (*type.lead, *type.shape))
+            gs.Variable(f"{name}.{i}", ELEMENT_TYPES[self.held_as(type.dtype)], self.axes(type))
             for i, type in enumerate(types)
         ]
         operator = self._operator(node.target.name, call.variant)
@@ -69,7 +73,9 @@ class OnnxRuntimeWriter(OnnxWriter):
             self.operators[variant] = name.title() + (str(earlier + 1) if earlier else "")
         return self.operators[variant]
 
-    def _operand(self, node: fx.Node, packed: bool) -> gs.Tensor:
+    def _operand(self, node: fx.Node | None, packed: bool) -> gs.Tensor:
+        if node is None:
+            return self.slots
         if node.op != "get_attr":
             return self.tensors[node]
         if (node, packed) not in self._written:
@@ -113,6 +119,7 @@ class _Call:
         updated = {field.index: field.updates for field in self.fields.values() if isinstance(field, Result)}
         outputs = [(type, self._index(updated.get(i))) for i, type in enumerate(self.outputs)]
         rows = {"lengths": self._index(self.fields.get("lengths")), "past": self._index(self.past)}
+        rows["slots"] = self._index(self.fields.get("state_rows"))
         return host.describe([value.type for value, _ in self.inputs], outputs, sources, extra, context=context, **rows)
 
     def _index(self, value: object) -> int:
@@ -120,6 +127,8 @@ class _Call:
 
     def _kind(self, field: Field) -> str:
         match field:
+            case Value(node=None):
+                return field.type.dtype
             case Value(node=node) | Packed(weight=Value(node=node)):
                 return node.meta.get("storage", node.meta["type"].dtype)
             case Result(index=index):

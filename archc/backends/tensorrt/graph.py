@@ -25,6 +25,8 @@ LEFT_TO_TENSORRT = ("tokenwise", "linear")  # its own fusions and matrix product
 
 
 class EngineWriter(StandardWriter):
+    takes_slots = False  # an engine cannot have an optional input
+
     def __init__(self, job: Job, settings: Settings) -> None:
         dialect = Dialect(products=job.options.dtype, most_tokens=settings.tokens, room=2**25, checks_indices=False)
         super().__init__(job, dialect)

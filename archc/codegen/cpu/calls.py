@@ -42,8 +42,9 @@ FAILURES = (
     "archc: the context is full: `past` + `lengths` exceeds the bundle's max_context",
     "archc: a token id is out of range",
     "archc: a position in `wanted` is out of range",
+    "archc: `slots` must name a different row of the state for each row of the batch",
 )
-NO_MEMORY, BAD_SHAPE, BAD_LENGTH, CONTEXT_FULL, BAD_ID, BAD_POSITION = range(1, len(FAILURES))
+NO_MEMORY, BAD_SHAPE, BAD_LENGTH, CONTEXT_FULL, BAD_ID, BAD_POSITION, BAD_SLOT = range(1, len(FAILURES))
 STACK_BYTES = 2**16
 
 

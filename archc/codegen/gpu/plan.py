@@ -61,7 +61,7 @@ def draft_plan(node: fx.Node, options: Options, sm: int, share: float = 1.0, *, 
     names, nodes = zip(*operands(node), strict=True)
     types = [replace(it.meta["type"], dtype=storage(it)) for it in nodes]
     results = result_types(node)
-    if slots := slots and any(it.lead == ROWS and it.shape for it in types):
+    if slots := slots and any(it.is_state for it in types):
         names, types = (*names, SLOTS), [*types, Type((), ROWS, "int32")]
     buffers = [Buffer(index, it.dtype, it.shape, it.lead) for index, it in enumerate(types + results)]
     options = node.meta["place"].within(options)

@@ -106,6 +106,7 @@ class Tensor:
     dtype: str
     shape: Shape = ()  # the static axes after [batch, length] or [batch]; known only for an operator's operands
     is_weight: bool = False  # it has no other axes
+    rows: Tensor | None = None  # of state, its row for each row of the batch; None where the two are the same
 
     __array_ufunc__ = None
 

@@ -17,6 +17,7 @@ from archc.codegen.cpu.vectors import LOG2E, exp2, full, lane_max
 from archc.ir.value import Value
 from archc.plugins.attend import cpu_softmax as softmax
 from archc.plugins.attend.cpu_softmax import QueryTile
+from archc.plugins.cache.cpu import state_row
 
 TILE_BYTES = 2**19  # of a tile's queries and sums
 ENOUGH_TASKS = 32  # fixed, so that results do not depend on the number of threads
@@ -130,6 +131,12 @@ def _share(start: int, end: int, split: int, splits: int) -> tuple[int, int]:
 
 
 @inlined
+def _first_slot(c: Call, row: int, head: int, size: int) -> int:
+    """Where a head of a row begins among all the slots of a cache or ring."""
+    return (state_row(c, row) * c.key_heads + head) * size
+
+
+@inlined
 def _list_key(c: Call, tile: QueryTile, i: int, keys: Ptr, values: Ptr, index: int) -> None:
     key = keys + index * c.width
     tile.key_rows[i], tile.value_rows[i] = address(key), address(values + index * c.value_dim if c.separate else key)
@@ -139,11 +146,12 @@ def _list_key(c: Call, tile: QueryTile, i: int, keys: Ptr, values: Ptr, index: i
 def _cached(c: Call, tile: QueryTile, row: int, head: int, first: int, split: int, splits: int) -> None:
     for t in range(tile.tokens):
         tile.low[t], tile.high[t] = 0, (c.past[row] + first + t + 1) // c.rate
+    base = _first_slot(c, row, head, c.size)
     start, end = _share(0, tile.high[tile.tokens - 1], split, splits)
     for at in range(start, end, tile.span):
         count = min(tile.span, end - at)
         for i in range(count):
-            _list_key(c, tile, i, c.keys, c.values, (row * c.key_heads + head) * c.size + at + i)
+            _list_key(c, tile, i, c.keys, c.values, base + at + i)
         softmax.absorb(c, tile, at, count)
 
 
@@ -151,9 +159,10 @@ def _cached(c: Call, tile: QueryTile, row: int, head: int, first: int, split: in
 def _selected(c: Call, tile: QueryTile, row: int, head: int, t: int, split: int, splits: int) -> None:
     chosen, visible, count = _list_of(c, row, head, t), (c.past[row] + t + 1) // c.rate, 0
     tile.low[0], tile.high[0] = 0, tile.span
+    base = _first_slot(c, row, head, c.size)
     for i in range(c.top * split // splits, c.top * (split + 1) // splits):
         for entry in range(max(0, chosen[i] * c.block), min(visible, (chosen[i] + 1) * c.block)):
-            _list_key(c, tile, count, c.keys, c.values, (row * c.key_heads + head) * c.size + entry)
+            _list_key(c, tile, count, c.keys, c.values, base + entry)
             count += 1
             if count == tile.span:
                 softmax.absorb(c, tile, 0, count)
@@ -170,12 +179,12 @@ def _recent(c: Call, tile: QueryTile, row: int, head: int, first: int, split: in
         tile.low[t] = position // c.window * c.window if c.chunked else max(0, position - c.window + 1)
         tile.high[t] = position + 1
     start, end = _share(tile.low[0], tile.high[tile.tokens - 1], split, plan.splits)
-    slot = start % c.ring_size
+    base, slot = _first_slot(c, row, head, c.ring_size), start % c.ring_size
     for at in range(start, end, tile.span):
         count = min(tile.span, end - at)
         for i in range(count):
             if at + i < past:
-                _list_key(c, tile, i, c.ring_keys, c.ring_values, (row * c.key_heads + head) * c.ring_size + slot)
+                _list_key(c, tile, i, c.ring_keys, c.ring_values, base + slot)
                 slot = slot + 1 if slot + 1 < c.ring_size else 0
             else:
                 _list_key(

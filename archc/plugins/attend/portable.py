@@ -11,7 +11,7 @@ import numpy as np
 from archc.codegen.onnx.control import TokenTile, by_tiles, loop, pieces
 from archc.codegen.onnx.storage import narrowed, widened
 from archc.codegen.onnx.tensor import LAST, Size, Tensor, maximum, minimum, product, where
-from archc.plugins.cache.portable import entries
+from archc.plugins.cache.portable import entries, within
 
 QUERIES = 128  # in a tile, where they share their keys
 SELECTING_QUERIES = 16  # where each gathers its own
@@ -54,7 +54,7 @@ class RunningSoftmax:
 
         def piece(turn: Tensor) -> tuple[Tensor, Tensor]:
             entry = (lowest + turn * size + self.scope.arange(size))[:, None]
-            return entry, ((entry >= first[..., None]) & (entry < end[..., None]))[:, None]
+            return within(source.keys, entry, end), ((entry >= first[..., None]) & (entry < end[..., None]))[:, None]
 
         self._sweep(source, number, 1, piece)
 
@@ -70,7 +70,8 @@ class RunningSoftmax:
             entry = where(place < top, runs.take(minimum(place, top - 1), 3), -1)
             if block > 1:
                 entry = (entry[..., None] * block + self.scope.arange(block)).reshape(0, 0, 0, -1)
-            return entry.reshape(0, 0, -1), (entry >= 0) & (entry < end[:, None, :, None])
+            visible = (entry >= 0) & (entry < end[:, None, :, None])
+            return within(source.keys, entry.reshape(0, 0, -1), end), visible
 
         self._sweep(source, number, self.size, piece)
 

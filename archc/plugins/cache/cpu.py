@@ -2,7 +2,7 @@
 
 from archc.codegen.cpu.dialect import Call, Ptr, inlined, routine
 from archc.codegen.cpu.launch import Field, Launch, Machine, Result
-from archc.codegen.cpu.memory import copy
+from archc.codegen.cpu.memory import address, copy
 from archc.ir.value import Value
 
 
@@ -19,9 +19,15 @@ def _state(state: Value) -> dict[str, Field]:
 
 
 @inlined
+def state_row(c: Call, row: int) -> int:
+    """The row of the state that belongs to a row of the batch. Every node that has state is given `state_rows`."""
+    return c.state_rows[row] if address(c.state_rows) else row
+
+
+@inlined
 def _write(c: Call, row: int, slot: int, token: int) -> None:
     for head in range(c.heads):
-        to = c.state + ((row * c.heads + head) * c.size + slot) * c.width
+        to = c.state + ((state_row(c, row) * c.heads + head) * c.size + slot) * c.width
         copy(to, c.new + (token * c.heads + head) * c.width, c.width)
 
 
@@ -44,5 +50,5 @@ def write_ring_kernel(c: Call) -> None:
 def token_at(c: Call, row: int, position: int, ring_size: int, width: int) -> Ptr:
     """A token of a one-headed float32 sequence, in `c.ring` or `c.new`."""
     if position < c.past[row]:
-        return c.ring + (row * ring_size + position % ring_size) * width
+        return c.ring + (state_row(c, row) * ring_size + position % ring_size) * width
     return c.new + (row * c.tokens + position - c.past[row]) * width

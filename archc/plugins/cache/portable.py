@@ -7,15 +7,37 @@ from archc.codegen.onnx.storage import narrowed, widened
 from archc.codegen.onnx.tensor import Tensor, clip, concat, minimum, op, where
 
 
+def own_rows(state: Tensor) -> Tensor:
+    """A copy of the batch's rows of a small state tensor. For a cache, use `entries`."""
+    return state.take(state.rows) if state.rows else state
+
+
+def with_rows(state: Tensor, new: Tensor) -> Tensor:
+    """The state, with `new` in place of the batch's rows."""
+    return op("ScatterND", state, state.rows[:, None], new) if state.rows else new
+
+
 def entries(cache: Tensor, slots: Tensor, heads: int) -> Tensor:
-    """cache [batch, heads, slots, width] at slots [batch, 1 or heads, ...] gives [batch, heads, ..., width]."""
-    return cache.take_each(op("Expand", slots, [heads, 1]) if heads > 1 else slots, 2)
+    """cache [rows, heads, slots, width] at slots [batch, 1 or heads, n] gives [batch, heads, n, width]."""
+    if not cache.rows:
+        return cache.take_each(op("Expand", slots, [heads, 1]) if heads > 1 else slots, 2)
+    _, capacity, width = cache.shape
+    first = (cache.rows[:, None] * heads + cache.scope.arange(heads)) * capacity
+    return cache.reshape(-1, width).take_each(first[..., None] + slots, 0)
+
+
+def within(cache: Tensor, slots: Tensor, ends: Tensor) -> Tensor:
+    """Slots [batch, _, n], with 0 in place of any that is negative or past its row's greatest end [batch, _].
+
+    A reader masks those entries anyway, and on a GPU a row has no memory behind the slots that it has not reached.
+    """
+    return where((slots >= 0) & (slots < ends.reduce("Max", 1)[..., None]), slots, 0) if cache.rows else slots
 
 
 def recent(ring: Tensor, new: Tensor, past: Tensor, positions: Tensor) -> Tensor:
     """Positions [batch, n] of one float32 head as [batch, n, width]: from `ring` below `past`, then from `new`."""
     slots, token = ring.shape[1], positions - past[:, None]
-    both = concat([ring.reshape(0, slots, -1), new.reshape(0, 0, -1)], 1)
+    both = concat([own_rows(ring).reshape(0, slots, -1), new.reshape(0, 0, -1)], 1)
     return both.take_each(where(token < 0, positions % slots, slots + minimum(token, new.dim(1) - 1)), 1)
 
 
@@ -24,18 +46,28 @@ def append(cache: Tensor, new: Tensor, past: Tensor, lengths: Tensor, rate: int)
     size = minimum(new.dim(1), capacity)
     start = minimum(first, capacity - size)  # the padding of a nearly full row must not run off the end
     slots = start[:, None] + cache.scope.arange(size)
-    return op("TensorScatter", cache, _merged(cache, slots, new, slots - first[:, None], end - first), start)
+    merged = _merged(cache, slots, new, slots - first[:, None], end - first)
+    if cache.rows:
+        return _scattered(cache, slots, merged, new.dim(0), size)
+    return op("TensorScatter", cache, merged, start)
 
 
 def write_ring(ring: Tensor, new: Tensor, past: Tensor, lengths: Tensor, after: Tensor) -> Tensor:
-    scope, (heads, capacity, _) = ring.scope, ring.shape
+    scope, capacity = ring.scope, ring.shape[1]
     size = minimum(new.dim(1), capacity)
     tokens = (lengths - size)[:, None] + scope.arange(size)
     slots = (past[:, None] + tokens) % capacity
     batch = after.dim(0)  # asking `after` makes the write wait for it
-    axes = scope.arange(batch)[:, None, None], scope.arange(heads)[:, None], slots[:, None]
-    targets = concat([scope.full(axis, batch, heads, size)[..., None] for axis in axes], -1)
-    return op("ScatterND", ring, targets, _merged(ring, slots, new, tokens, lengths))
+    return _scattered(ring, slots, _merged(ring, slots, new, tokens, lengths), batch, size)
+
+
+def _scattered(cache: Tensor, slots: Tensor, values: Tensor, batch: Tensor, size: Tensor) -> Tensor:
+    """The cache, with values [batch, heads, size, width] at slots [batch, size]."""
+    scope, heads = cache.scope, cache.shape[0]
+    axes = (cache.rows or scope.arange(batch))[:, None, None], scope.arange(heads)[:, None], slots[:, None]
+    return op(
+        "ScatterND", cache, concat([scope.full(axis, batch, heads, size)[..., None] for axis in axes], -1), values
+    )
 
 
 def _merged(cache: Tensor, slots: Tensor, new: Tensor, tokens: Tensor, counts: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from archc.codegen.cpu.panels import PANEL, VECTORS
 from archc.codegen.cpu.processors import LANES
 from archc.codegen.cpu.vectors import exp, full, sigmoid, zeros
 from archc.ir.value import Value
-from archc.plugins.cache.cpu import token_at
+from archc.plugins.cache.cpu import state_row, token_at
 
 TOKENS_FOR_TASK = 16
 AHEAD = 3  # tokens; a head's operands are too far apart for the processor to foresee
@@ -106,7 +106,7 @@ def _recur_strip(task: int, c: Call) -> None:
         return
     strip, columns, length = cast(memory, "float32"), c.width - start, c.lengths[row]
     factors, next_factors, probe = strip + padded * PANEL, strip + padded * (PANEL + 1), strip + padded * (PANEL + 2)
-    state = c.state + (row * c.heads + head) * c.depth * c.width + start
+    state = c.state + (state_row(c, row) * c.heads + head) * c.depth * c.width + start
 
     found = zeros(1, VECTORS)  # what the decayed state holds for the coming token's key
     _prepare(c, row * c.tokens, head, factors, probe)
@@ -148,7 +148,7 @@ def scan_kernel(c: Call) -> None:
 @routine
 def _scan_strip(task: int, c: Call) -> None:
     row, start = task // cdiv(c.width, PANEL), task % cdiv(c.width, PANEL) * PANEL
-    state, columns = c.state + row * c.depth * c.width + start, c.width - start
+    state, columns = c.state + state_row(c, row) * c.depth * c.width + start, c.width - start
     for t in range(c.tokens):
         token, out = row * c.tokens + t, zeros(1, VECTORS)
         step = load_tile(out, c.step + token * c.width + start, 0, columns)

@@ -8,7 +8,7 @@ import numpy as np
 
 from archc.codegen.onnx.control import TokenTile, by_tiles, loop
 from archc.codegen.onnx.tensor import Tensor, concat, maximum
-from archc.plugins.cache.portable import recent
+from archc.plugins.cache.portable import own_rows, recent, with_rows
 from archc.plugins.tokenwise.portable import unary
 
 CHUNK = 32
@@ -46,9 +46,9 @@ def recur(
         kept = s * _flipped(within.logs.reduce("Sum", -2).exp()) if within.logs else s
         return [kept + _flipped(within.faded(within.k, COLUMN > ROW)) @ writes, out.transpose(0, 3, 1, 2, 4)]
 
-    start = state.reshape(0, groups, heads // groups, key_width, value_width)
+    start = own_rows(state).reshape(0, groups, heads // groups, key_width, value_width)
     final, out = by_tiles(q, CHUNK, v.shape, chunk, start)
-    return out, final.reshape(0, *state.shape)
+    return out, with_rows(state, final.reshape(0, *state.shape))
 
 
 class Chunk:
@@ -111,5 +111,5 @@ def scan(
         s = (rates * step.take(t, 1)[:, None]).exp() * s + k.take(t, 1)[..., None] * (step * v).take(t, 1)[:, None]
         return [s, (q.take(t, 1)[:, None] @ s).reshape(0, -1)]
 
-    final, out = loop(scope, q.dim(1), token, state)
-    return out.transpose(1, 0, 2), final
+    final, out = loop(scope, q.dim(1), token, own_rows(state))
+    return out.transpose(1, 0, 2), with_rows(state, final)

@@ -10,6 +10,7 @@ from archc.codegen.cpu.memory import address, cast, cdiv, itemsize, load, load_t
 from archc.codegen.cpu.panels import PANEL, ROWS, VECTORS, left_stride, multiply, panel_of_columns, stage
 from archc.codegen.cpu.processors import DEPTH, LANES
 from archc.ir.value import Value
+from archc.plugins.cache.cpu import state_row
 
 QUERY_ROWS = 1024  # heads of all the tokens of a group: these stay in the second-level cache
 SCORES = 2**23  # held at once, unless one token has more
@@ -78,7 +79,7 @@ def _score(task: int, c: Call, group: Group, span: int) -> None:
     products = cast(table + PANEL, "float32")
     end = min((task + 1) * span, _visible(c, row, first + tokens - 1))
     for start in range(task * span, end, PANEL):
-        keys, count = c.keys + (row * c.size + start) * c.width, min(PANEL, end - start)
+        keys, count = c.keys + (state_row(c, row) * c.size + start) * c.width, min(PANEL, end - start)
         for i in range(count):
             table[i] = address(keys + i * c.width)
         ahead = address(keys + PANEL * c.width)

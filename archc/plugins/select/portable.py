@@ -5,6 +5,7 @@ import numpy as np
 from archc.codegen.onnx.control import TokenTile, by_tiles, pieces, stack
 from archc.codegen.onnx.storage import widened
 from archc.codegen.onnx.tensor import Tensor, ceil_div, maximum, minimum, op, product, top_k, where
+from archc.plugins.cache.portable import entries, within
 
 QUERIES = 32
 ENTRIES = 4096  # scored at once, at most
@@ -34,7 +35,11 @@ def select(
 
         def score(piece: Tensor) -> Tensor:
             entry = piece * (runs * block) + scope.arange(runs * block)
-            found = widened(keys.take(minimum(entry, slots - 1), 2), scope.dialect.products).reshape(0, -1, width)
+            if keys.rows:
+                found = entries(keys, within(keys, entry[None, None], visible.reshape(0, -1)), 1)
+            else:
+                found = keys.take(minimum(entry, slots - 1), 2)
+            found = widened(found, scope.dialect.products).reshape(0, -1, width)
             scores = product(queries, found.transpose(0, 2, 1)).reshape(0, tile.size, heads, -1)
             if weights is not None:
                 scores = tile.of(weights)[:, :, None] @ op("Relu", scores)
