@@ -127,4 +127,4 @@ def positions(ids: Tensor, past: Tensor, rate: int, offset: int, step: int, modu
 
 
 def pick(x: Tensor, wanted: Tensor) -> Tensor:
-    return x[torch.arange(len(x), device=x.device)[:, None], wanted.long()]
+    return x[torch.arange(x.shape[0], device=x.device)[:, None], wanted.long()]
