@@ -14,6 +14,7 @@ from archc.bundle import Bundle
 from archc.checkpoints.config import import_config
 from archc.checkpoints.locate import locate
 from archc.errors import ArchcError, UnavailableError
+from archc.grammar.diagnostics import Code
 
 if TYPE_CHECKING:
     from archc.weights.source import Source
@@ -62,13 +63,24 @@ def find_weights(weights: Name) -> Path:
     return Path(weights) if Path(weights).exists() else locate(str(weights), weights=True)
 
 
+def _model_of(bundle: Bundle) -> Model:
+    try:
+        return grammar.read(bundle.arch_path)
+    except grammar.SourceError as error:
+        if any(it.code != Code.UNKNOWN_BLOCK for it in error.diagnostics):
+            raise
+        heading = bundle.arch_path.read_text(encoding="utf-8").partition("\n")[0]
+        needs = heading.removeprefix("# ") if heading.startswith("# ") else "needs a block that is not installed"
+        raise UnavailableError(f"{bundle.path} runs as it is, but checking it {needs}\n{error}") from None
+
+
 def reference(bundle: Bundle, weights: Name | None = None) -> tuple[Model, Source]:
     """The model of a bundle with its original weights. `weights` says where they have moved to."""
     from archc.checkpoints.reader import Checkpoint
     from archc.weights.source import Seeded
 
     bundle.require_whole()
-    model, origin = grammar.read(bundle.arch_path), bundle.weights
+    model, origin = _model_of(bundle), bundle.weights
     if origin.checkpoint is None:
         if origin.seed is None:
             raise UnavailableError(f"{bundle.path} was built with --graph-only, so it has no weights")

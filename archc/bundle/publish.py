@@ -1,12 +1,13 @@
 """Building beside the output folder, and swapping the result in with one system call."""
 
 import ctypes
-import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from archc.bundle.manifest import MANIFEST, SHARD, Bundle
 from archc.errors import ArchcError, MismatchError, describe
@@ -117,19 +118,17 @@ class Draft:
 @contextmanager
 def _locked(path: Path, waiting: Callable[[], None]) -> Iterator[None]:
     """Hold a lock that ends with the process, and that leaves no file among the user's."""
-    while True:
-        with path.open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                waiting()
-                fcntl.flock(file, fcntl.LOCK_EX)
-            if os.fstat(file.fileno()).st_nlink:  # or else the last holder removed it, and there may be a new one
-                try:
-                    yield
-                finally:
-                    path.unlink(missing_ok=True)
-                return
+    lock = FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        waiting()
+        lock.acquire()
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)  # while it is held; filelock starts over if it wins a file that was removed
+        lock.release()
 
 
 def _is_folder(path: Path) -> bool:

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from archc.arguments import wrong
 from archc.blocks.base import LARGEST
 from archc.blocks.model import Model
+from archc.compiler.build import context_for
 from archc.compiler.subject import choose
-from archc.errors import UnavailableError
+from archc.errors import ArchcError, UnavailableError
 from archc.graph.lower import lower, signature
 from archc.graph.module import graph_module
 from archc.ir.builder import Recorder
@@ -24,7 +25,6 @@ from archc.sources import Name
 from archc.weights.recipes import Original
 from archc.weights.source import Source
 
-OPTIONS = Options(max_context=LARGEST)  # costs nothing, since a call's state is only as long as its tokens
 IDS = "whole numbers of shape [batch, tokens], with rows of one length and at least one token"
 
 
@@ -35,10 +35,11 @@ class EagerModule(nn.Module):
     moves, casts, wraps or replaces them.
     """
 
-    def __init__(self, spec: Model, source: Source) -> None:
+    def __init__(self, spec: Model, source: Source, max_context: int | None = None) -> None:
         super().__init__()
-        self.spec = spec
-        weights = spec.lower(Recorder(), OPTIONS)[0].weights
+        self.spec, self.max_context = spec, max_context
+        options = Options(max_context=max_context or LARGEST)  # costs nothing: state is only as long as a call
+        weights = spec.lower(Recorder(), options)[0].weights
         needed = 4 * sum(prod(weight.shape) for weight in weights)
         if needed > sysconf("SC_PHYS_PAGES") * sysconf("SC_PAGE_SIZE"):
             raise UnavailableError(
@@ -55,7 +56,7 @@ class EagerModule(nn.Module):
         self.register_state_dict_post_hook(_save_own_names)
         self.register_load_state_dict_pre_hook(_load_own_names)
 
-        lowered = lower(spec, OPTIONS)
+        lowered = lower(spec, options)
         self.graph = graph_module(lowered, None, ["logits"])
         self._state = {name: (it.shape, it.kind) for name, it in signature(lowered).state.items()}
         self._paths: dict[str, list[str]] = {}  # of the tensor that each weight's node stands for
@@ -72,6 +73,8 @@ class EagerModule(nn.Module):
         table = inputs["embedding"]
         ids = _token_ids(input_ids).to(table.device)
         batch, tokens = ids.shape
+        if self.max_context and tokens > self.max_context:
+            raise ArchcError(f"{tokens:,} tokens are more than the module's `max_context` of {self.max_context:,}")
         zero = table.new_zeros((), dtype=torch.promote_types(table.dtype, torch.float32))
         for name, (shape, kind) in self._state.items():
             inputs[name] = zero.expand(batch, *(shape if kind == "recurrent" else (shape[0], tokens, shape[2])))
@@ -125,8 +128,19 @@ def _token_ids(given: Any) -> Tensor:
 
 
 def module(
-    source: Name, *, weights: Name | None = None, size: str | None = None, set: Sequence[str] = (), seed: int = 0
+    source: Name,
+    *,
+    weights: Name | None = None,
+    size: str | None = None,
+    set: Sequence[str] = (),
+    seed: int = 0,
+    max_context: int | str | None = None,
 ) -> EagerModule:
-    """The model that `archc.build` makes of the same arguments: without weights, the seeded miniature."""
+    """The model that `archc.build` makes of the same arguments: without weights, the seeded miniature.
+
+    It takes any length, unless `max_context` is given or a longer context would change the model, as LongRoPE's may.
+    """
     subject = choose(source, set, weights, size, seed)
-    return EagerModule(subject.model, subject.source)
+    context, blocks = context_for(subject.model, max_context), subject.model.blocks()
+    unlimited = max_context is None and all([*it.notes(context)] == [*it.notes(LARGEST)] for it in blocks)
+    return EagerModule(subject.model, subject.source, None if unlimited else context)

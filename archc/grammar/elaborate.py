@@ -12,7 +12,8 @@ from archc.grammar.diagnostics import Code, Reported, Span, suggest
 from archc.grammar.limits import excesses
 from archc.grammar.names import Names
 from archc.grammar.outline import Outline
-from archc.grammar.schema import base_of, kinds_of, options_of
+from archc.grammar.registry import kinds_of
+from archc.grammar.schema import base_of, options_of
 from archc.grammar.stack import StackReader
 from archc.grammar.values import scalar
 

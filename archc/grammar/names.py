@@ -1,12 +1,12 @@
 """What a word stands for where a block is wanted: a keyword, or a declared name."""
 
-from archc.blocks import BLOCKS
 from archc.blocks.base import Block
 from archc.grammar import syntax as s
 from archc.grammar.diagnostics import Code, Reported, suggest
 from archc.grammar.limits import LONGEST_DERIVATION
 from archc.grammar.outline import Outline
-from archc.grammar.schema import base_of, kinds_of
+from archc.grammar.registry import kinds_of, registry
+from archc.grammar.schema import base_of
 
 
 class Names:
@@ -23,6 +23,9 @@ class Names:
         if word in self._refused or (name in self.broken and name not in chain):
             raise Reported
         if name in kinds and (not declaration or chain[-1:] == (name,)):
+            if len(owners := registry().owners(kinds[name])) > 1:
+                message = f"`{name}` is defined by both {' and '.join(owners)}"
+                raise self.report.error(Code.UNKNOWN_BLOCK, message, word.span, "uninstall a package, or rename its block")
             return kinds[name], None
         if not declaration:
             self._refused.add(word)
@@ -46,9 +49,10 @@ class Names:
     def _unknown(self, word: s.Word, wanted: type[Block]) -> Reported:
         if declaration := self.blocks.get(word.key):
             return self._misplaced(word, f"block of category `{declaration.category.key}`", wanted)
-        if kind := next((kind for kind in BLOCKS if kind.keyword == word.key), None):
+        if kind := next((kind for kind in registry().blocks if kind.keyword == word.key), None):
             return self._misplaced(word, f"block of category `{kind.category}`", wanted)
-        advice = suggest(word.key, self._choices(wanted))
+        faults = (f"the entry point {entry} cannot be used: {why}" for entry, why in registry().faults.items())
+        advice = "; ".join(filter(None, [*faults, suggest(word.key, self._choices(wanted))]))
         return self.report.error(Code.UNKNOWN_BLOCK, f"no block is named `{word.key}`", word.span, advice)
 
     def _misplaced(self, word: s.Word, actual: str, wanted: type[Block]) -> Reported:

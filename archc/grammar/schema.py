@@ -52,11 +52,6 @@ def _option(hint: Any, default: Any) -> Option:
     return Option(hint, ({"true": True, "false": False} if hint is bool else {}) | words, default)
 
 
-def kinds_of(base: type[Block]) -> dict[str, type[Block]]:
-    """The blocks that can stand where `base` is wanted, by keyword."""
-    return {block.keyword: block for block in BLOCKS if issubclass(block, base)}
-
-
 @cache
 def base_of(category: str) -> type[Block]:
     """The class that all blocks of a category derive from."""

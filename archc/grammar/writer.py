@@ -10,7 +10,8 @@ from archc.blocks.base import Block, Sublayer
 from archc.blocks.model import Model
 from archc.counts import format_count
 from archc.grammar.patterns import pattern
-from archc.grammar.schema import CONSTANTS, RESERVED, base_of, kinds_of, options_of
+from archc.grammar.registry import kinds_of, registry
+from archc.grammar.schema import CONSTANTS, RESERVED, base_of, options_of
 
 WIDTH = 116
 LONGEST_NAME = 64
@@ -24,7 +25,9 @@ def render(model: Model) -> str:
     sections = [settings, *(list(writer.declarations(it)) for it in (writer.parts, writer.sublayers)), writer.stack()]
     body = "\n\n".join("\n".join(section) for section in sections if section)
     name = _identifier(model.label, r"[^\w.-]+") or "unnamed"
-    return f"model {name} {{\n{body}\n}}\n"
+    packages = sorted({package for kind in writer.kinds if (package := registry().packages.get(kind))})
+    needs = f"# needs the package {' and '.join(packages)}\n" if packages else ""
+    return f"{needs}model {name} {{\n{body}\n}}\n"
 
 
 class _Writer:

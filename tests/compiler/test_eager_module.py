@@ -76,7 +76,8 @@ def test_gradients_match_transformers(name, tmp_path):
     expected = archc.module(tmp_path / "gradients").state_dict()
     assert found.keys() == expected.keys()
     for key, gradient in expected.items():
-        assert (found[key] - gradient).norm() < 1e-4 * gradient.norm(), key
+        # In float32, transformers' own gradients of Qwen3.6 are 3e-4 from those in float64.
+        assert (found[key] - gradient).norm() < 1e-3 * gradient.norm(), key
 
 
 def test_its_tensors_keep_their_names_through_saving_and_loading():
