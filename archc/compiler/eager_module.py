@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from archc.arguments import wrong
 from archc.blocks.base import LARGEST
 from archc.blocks.model import Model
-from archc.compiler.build import context_for
-from archc.compiler.subject import choose
+from archc.compiler.subject import choose, context_for
 from archc.errors import ArchcError, UnavailableError
 from archc.graph.lower import lower, signature
 from archc.graph.module import graph_module

@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from archc import arguments
+from archc.blocks.base import LARGEST
 from archc.blocks.model import Model
 from archc.bundle import Origin
 from archc.checkpoints.reader import Checkpoint
 from archc.checkpoints.shards import entries
+from archc.counts import parse_count
 from archc.errors import ArchcError
 from archc.options import one_of
 from archc.sources import Name, find_weights, resolve
 from archc.weights.source import Seeded, Source
 
+DEFAULT_CONTEXT = 32 * 1024
 SIZES = ("mini", "full")
 
 
@@ -70,6 +73,18 @@ def choose(
         resolved.notes,
         path if path.is_dir() else path.parent,
     )
+
+
+def context_for(model: Model, given: int | str | None) -> int:
+    """The most tokens that a row may hold."""
+    return count("--max-context", min(model.context, DEFAULT_CONTEXT) if given is None else given, LARGEST)
+
+
+def count(flag: str, value: int | str, most: int) -> int:
+    with suppress(ValueError):
+        if 1 <= (number := parse_count(value)) <= most:
+            return number
+    raise ArchcError(f"{flag} must be a whole number from 1 to {most:,} for this model, not {value!r}")
 
 
 def _fit(full: Model, path: Path, size: str | None) -> tuple[bool, Checkpoint]:

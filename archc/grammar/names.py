@@ -25,7 +25,9 @@ class Names:
         if name in kinds and (not declaration or chain[-1:] == (name,)):
             if len(owners := registry().owners(kinds[name])) > 1:
                 message = f"`{name}` is defined by both {' and '.join(owners)}"
-                raise self.report.error(Code.UNKNOWN_BLOCK, message, word.span, "uninstall a package, or rename its block")
+                raise self.report.error(
+                    Code.UNKNOWN_BLOCK, message, word.span, "uninstall a package, or rename its block"
+                )
             return kinds[name], None
         if not declaration:
             self._refused.add(word)

@@ -14,7 +14,7 @@ import archc
 from archc.compiler.eager_module import EagerModule
 from archc.weights.source import Seeded
 from tests import oracle, zoo
-from tests.building import EXAMPLES, FLAGSHIPS
+from tests.building import EXAMPLES, FLAGSHIPS, TINY
 
 QWEN3 = {"model_type": "qwen3", "vocab_size": 97, "hidden_size": 48, "intermediate_size": 56, "num_hidden_layers": 3}
 QWEN3 |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 24, "tie_word_embeddings": True}
@@ -160,3 +160,18 @@ def test_it_exports_with_free_batch_and_length(name):
 def test_wrong_ids_are_refused(ids):
     with pytest.raises(archc.ArchcError, match="ids"):
         seeded("dense")(ids)
+
+
+def test_it_has_the_context_of_the_build_where_that_changes_the_model(tmp_path):
+    scaling = "longrope(factor = 4, original = 256, short = [1, 1], long = [3, 9])"
+    (source := tmp_path / "own.arch").write_text(TINY.replace("rope = full", f"rope = full(scaling = {scaling})"))
+    ids, results = tokens(1, 20), []
+    for max_context in (None, "1K"):
+        bundle = archc.build(
+            source, tmp_path / "out", target="onnx", size="full", max_context=max_context, verify=False
+        )
+        results.append(archc.module(source, size="full", max_context=max_context)(ids))
+        np.testing.assert_allclose(results[-1], archc.load(bundle)(ids, all_logits=True), atol=1e-4)
+    assert not torch.allclose(*results, atol=1e-2)
+    with pytest.raises(archc.ArchcError, match="max_context"):
+        archc.module(source, size="full")(tokens(1, 257))

@@ -1,12 +1,18 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from archc import passes
+from archc.graph.check import BrokenGraphError
 from archc.graph.eager import Eager
-from archc.graph.lower import lower, signature
+from archc.graph.lower import lower, results, signature
+from archc.ir.types import WANTED
 from archc.options import Options
 from archc.passes import Context, optimize
+from archc.plugins.linear import linear
+from archc.plugins.tokenwise import pick
 from archc.runtime.model import Model
 from archc.weights.recipes import Stacked
 from archc.weights.source import Seeded
@@ -60,3 +66,36 @@ def test_the_last_feed_forward_sees_only_wanted_tokens():
     linears = [node for node in fused(ZOO["dense"], fuse=False).nodes if str(node.target) == "linear"]
     leads = {node.kwargs["weight"].target: node.meta["type"].lead[1] for node in linears}
     assert (leads["layers.1.ffn.down"], leads["layers.2.ffn.down"]) == ("tokens", "wanted")
+
+
+def test_a_target_can_take_sinkhorn_alone_as_one_node():
+    graph = optimize(lower(ZOO["compressed"], OPTIONS), Context(OPTIONS, Seeded(0), fuses_sinkhorn=True))
+    assert (calls(graph)["sinkhorn"], calls(graph)["tokenwise"]) == (0, 6)
+    ids = prompts(length=20)
+    np.testing.assert_allclose(
+        logits(Model(Eager(graph, Seeded(0)), 256), ids), logits(eager(ZOO["compressed"]), ids), atol=1e-4
+    )
+
+
+def retype(graph, context):
+    node = graph.find_nodes(op="call_function", target=linear)[0]
+    node.meta["type"] = replace(node.meta["type"], lead=WANTED)
+
+
+def mix_lengths(graph, context):
+    picked = graph.find_nodes(op="call_function", target=pick)[0]
+    gain = next(iter(next(iter(picked.users)).users))
+    gain.update_kwarg("y", picked.kwargs["x"])
+
+
+def swap_state(graph, context):
+    graph.output_node().args = (results(graph) | {"layers.0.mixer.keys.next": results(graph)["logits"]},)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [(retype, "its type is"), (mix_lengths, "token by token"), (swap_state, "goes out as")]
+)
+def test_a_pass_that_breaks_a_type_is_named(fault, message, monkeypatch):
+    monkeypatch.setattr(passes, "PASSES", (fault,))
+    with pytest.raises(BrokenGraphError, match=f"after the pass {fault.__name__}, .*{message}"):
+        fused(ZOO["dense"])
