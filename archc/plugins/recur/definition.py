@@ -13,8 +13,8 @@ def convolve(new: Tensor, ring: Tensor, weight: Tensor, past: Tensor, lengths: T
         first = start - len(weight) + 1
         inputs = recent(ring[rows], new[rows], start, max(first, 0), end)[:, 0]
         inputs = functional.pad(inputs, (0, 0, max(-first, 0), 0))
-        summed = sum(inputs[:, tap : tap + end - start] * factor for tap, factor in enumerate(weight))
-        out[rows, : end - start] = functional.silu(summed if bias is None else summed + bias)
+        terms = (inputs[:, tap : tap + end - start] * factor for tap, factor in enumerate(weight))
+        out[rows, : end - start] = functional.silu(sum(terms, new.new_zeros(()) if bias is None else bias))
     return out
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import fx
+from torch import fx, nn
 
 from archc.codegen.onnx import tensor
 from archc.codegen.onnx.control import loop
@@ -97,13 +97,15 @@ def take(x: Tensor, ids: Tensor) -> Tensor:
     return x.take(ids) if x.is_weight else op("GatherElements", x, ids, axis=-1)
 
 
+class _Body(fx.Interpreter):
+    def run_node(self, node: Any) -> Any:
+        if node.op != "call_function":
+            return super().run_node(node)
+        return node.target.form("portable")(**self.fetch_args_kwargs_from_env(node)[1]).typed(node.meta["type"])
+
+
 def tokenwise(operands: tuple[Tensor, ...], body: fx.Graph) -> tuple[Tensor, ...]:
-    values: dict[fx.Node, Any] = dict(zip(body.find_nodes(op="placeholder"), operands, strict=True))
-    for node in body.nodes:
-        if node.op == "call_function":
-            result = node.target.form("portable")(**fx.map_arg(node.kwargs, values.__getitem__))
-            values[node] = result.typed(node.meta["type"])
-    return fx.map_arg(body.output_node().args[0], values.__getitem__)  # type: ignore[return-value]
+    return _Body(nn.Module(), graph=body).run(*operands)
 
 
 def embed(ids: Tensor, table: Matrix) -> Tensor:
