@@ -72,6 +72,10 @@ def randomize(model, seed=0):
             tensor.copy_(noise * tensor.shape[-1] ** -0.5)
         else:
             tensor.copy_(noise * 0.2 + float((tensor == 1).all()))
+    if model.config.model_type == "glm_moe_dsa":  # the released model's epsilon, where transformers has DeepSeek's
+        for name, module in model.named_modules():
+            if name.endswith("_a_layernorm"):
+                module.variance_epsilon = model.config.rms_norm_eps
     return model.eval()
 
 

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+import archc
 from archc.checkpoints.config import import_config
+from archc.compiler.progress import Progress
 from archc.options import Options
 from tests.oracle import opened, reference_logits, tiny, write_checkpoint, write_config
 from tests.zoo import eager, logits, prompts
@@ -48,3 +50,14 @@ def test_glm_follows_its_interleave_keys(tmp_path):
     config = tiny("glm_5_2", rope_interleave=False, indexer_rope_interleave=False)
     mixer = import_config(write_config(tmp_path, config)).model.layers[0].mixer
     assert (mixer.rope.pairs, mixer.index.rope.pairs) == ("halves", "halves")
+
+
+@pytest.mark.parametrize(("tokens", "factors"), [(48, "short"), (49, "long")])
+def test_longrope_follows_the_bundles_context_and_says_so(tokens, factors, tmp_path):
+    scaling = {"type": "longrope", "short_factor": [1, 1.2, 1.5, 2, 2, 3], "long_factor": [1.5, 2, 4, 6, 9, 11]}
+    config = tiny("phi3", partial_rotary_factor=0.75, rope_scaling=scaling, num_key_value_heads=2, sliding_window=20)
+    reference, ids, said = write_checkpoint(tmp_path, config), prompts(vocab=192, length=tokens), []
+    (progress := Progress()).say = said.append
+    bundle = archc.build(tmp_path, tmp_path / "bundle", target="onnx", max_context=tokens, progress=progress)
+    np.testing.assert_allclose(logits(archc.load(bundle), ids, "split"), reference_logits(reference, ids), atol=2e-4)
+    assert any(f"longrope uses its {factors} factors" in line for line in said)

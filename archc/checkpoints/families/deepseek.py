@@ -87,6 +87,8 @@ def deepseek_v3(c: Keys) -> Model:
 
 
 def deepseek_v32(c: Keys) -> Model:
+    c.expect("rope_interleave", True)
+    c.expect("indexer_rope_interleave", False)
     return model(c, [_indexed(c)] * c.depth, dense_then_routed(c, activation(c)))
 
 
@@ -108,6 +110,9 @@ def glm(c: Keys) -> Model:
     own = replace(_indexed(c), latent_eps=c.number("rms_norm_eps"))  # as in Z.ai's training code, vLLM and SGLang
     if own.latent_eps != Mla.latent_eps:
         c.note("archc uses `rms_norm_eps` in the latents' norms, as GLM's own code does; transformers uses 1e-6")
+    for key in ("rope_interleave", "indexer_rope_interleave"):
+        if not c.flag(key, default=True):
+            c.departs(key)
     shared = replace(own, label="reused", index=Reuse())
     return model(c, [shared if reuses else own for reuses in reusing(c)], dense_then_routed(c, activation(c)))
 

@@ -17,11 +17,10 @@ CSA, HCA, WINDOW = "compressed_sparse_attention", "heavily_compressed_attention"
 def _rotaries(c: Keys) -> tuple[Rotary, Rotary]:
     """For layers with only a window, and for those that compress. Only the second is scaled."""
     p, theta = parameters(c), c.number("compress_rope_theta", default=160000.0)
-    plain = rotary(c, p.section("main"))
-    if "compress" in p:
-        return plain, rotary(c, p.section("compress"), theta=theta)
+    if "compress" in p.values:
+        return rotary(c, p.section("main")), rotary(c, p.section("compress"), theta=theta)
     p.defaults = {"attention_factor": 1.0}
-    return plain, replace(rotary(c, p), theta=theta)
+    return rotary(c, Keys({})), replace(rotary(c, p), theta=theta)
 
 
 def _rotated_channels(c: Keys, settings: Rotary, head_dim: int) -> int:

@@ -22,7 +22,9 @@ def _attention(c: Keys) -> list[Gqa]:
     tuned = c.choice("attn_temperature_tuning", {False: False, True: True, 4: True}, True)  # early configs have 4
     plain = gqa(c, temperature=temperature if tuned and temperature.gain else None, **attention_bias(c))
 
-    usual = every(c, c.count("no_rope_layer_interval", "nope_layer_interval", default=4), plain, rotated)
+    interval = c.count("no_rope_layer_interval", default=4)
+    c.expect("nope_layer_interval", interval)  # Meta's spelling, which transformers ignores
+    usual = every(c, interval, plain, rotated)
     layers = c.per_layer("no_rope_layers", {0: plain, 1: rotated}) or usual  # despite its name, 1 means RoPE is on
     chunk = c.count_or_none("attention_chunk_size", default=8192)
     chunks = c.per_layer("layer_types", {"full_attention": None, "chunked_attention": chunk})

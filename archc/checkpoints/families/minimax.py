@@ -20,16 +20,21 @@ def _rope(c: Keys, width: int, label: str = "rotary") -> Rope:
     channels = int(settings.fraction * head_dim(c))
     if given and given != channels and FRACTION in settings.keys:
         raise c.error("rotary_dim", f"disagrees with `{FRACTION}`")
+    if given and given != channels:
+        c.departs("rotary_dim")
     if width == head_dim(c) and given in (None, channels):
         return settings.partial()
     return settings.channels(given or channels, width, label)
 
 
 def _gains(c: Keys, saved: str, released: str) -> dict[str, Any]:
-    return {
-        option: c.number(f"{saved}_{letter}_factor", f"layernorm_{released}_{letter}", default=1.0)
-        for option, letter in (("skip_gain", "alpha"), ("branch_gain", "beta"))
-    }
+    gains = {}
+    for option, letter in (("skip_gain", "alpha"), ("branch_gain", "beta")):
+        keys = f"{saved}_{letter}_factor", f"layernorm_{released}_{letter}"
+        gains[option] = c.number(*keys, default=1.0)
+        if gains[option] != 1 and keys[0] not in c:
+            c.departs(keys[1])
+    return gains
 
 
 def text_01(c: Keys) -> Model:
@@ -42,7 +47,13 @@ def text_01(c: Keys) -> Model:
     released: list[Mixer] = c.per_layer("attn_type_list", {0: linear, 1: full}) or every(c, 2, linear, full)
     mixers = c.per_layer("layer_types", {"linear_attention": linear, "full_attention": full}) or released
     experts = moe(c, c.count("intermediate_size"), silu(c), **_gains(c, "mlp", "mlp"))
-    return model(c, mixers, [experts] * c.depth, residual=Additive(normed_skip=c.flag("postnorm", default=True)))
+    if "layer_types" not in c and released != every(c, 2, linear, full):
+        c.departs("attn_type_list")
+    if rotary(c).fraction != 1:
+        c.departs(FRACTION)
+    if not (postnorm := c.flag("postnorm", default=True)):
+        c.departs("postnorm")
+    return model(c, mixers, [experts] * c.depth, residual=Additive(normed_skip=postnorm))
 
 
 def m2(c: Keys) -> Model:

@@ -110,6 +110,12 @@ def hybrid_moe(c: Keys) -> Model:
     return _hybrid(c, _routed(c, shared=True))
 
 
+def qwen3_5_moe(c: Keys) -> Model:
+    if not c.flag("norm_topk_prob"):
+        c.departs("norm_topk_prob")
+    return hybrid_moe(c)
+
+
 def hybrid_dense(c: Keys) -> Model:
     c.ignore("mlp_only_layers")
     return _hybrid(c, [mlp(c, activation(c))] * c.depth)
@@ -201,5 +207,5 @@ FAMILIES = [
     Family(("mellum",), mellum, MELLUM),
     Family(("qwen3_next",), hybrid_moe, HYBRID | NEXT, NAMES),
     Family(("qwen3_5_text",), hybrid_dense, HYBRID | QWEN3_5, NAMES, ("qwen3_5",), wrapper_has_head=True),
-    Family(("qwen3_5_moe_text",), hybrid_moe, HYBRID | QWEN3_5_MOE, NAMES, ("qwen3_5_moe",), wrapper_has_head=True),
+    Family(("qwen3_5_moe_text",), qwen3_5_moe, HYBRID | QWEN3_5_MOE, NAMES, ("qwen3_5_moe",), wrapper_has_head=True),
 ]

@@ -11,6 +11,7 @@ from archc.checkpoints.keys import Keys
 
 KINDS = {kind: kind for kind in ("default", "linear", "llama3", "yarn", "longrope", "proportional")}
 FRACTION = "partial_rotary_factor"
+ORIGINAL = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,16 @@ def rotary(
 
     With `scales_scores`, YaRN's `mscale_all_dim` multiplies whole attention scores, as in DeepSeek-V3.
     """
-    p = p or parameters(c)
+    nested, p = p is not None, p or parameters(c)
     kind = p.choice(("rope_type", "type"), kinds, "default")
     p.ignore("mrope_section", "mrope_interleaved")  # text has the same position on every axis
     theta = p.number("rope_theta", default=theta or c.number("rope_theta", default=10000.0))
     fraction = p.number_or_none(FRACTION, default=c.number_or_none(FRACTION)) or 1.0
     scaling = _scaling(c, p, kind, fraction, scales_scores)
+    if nested and isinstance(scaling, Llama3Scaling | Yarn | LongRope):
+        # transformers reads neither of these in a model with several rotary embeddings.
+        c.expect(ORIGINAL, p.count_or_none(ORIGINAL) or context(c))
+        p.expect("truncate", True)
     return Rotary(theta, scaling, fraction, kind == "proportional", keys=p if FRACTION in p else c)
 
 
@@ -84,8 +89,7 @@ def _scaling(c: Keys, p: Keys, kind: str, fraction: float, scales_scores: bool) 
     if kind in ("linear", "proportional"):
         factor = p.number("factor", default=1.0 if kind == "proportional" else None)
         return LinearScaling(factor=factor) if factor != 1 else None
-    key = "original_max_position_embeddings"
-    original = c.count_or_none(key, default=p.count_or_none(key)) or context(c)
+    original = c.count_or_none(ORIGINAL, default=p.count_or_none(ORIGINAL)) or context(c)
     if kind == "llama3":
         low, high = p.number("low_freq_factor"), p.number("high_freq_factor")
         return Llama3Scaling(factor=p.number("factor"), original=original, low=low, high=high)
