@@ -34,6 +34,10 @@ class Options:
     graph_only: bool = False
     cpu: str | None = None  # the instruction set of native kernels; None is this machine's
     sm: tuple[int, ...] = ()  # CUDA compute capabilities, such as 90
+    # The most that one call of an engine takes. None is the target's default.
+    max_rows: int | None = None
+    max_tokens: int | None = None  # of each row
+    max_wanted: int | None = None  # tokens of each row whose logits it gives
     # What the build found that the model needs. A block is named by its scope, such as "layers.3.mixer".
     wide_blocks: tuple[str, ...] = ()  # whose plain matrices, products and caches are float32
     wide_caches: tuple[str, ...] = ()  # blocks whose caches are in `dtype`, and not in `cache_dtype`

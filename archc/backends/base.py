@@ -36,6 +36,7 @@ class Backend(ABC):
     expands_latents: ClassVar[bool] = False  # whether it takes `attend_latent` where there is no selection
     fuses_sinkhorn: ClassVar[bool] = False  # whether, with plugins, it takes each `sinkhorn` as a `tokenwise` node
     narrows_activations: ClassVar[bool] = False  # whether its kernels pass activations to each other in 16 bits
+    weight_copies: ClassVar[int] = 1  # in a bundle
 
     def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
         """What the passes need to know to make this target's graph."""
@@ -54,6 +55,9 @@ class Backend(ABC):
 
     def check(self, options: Options) -> None:  # noqa: B027
         """Refuse, before any work, options that the target or this machine cannot serve."""
+
+    def check_memory(self, weight_bytes: int) -> None:  # noqa: B027
+        """Refuse, before any weight is written, a graph with more of them than writing it could hold in memory."""
 
     @abstractmethod
     def write(self, job: Job) -> dict[str, Any]:

@@ -28,6 +28,9 @@ def build(
     set: Overrides = None,
     seed: Annotated[int, Option(help="Of random weights.")] = 0,
     sm: Annotated[list[int] | None, Option(help="A CUDA compute capability to compile for, such as 90.")] = None,
+    max_rows: Annotated[int | None, counted("Rows in one call of an engine; by default 8.")] = None,
+    max_tokens: Annotated[int | None, counted("Tokens of a row in one call of an engine; by default 512.")] = None,
+    max_wanted: Annotated[int | None, counted("Of those, how many can get logits; by default 16.")] = None,
     cpu: Annotated[
         str | None, Option(help="The processors to compile for: avx512-bf16, avx512, avx2 or aarch64.")
     ] = None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import repeat
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
@@ -23,6 +24,8 @@ from archc.sources import Name
 from archc.targets import TARGETS
 
 DEFAULT_CONTEXT = 32 * 1024
+CALL_LIMITS = ("--max-rows", "--max-tokens", "--max-wanted")
+MOST_IN_A_CALL = 2**16 - 1  # which two axes of a CUDA grid can be
 
 
 def build(
@@ -45,6 +48,9 @@ def build(
     set: Sequence[str] = (),
     seed: int = 0,
     sm: int | Sequence[int] = (),
+    max_rows: int | None = None,
+    max_tokens: int | str | None = None,
+    max_wanted: int | None = None,
     cpu: str | None = None,
     device: str | None = None,
     dump_after: str | None = None,
@@ -71,7 +77,12 @@ def build(
     one_of("quantization", quantize, QUANTIZATIONS)
     one_of("pass", dump_after, STEPS)
     one_of("device", device, ("cpu", "cuda"))
-    for flag, value, own in (("--cpu", cpu, "onnxruntime"), ("--sm", sm, "tensorrt")):
+    max_rows, max_tokens, max_wanted = limits = [
+        None if value is None else _count(flag, value, MOST_IN_A_CALL)
+        for flag, value in zip(CALL_LIMITS, (max_rows, max_tokens, max_wanted), strict=True)
+    ]
+    engine_flags = zip(("--sm", *CALL_LIMITS), (sm, *limits), repeat("tensorrt"))
+    for flag, value, own in (("--cpu", cpu, "onnxruntime"), *engine_flags):
         if value and target != own:
             raise ArchcError(f"{flag} is for --target {own}, not {target}")
     subject = choose(source, set, weights, size, seed, graph_only)
@@ -89,6 +100,9 @@ def build(
         graph_only=graph_only,
         cpu=cpu,
         sm=sm,
+        max_rows=max_rows,
+        max_tokens=max_tokens,
+        max_wanted=max_wanted,
     )
     path = Path("build", subject.name) if output is None else Path(output)
     writer = Writer(subject, options, TARGETS[target].backend(), draft := Draft(path), progress, template)

@@ -48,9 +48,10 @@ class Writer:
 
     def write(self, graphs: list[fx.Graph], cuts: Sequence[int]) -> None:
         """Fill the draft."""
-        needed = 0 if self.options.graph_only else sum(map(weight_bytes, graphs))
-        self.draft.require_room(needed)
-        self.progress.expect(needed)
+        sizes = [0 if self.options.graph_only else weight_bytes(graph) for graph in graphs]
+        self.backend.check_memory(max(sizes))
+        self.draft.require_room(sum(sizes) * self.backend.weight_copies)
+        self.progress.expect(sum(sizes))
         whole = self.draft.folder
         text = write_tokenizer(self.subject.folder, whole, self.chat_template, self.progress)
         if len(graphs) == 1:

@@ -1,14 +1,41 @@
 """A GPU, through the CUDA driver: its memory and one stream."""
 
+import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
 from archc.errors import UnavailableError
-from archc.runtime.launcher import checked, current_sm
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returned, if any."""
+    status, *values = result
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise UnavailableError(f"the CUDA driver failed with {status.name}")
+    return values[0] if values else None
+
+
+def current_sm() -> int:
+    """The compute capability of the current context's GPU, such as 90."""
+    device, attribute = checked(driver.cuCtxGetDevice()), driver.CUdevice_attribute
+    major = checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
+    minor = checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
+    return 10 * major + minor
+
+
+class Graph:
+    """Captured work, which one call launches again."""
+
+    def __init__(self, graph: object, stream: int) -> None:
+        self._executable, self._stream = checked(driver.cuGraphInstantiate(graph, 0)), stream
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+
+    def launch(self) -> None:
+        checked(driver.cuGraphLaunch(self._executable, self._stream))
 
 
 class Buffer:
@@ -23,10 +50,14 @@ class Gpu:
     """Work is ordered on its stream. A thread calls `enter` before anything else."""
 
     def __init__(self, ordinal: int = 0) -> None:
+        """Under torchrun, the machine's ranks take its GPUs in turn, whatever `ordinal` is."""
         try:
             checked(driver.cuInit(0))
         except (RuntimeError, UnavailableError):
             raise UnavailableError("there is no NVIDIA GPU and driver here") from None
+        if "LOCAL_RANK" in os.environ:
+            ordinal = int(os.environ["LOCAL_RANK"]) % checked(driver.cuDeviceGetCount())
+        self.ordinal = ordinal
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(ordinal))))
         self.enter()
         self.sm = current_sm()
@@ -89,6 +120,22 @@ class Gpu:
     def download(self, array: np.ndarray, address: int) -> None:
         checked(driver.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, self.stream))
         self.wait()
+
+    def capture(self, enqueue: Callable[[], bool]) -> Graph | None:
+        """A graph of what `enqueue` puts on the stream, none of which runs. None if that cannot be captured."""
+        checked(
+            driver.cuStreamBeginCapture(self.stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        )
+        try:
+            enqueued = enqueue()
+        finally:
+            status, graph = driver.cuStreamEndCapture(self.stream)
+        if status != driver.CUresult.CUDA_SUCCESS:
+            return None
+        try:
+            return Graph(graph, self.stream) if enqueued else None
+        finally:
+            driver.cuGraphDestroy(graph)
 
     def wait(self) -> None:
         checked(driver.cuStreamSynchronize(self.stream))

@@ -13,7 +13,7 @@ import numpy as np
 from archc.errors import ArchcError
 from archc.ir.onnx_types import numpy_dtype
 from archc.ir.types import State
-from archc.runtime.memory import AddressedMemory, Span, round_up, slots_held, span_shape
+from archc.runtime.memory import AddressedMemory, Layout, Span, round_up, slots_held, span_shape
 
 if TYPE_CHECKING:
     from archc.runtime.device import Gpu
@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 ALIGNMENT = 256  # of an address that TensorRT is given
 STRIDE = 256  # tokens that a row grows by between two looks at its pages
 EVERYTHING = 2**31  # tokens
+
+
+def window_block(tensors: Mapping[str, State], rows: int, alignment: int = ALIGNMENT) -> int:
+    """A `block` for a graph that is bound to at most `rows` consecutive rows: 1, if any row may be the first."""
+    return 1 if all(Layout.of(it).row_bytes % alignment == 0 for it in tensors.values()) else rows
 
 
 class DeviceMemory(AddressedMemory):

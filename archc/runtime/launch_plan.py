@@ -5,18 +5,20 @@ Every tensor is contiguous and aligned to 16 bytes. Grids, integer arguments and
 `batch` and `tokens`, so nothing is read back from the device and a launch can be captured in a CUDA graph.
 """
 
-import json
 import operator
-from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
+
+from archc.ir.types import Shape
 
 K = TypeVar("K")
 
 # A number, a variable's name, or [operation, formula, formula].
 Formula = int | str | list[Any]
+
+Axis = tuple[str, int]  # a variable and a rate, for a length of ceil(variable / rate)
 
 ALIGNMENT = 256  # of each scratch buffer in the workspace
 OPERATIONS: dict[str, Callable[[int, int], int]] = {
@@ -43,6 +45,8 @@ class Port:
 
     name: str
     dtype: str  # as in `archc.options.BITS`; a quantised weight is packed as `archc.weights.packing` says
+    lead: tuple[Axis, ...] = ()
+    shape: Shape = ()  # the static axes that follow
     row_bytes: int = 0  # of state, for each row of the batch
     alias: int | None = None  # of an output, the input that it updates in place
 
@@ -99,20 +103,3 @@ class Plan(Generic[K]):
     def workspace(self, batch: int, tokens: int) -> int:
         """Bytes of scratch memory that suffice on each of the plan's GPUs, at these sizes and all smaller ones."""
         return max(it.offsets({"batch": batch, "tokens": tokens})[-1] for it in self.schedules.values())
-
-    def to_bytes(self) -> bytes:
-        return json.dumps(asdict(self), default=lambda image: b64encode(image).decode()).encode()
-
-    @staticmethod
-    def from_bytes(serialized: bytes) -> "Plan[Cubin]":
-        def launch(data: dict[str, Any]) -> Launch[Cubin]:
-            cubin = Cubin(**data["kernel"] | {"image": b64decode(data["kernel"]["image"])})
-            return Launch(cubin, data["when"], data["grid"], data["pointers"], data["integers"])
-
-        data = json.loads(serialized)
-        schedules: dict[int, Schedule[Cubin]] = {
-            int(sm): Schedule(**it | {"launches": list(map(launch, it["launches"]))})
-            for sm, it in data["schedules"].items()
-        }
-        inputs, outputs = ([Port(**port) for port in data[side]] for side in ("inputs", "outputs"))
-        return Plan(inputs, outputs, data["sized_by"], schedules)

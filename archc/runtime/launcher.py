@@ -1,60 +1,35 @@
-"""Runs launch plans through the CUDA driver, for the `torch` target and for TensorRT's plugin alike."""
+"""Calling a plugin library from Python, as the `torch` target does. The launcher itself is in `plugin.cpp`."""
 
 from collections.abc import Sequence
-from ctypes import addressof, c_uint64
-from functools import cache, lru_cache
-from typing import Any
+from ctypes import CDLL, c_char_p, c_int64, c_size_t, c_void_p
+from pathlib import Path
 
-from cuda.bindings import driver
-
-from archc.errors import ArchcError, UnavailableError
+from archc.errors import UnavailableError
 from archc.runtime.launch_plan import Cubin, Plan
 
-HIDDEN_POINTERS = [0, 0]  # Triton ends every kernel's parameters with two buffers that ours never use
+Sizes = c_int64 * 3
 
 
-def checked(result: tuple[Any, ...]) -> Any:
-    """The value that a driver call returned, if any."""
-    status, *values = result
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise UnavailableError(f"the CUDA driver failed with {status.name}")
-    return values[0] if values else None
+class Library:
+    """A plugin library with its kernels in the current CUDA context. Open it before any graph capture."""
 
-
-def current_sm() -> int:
-    """The compute capability of the current context's GPU, such as 90."""
-    device, attribute = checked(driver.cuCtxGetDevice()), driver.CUdevice_attribute
-    major = checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
-    minor = checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
-    return 10 * major + minor
-
-
-@cache
-def _function(cubin: Cubin, context_id: int) -> Any:
-    module = checked(driver.cuModuleLoadData(cubin.image))
-    function = checked(driver.cuModuleGetFunction(module, cubin.entry.encode()))
-    opt_in = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    checked(driver.cuFuncSetAttribute(function, opt_in, cubin.shared))
-    return function
+    def __init__(self, path: Path) -> None:
+        library = CDLL(str(path))
+        self.workspace, self.run, load = library.archc_workspace, library.archc_run, library.archc_load
+        self.workspace.argtypes, self.run.argtypes = [c_size_t, c_void_p], [c_size_t, *[c_void_p] * 5]
+        self.workspace.restype, self.run.restype, load.restype = c_int64, c_char_p, c_char_p
+        _succeeded(load())
 
 
 class Launcher:
-    """A plan loaded into the current CUDA context. Make it before any graph capture; threads may share it."""
+    """One plan of a library. Threads may share it."""
 
-    def __init__(self, plan: Plan[Cubin]) -> None:
-        if (sm := current_sm()) not in plan.schedules:
-            built = ", ".join(map(str, plan.schedules))
-            raise UnavailableError(
-                f"the kernels were built for SM {built} and this GPU is SM {sm}; build with --sm {sm}"
-            )
-        self.plan, self._schedule = plan, plan.schedules[sm]
-        context_id = checked(driver.cuCtxGetId(checked(driver.cuCtxGetCurrent())))
-        self._functions = {it.kernel: _function(it.kernel, context_id) for it in self._schedule.launches}
-        self._resolve = lru_cache(maxsize=16)(self._resolved)
+    def __init__(self, library: Library, index: int, plan: Plan[Cubin]) -> None:
+        self._library, self._index, self.plan = library, index, plan
 
     def workspace(self, batch: int, tokens: int, wanted: int = 0) -> int:
         """Bytes of scratch memory for one call."""
-        return self._resolve(batch, tokens, wanted)[0][-1]
+        return self._library.workspace(self._index, Sizes(batch, tokens, wanted))
 
     def __call__(
         self,
@@ -70,24 +45,10 @@ class Launcher:
 
         `batch` and `tokens` are the first two axes of input `plan.sized_by`. Only `pick` needs `wanted`.
         """
-        offsets, calls = self._resolve(batch, tokens, wanted)
-        buffers = [*inputs, *outputs, *(workspace + offset for offset in offsets[:-1])]
-        if any(address % 16 for address in buffers):
-            raise ArchcError("every buffer of a GPU kernel must be aligned to 16 bytes")
-        for port, address in zip(self.plan.outputs, outputs, strict=True):
-            if port.alias is not None and address != inputs[port.alias]:
-                checked(driver.cuMemcpyDtoDAsync(address, inputs[port.alias], batch * port.row_bytes, stream))
-        for configuration, pointers, integers in calls:
-            # Each parameter gets 8 bytes, of which the driver reads an integer's low 4.
-            array = c_uint64 * (len(pointers) + len(integers) + len(HIDDEN_POINTERS))
-            values = array(*[buffers[index] for index in pointers], *integers, *HIDDEN_POINTERS)
-            parameters = array(*range(addressof(values), addressof(values) + 8 * len(values), 8))
-            checked(driver.cuLaunchKernel(*configuration, stream, addressof(parameters), 0))
+        sources, targets = (c_void_p * len(inputs))(*inputs), (c_void_p * len(outputs))(*outputs)
+        _succeeded(self._library.run(self._index, Sizes(batch, tokens, wanted), sources, targets, workspace, stream))
 
-    def _resolved(self, batch: int, tokens: int, wanted: int) -> tuple[list[int], list[tuple[Any, ...]]]:
-        variables = {"batch": batch, "tokens": tokens, "wanted": wanted}
-        calls = [
-            ((self._functions[it.kernel], *grid, it.kernel.threads, 1, 1, it.kernel.shared), it.pointers, integers)
-            for it, grid, integers in self._schedule.calls(variables)
-        ]
-        return self._schedule.offsets(variables), calls
+
+def _succeeded(failure: bytes | None) -> None:
+    if failure:
+        raise UnavailableError(failure.decode())

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from archc.backends.torch.cuda import Call
+from archc.codegen.gpu.library import launchers
 from archc.codegen.gpu.plan import compile_plan, operands
 from archc.graph.lower import GraphRecorder
 from archc.ir.op import Op
 from archc.ir.types import ROWS, TOKENS, Type
 from archc.options import Options
-from archc.runtime.launcher import Launcher, current_sm
+from archc.runtime.device import current_sm
 
 OF_ROWS = {"past", "lengths", "keys", "values", "state"}  # the arguments that have no axis of tokens
 
@@ -63,7 +64,7 @@ def planned(op: Op, **arguments: Any) -> Callable[..., Tensor]:
 
     result = op(**{name: declared(name, it) if isinstance(it, Tensor) else it for name, it in arguments.items()})
     node = result[0].node.args[0] if isinstance(result, tuple) else result.node
-    call = Call(node, Launcher(compile_plan(node, Options(dtype="bfloat16"), current_sm())))
+    call = Call(node, *launchers([compile_plan(node, Options(dtype="bfloat16"), current_sm())]))
 
     def run(**replaced: Tensor) -> Tensor:
         tensors = [(arguments | replaced)[name] for name, _ in operands(node)]

@@ -17,9 +17,11 @@ from archc.backends.tensorrt.engine import build_engine, means_wrong_engine
 from archc.backends.tensorrt.graph import EngineWriter
 from archc.blocks.model import Layer
 from archc.errors import ArchcError, UnavailableError
+from archc.graph.lower import signature
 from archc.options import Options
 from archc.runtime.tensorrt.settings import Settings
 from tests.backends.onnx_graphs import job_for, running
+from tests.building import python
 from tests.zoo import GQA, MLP, ZOO, eager, logits, model, prompts
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -36,6 +38,13 @@ FLAGSHIPS = {  # with the plugins that each needs besides attention
     "nemotron3": "append convolve experts recur write_ring",
 }
 SMALL = model((b.Gqa(**GQA, window=9), b.Moe(experts=4, active=2, width=32)))
+CREATORS = """
+import tensorrt_rtx as trt
+runtime = trt.Runtime(logger := trt.Logger(trt.Logger.INTERNAL_ERROR))
+runtime.engine_host_code_allowed = True
+runtime.deserialize_cuda_engine(open(sys.argv[1], "rb").read())  # which stops later, if there is no driver
+print(*(it.name for it in runtime.get_plugin_registry().all_creators if it.plugin_namespace == "archc"))
+"""
 with_and_without = pytest.mark.parametrize("plugins", [True, False], ids=["plugins", "standard"])
 
 
@@ -43,7 +52,7 @@ with_and_without = pytest.mark.parametrize("plugins", [True, False], ids=["plugi
 def rtx(monkeypatch):
     """TensorRT-RTX on a machine that shows no GPU."""
     pytest.importorskip("tensorrt_rtx")
-    monkeypatch.setattr(limits, "_local_sm", lambda: None)
+    monkeypatch.setattr(limits, "local_sm", lambda: None)
 
 
 def assert_engine(spec, options, folder, needed):
@@ -52,8 +61,10 @@ def assert_engine(spec, options, folder, needed):
     layers = BACKEND.write(job)["layers"]
     calls = Counter(str(node.target) for node in job.graph.nodes if node.op == "call_function")
     expected = {f"plugin {name}": calls[name] for name in needed.split()} if options.plugins else {}
+    if options.plugins and spec.tied:
+        expected = {"plugin embed": 1, "plugin linear": 1} | expected
     assert {kind: count for kind, count in layers.items() if kind.startswith("plugin")} == expected
-    assert layers["gemm"] > 0
+    assert ("gemm" in layers) != (options.plugins and "linear" in needed)
     assert options.plugins or "experts" not in needed or layers["cjmp"] > 0  # a loop, and not every expert
     return job
 
@@ -64,8 +75,11 @@ def test_each_flagship_builds(name, plugins, tmp_path, rtx):
     spec = grammar.read(EXAMPLES / f"{name}.arch").miniature()
     assert_engine(spec, replace(HALF, plugins=plugins), tmp_path, f"attend {FLAGSHIPS[name]}")
     engine = (tmp_path / "model.engine").read_bytes()
-    assert all(plan.read_bytes() in engine for plan in tmp_path.glob("kernels/*"))
-    assert (tmp_path / "kernels").exists() == plugins
+    assert [library.read_bytes() in engine for library in tmp_path.glob("*.so")] == [True] * plugins
+    if plugins:
+        found = python(CREATORS, tmp_path / "model.engine", without=("archc",))
+        functions = onnx.load(tmp_path / "model.onnx", load_external_data=False).functions
+        assert sorted(found.stdout.split()) == sorted(it.name for it in functions), found.stderr
 
 
 @with_and_without
@@ -85,10 +99,12 @@ def test_published_heads_top_k_and_expert_counts_build(plugins, tmp_path, rtx):
     assert_engine(spec, options, tmp_path, "append attend compress convolve experts recur select write_ring")
 
 
-def test_int8_builds_and_so_does_the_engine_with_taps(tmp_path, rtx):
-    job = assert_engine(SMALL, replace(HALF, quantize="int8"), tmp_path, "attend experts write_ring")
-    build_engine(tmp_path, tmp_path / "taps.engine", limits.settings_for(job.graph, job.options), taps=True)
-    assert b"tap.layers.0.ffn.experts" in (tmp_path / "taps.engine").read_bytes()
+def test_packed_weights_and_a_float8_cache_build_and_so_does_the_engine_with_taps(tmp_path, rtx):
+    spec, options = model((b.Gqa(**GQA, window=9), MLP)), replace(HALF, quantize="int4", cache_dtype="float8")
+    job = assert_engine(spec, options, tmp_path, "attend linear write_ring")
+    settings = limits.settings_for(job.graph, job.options)
+    build_engine(tmp_path, tmp_path / "taps.engine", settings, *tmp_path.glob("*.so"), taps=True)
+    assert next(iter(signature(job.graph).taps)).encode() in (tmp_path / "taps.engine").read_bytes()
 
 
 def written(spec, options, folder):
@@ -106,9 +122,10 @@ def test_the_graph_that_tensorrt_is_given_matches_eager(name, plugins, tmp_path)
     np.testing.assert_allclose(logits(graph, ids, "ragged"), logits(eager(ZOO[name]), ids), atol=1e-4)
 
 
-def test_packed_experts_match_eager(tmp_path):
-    graph, ids = written(SMALL, replace(OPTIONS, quantize="int8"), tmp_path), prompts(length=9)
-    np.testing.assert_allclose(logits(graph, ids), logits(eager(SMALL, quantize="int8"), ids), atol=1e-4)
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_packed_weights_match_eager(quantize, tmp_path):
+    graph, ids = written(SMALL, replace(OPTIONS, quantize=quantize), tmp_path), prompts(length=9)
+    np.testing.assert_allclose(logits(graph, ids), logits(eager(SMALL, quantize=quantize), ids), atol=1e-4)
 
 
 def test_with_no_gpu_a_build_is_not_executed_and_verify_cannot_be_done(tmp_path, rtx, monkeypatch):
@@ -130,11 +147,9 @@ def test_with_no_gpu_a_build_is_not_executed_and_verify_cannot_be_done(tmp_path,
     ("spec", "changes", "message"),
     [
         (model((b.Gqa(**GQA, index=b.Dsa(heads=2, head_dim=8, top=4000)),)), {}, "3,840; build with plugins"),
-        (model((b.Mha(heads=64, head_dim=128),)), {"max_context": 2**20}, "smaller --max-context"),
-        (model((None, b.Moe(experts=900, active=2, width=2**16))), {}, "elements a tensor; use --target torch"),
         (SMALL, {"quantize": "int8"}, "int8 experts; build with plugins"),
-        (SMALL, {"quantize": "int4"}, "use --quantize int8"),
-        (SMALL, {"cache_dtype": "float8"}, "16-bit --cache-dtype"),
+        (SMALL, {"quantize": "int4"}, "signed scales; build with plugins"),
+        (SMALL, {"cache_dtype": "float8"}, "float8 cache; build with plugins"),
         (SMALL, {"sm": (90,)}, r"SM 90 must be built on such a GPU, after `pip install \".\[tensorrt\]\"`"),
     ],
 )

@@ -112,7 +112,7 @@ def test_eager_matches_on_the_weights_of_the_shared_oracle(name, shared, tmp_pat
 @pytest.mark.parametrize("name", [pytest.param(it, marks=() if it in ENGINES else pytest.mark.sweep) for it in NAMES])
 def test_engine_builds(name, saved, tmp_path, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
-    monkeypatch.setattr(limits, "_local_sm", lambda: None)
+    monkeypatch.setattr(limits, "local_sm", lambda: None)
     bundle = built(saved(name), tmp_path, target="tensorrt", dtype="bfloat16", sm=89)
     assert (bundle / "model.engine").stat().st_size > 0
 

@@ -41,9 +41,10 @@ def run_plan(node, options, inputs, shapes):
     batch, tokens = inputs[plan.sized_by].shape[:2]
     sizes = {"batch": batch, "tokens": tokens, "wanted": shapes[0][1]}
     if GPU:
-        from archc.runtime.launcher import Launcher, current_sm
+        from archc.codegen.gpu.library import launchers
+        from archc.runtime.device import current_sm
 
-        launcher = Launcher(compile_plans([node], options, [current_sm()], slots=scattered)[0])
+        (launcher,) = launchers(compile_plans([node], options, [current_sm()], slots=scattered))
         workspace = _poison((launcher.workspace(**sizes),), torch.uint8, "cuda")
         addresses = ([tensor.data_ptr() for tensor in side] for side in (inputs, outputs))
         launcher(*addresses, workspace.data_ptr(), torch.cuda.current_stream().cuda_stream, **sizes)

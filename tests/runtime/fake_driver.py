@@ -27,6 +27,7 @@ class FakeDriver:
     def __init__(self, page=mmap.PAGESIZE, most_pages=2**30):
         self.page, self.most_pages = page, most_pages
         self.reserved, self.pages, self.handles, self.buffers, self._numbers = {}, set(), set(), {}, count(1)
+        self.captured = None  # the work that is being captured in a graph
 
     def __getattr__(self, name):
         """Types are the real module's, and the calls that have nothing to do with memory succeed."""
@@ -38,6 +39,25 @@ class FakeDriver:
         monkeypatch.setattr(device, "driver", self)
         monkeypatch.setattr(device, "current_sm", lambda: 89)
         return device.Gpu()
+
+    def enqueue(self, work):
+        work() if self.captured is None else self.captured.append(work)
+
+    def cuStreamBeginCapture(self, stream, mode):
+        self.captured = []
+        return (OK,)
+
+    def cuStreamEndCapture(self, stream):
+        graph, self.captured = self.captured, None
+        return OK, graph
+
+    def cuGraphInstantiate(self, graph, flags):
+        return OK, graph
+
+    def cuGraphLaunch(self, graph, stream):
+        for work in graph:
+            work()
+        return (OK,)
 
     def cuMemGetAllocationGranularity(self, properties, flags):
         assert properties.location.type == driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE

@@ -2,7 +2,7 @@
 
 import ctypes
 from dataclasses import asdict, replace
-from types import SimpleNamespace
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -13,48 +13,27 @@ from archc.errors import ArchcError
 from archc.graph.lower import signature
 from archc.options import Options
 from archc.runtime.model import Model, feed
-from archc.runtime.tensorrt.runner import EngineRunner
+from archc.runtime.tensorrt import contexts
 from archc.runtime.tensorrt.settings import DECODE, PREFILL, Settings
 from tests.backends.onnx_graphs import job_for
-from tests.runtime.fake_driver import STREAM, FakeDriver
+from tests.runtime.fake_driver import OK, FakeDriver
+from tests.runtime.fake_tensorrt import Context, open_engine
 from tests.zoo import ZOO, eager, logits, prompts
 
 SPEC = replace(ZOO["delta"], layers=ZOO["delta"].layers[::3])  # a ring, recurrent state and a cache
-SETTINGS = Settings("tensorrt_rtx", [89], rows=2, tokens=16, unread=[])
+SETTINGS = Settings("tensorrt_rtx", [89], rows=2, tokens=16, unread=[], wanted=5)
 
 
-class Context:
-    """IExecutionContext by its documented rules: shapes lie in the profile, and a change of profile unsets them."""
-
-    def __init__(self, session):
-        self.session, self.active_optimization_profile = session, PREFILL
-        self.shapes, self.addresses, self.profiles = {}, {}, []
-
-    def set_optimization_profile_async(self, profile, stream):
-        self.active_optimization_profile, self.shapes, self.addresses = profile, {}, {}
-        return stream == STREAM
-
-    def set_input_shape(self, name, shape):
-        self.shapes[name] = shape
-        most = 1 if self.active_optimization_profile == DECODE else SETTINGS.tokens
-        return shape[0] <= SETTINGS.rows and (name not in ("input_ids", "wanted") or shape[1] <= most)
-
-    def set_tensor_address(self, name, address):
-        self.addresses[name] = address
-        return True
-
-    def execute_async_v3(self, stream):
-        binding, outputs = self.session.io_binding(), self.session.get_outputs()
-        for it in self.session.get_inputs():
-            dtype = np.int32 if it.type == "tensor(int32)" else np.float32
-            binding.bind_input(it.name, "cpu", 0, dtype, self.shapes[it.name], self.addresses[it.name])
-        for it in outputs:
-            binding.bind_output(it.name)
-        self.session.run_with_iobinding(binding)
-        for it, array in zip(outputs, binding.copy_outputs_to_cpu(), strict=True):
-            ctypes.memmove(self.addresses[it.name], array.ctypes.data, array.nbytes)
-        self.profiles.append(self.active_optimization_profile)
-        return stream == STREAM
+def compute(session, shapes, addresses):
+    binding, outputs = session.io_binding(), session.get_outputs()
+    for it in session.get_inputs():
+        dtype = np.int32 if it.type == "tensor(int32)" else np.float32
+        binding.bind_input(it.name, "cpu", 0, dtype, shapes[it.name], addresses[it.name])
+    for it in outputs:
+        binding.bind_output(it.name)
+    session.run_with_iobinding(binding)
+    for it, array in zip(outputs, binding.copy_outputs_to_cpu(), strict=True):
+        ctypes.memmove(addresses[it.name], array.ctypes.data, array.nbytes)
 
 
 @pytest.fixture(scope="module")
@@ -65,25 +44,26 @@ def graph(tmp_path_factory):
 
 @pytest.fixture
 def engine(graph, monkeypatch):
-    def opened(in_place=("cache",)):
+    def opened(in_place=("cache",), plugins=()):
         session, interface = graph
         details = {
             "settings": asdict(SETTINGS),
-            "plugins": [],
+            "plugins": plugins,
             "in_place": [n for n, it in interface.state.items() if it.kind in in_place],
         }
-        log, gpu = SimpleNamespace(errors=lambda: "the reason"), FakeDriver().gpu(monkeypatch)
-        return Model(EngineRunner(Context(session), log, gpu, interface, details, taps=False), 256)
+        driver = FakeDriver(page=2**21)  # ONNX Runtime reads whole caches, and one page holds them all
+        runner, engine = open_engine(partial(compute, session), driver, driver.gpu(monkeypatch), interface, details)
+        return Model(runner, 256), engine
 
     return opened
 
 
 @pytest.mark.parametrize("in_place", [("cache",), ("cache", "ring", "recurrent")])
 def test_long_ragged_calls_are_cut_to_the_profile_and_state_carries(engine, in_place):
-    model, ids = engine(in_place), prompts()
+    (model, fake), ids = engine(in_place), prompts()
     np.testing.assert_allclose(logits(model, ids, "ragged"), logits(eager(SPEC), ids), atol=1e-4)
-    context = model.runner.context
-    assert DECODE in context.profiles
+    assert {it.profile for it in fake.enqueued} == {PREFILL, DECODE}
+    context = fake.enqueued[-1]
     shared = {
         name for name in model.runner.signature.state if context.addresses[name] == context.addresses[f"{name}.next"]
     }
@@ -91,7 +71,7 @@ def test_long_ragged_calls_are_cut_to_the_profile_and_state_carries(engine, in_p
 
 
 def test_a_batch_larger_than_the_engines_is_copied_reset_and_read(engine):
-    model, reference = engine(), eager(SPEC)
+    model, reference = engine()[0], eager(SPEC)
     rows = [np.arange(length) + row for row, length in enumerate((20, 3, 17, 1, 40))]
     results = []
     for running in (model, reference):
@@ -109,27 +89,37 @@ def test_a_batch_larger_than_the_engines_is_copied_reset_and_read(engine):
         np.testing.assert_allclose(got, expected, atol=1e-4)
 
 
-def test_a_call_that_tensorrt_refuses_is_an_error(engine):
-    runner = engine().runner
-    runner.context.execute_async_v3 = lambda _: False
+def test_a_call_that_tensorrt_refuses_is_an_error(engine, monkeypatch):
+    runner = engine()[0].runner
+    monkeypatch.setattr(Context, "execute_async_v3", lambda *_: False)
     with pytest.raises(ArchcError, match="could not run the engine: the reason"):
         runner.step(feed([np.arange(3)], np.zeros(1, np.int32), all_logits=False), runner.allocate(1))
 
 
-def test_the_plugin_hands_tensorrts_pointers_to_its_plan(monkeypatch):
-    trt = pytest.importorskip("tensorrt_rtx")
-    from archc.runtime.launch_plan import Plan, Port, Schedule
-    from archc.runtime.tensorrt import kernel, plugin
+def test_more_logits_than_a_call_gives_come_from_several(engine):
+    (model, fake), rows = engine(), [np.arange(16), np.arange(11) + 3]
+    for got, expected in zip(model(rows, last=[7, 9]), eager(SPEC)(rows, last=[7, 9]), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-4)
+    assert len(fake.enqueued) > 1
 
-    launched = []
-    monkeypatch.setattr(kernel, "Launcher", lambda plan: lambda *arguments: launched.append((plan, arguments)))
-    plan = Plan(
-        [Port("cache", "float16"), Port("new", "float32")], [Port("out", "float16", 8, 0)], 1, {89: Schedule([], [], 1)}
-    )
-    built = plugin._plugin_class(trt)(kernel.Kernel(plan, [kernel.Result((4,), None, 0)]).to_bytes())
-    plugin.register(trt)
-    creator = trt.get_plugin_registry().get_creator(built.plugin_name, built.plugin_version, built.plugin_namespace)
-    loaded = creator.create_plugin("layer", built.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME)
-    described = [SimpleNamespace(dims=trt.Dims(shape)) for shape in ((3, 4), (3, 5, 4))]
-    loaded.attach_to_context(None).enqueue(described, described[:1], [256, 512], [256], 1024, 7)
-    assert launched == [(plan, ([256, 512], [256], 1024, 7, 3, 5))]
+
+def test_decoding_replays_a_graph_for_each_set_of_rows(engine, monkeypatch):
+    monkeypatch.setattr(contexts, "DECODERS", 2)
+    (model, fake), reference = engine(("cache", "ring", "recurrent"), ["attend"]), eager(SPEC)
+    states = model.new_state(3), reference.new_state(3)
+    for token, row in enumerate([0, 1] * 5 + [2, 0, 1, 1, 1, 1]):
+        got, expected = (it([[token]], state, rows=[row]) for it, state in zip((model, reference), states, strict=True))
+        np.testing.assert_allclose(got, expected, atol=1e-4)
+        if token == 9:
+            assert len(fake.enqueued) == 4  # each row's first step, and its capture
+    assert len(set(fake.enqueued)) == 2
+
+
+def test_under_torchrun_each_rank_takes_its_own_gpu(monkeypatch):
+    driver, taken = FakeDriver(), []
+    driver.cuDeviceGetCount = lambda: (OK, 4)
+    driver.cuDeviceGet = lambda ordinal: (OK, taken.append(ordinal))
+    for rank in "0", "3", "5":
+        monkeypatch.setenv("LOCAL_RANK", rank)
+        assert driver.gpu(monkeypatch).ordinal == taken[-1]
+    assert taken == [0, 3, 1]

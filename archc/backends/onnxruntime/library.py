@@ -5,7 +5,6 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,13 +14,11 @@ from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import llvmlite
 import numba
 from filelock import FileLock
 from llvmlite import binding
-from platformdirs import user_cache_path
 
 import archc
 from archc.backends.onnxruntime.registration import registration
@@ -29,6 +26,7 @@ from archc.codegen.cpu import host
 from archc.codegen.cpu.calls import Variant
 from archc.codegen.cpu.objects import emit_object
 from archc.codegen.cpu.processors import VARIABLE, Processor
+from archc.codegen.tools import cache_folder, run_tool
 from archc.errors import UnavailableError
 
 HOST = Variant(host.__name__, host.compute.__name__, ())
@@ -59,7 +57,9 @@ def link(operators: dict[Variant, str], processor: Processor, folder: Path, stat
         entry = Path(scratch, "registration.o")
         entry.write_bytes(emit_object(binding.parse_assembly(str(table)), processor))
         flags = ["-shared", "-Wl,--no-undefined,-Bsymbolic,-z,noexecstack", "-o"]
-        _run("linking the kernels", [*linker(processor), *flags, folder.absolute() / name, entry, *objects.values()])
+        run_tool(
+            "linking the kernels", [*linker(processor), *flags, folder.absolute() / name, entry, *objects.values()]
+        )
     return name
 
 
@@ -71,11 +71,10 @@ def compiled(
     Builds that run at once take turns to compile, and a file appears in the cache only when it is whole. One that no
     longer matches its checksum is compiled again.
     """
-    folder = Path(os.environ.get("ARCHC_CACHE") or user_cache_path("archc")).absolute() / "kernels" / processor.name
+    folder = cache_folder("kernels", processor.name)
     paths = {variant: folder / f"{variant.name}_{_digest(variant)}.o" for variant in variants}
     if missing := [variant for variant, path in paths.items() if not _intact(path)]:
         status(f"compiling {len(missing)} kernels for {processor.name} (they are cached for later builds)")
-        folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
             _replace({it: paths[it] for it in missing if not _intact(paths[it])}, processor)
     return paths
@@ -112,13 +111,7 @@ def _compile(jobs: list[dict[str, object]], processor: Processor) -> None:
         settings |= {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     settings["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     command = [sys.executable, "-P", "-m", "archc.codegen.cpu.compiler"]
-    _run("compiling the kernels", command, input=json.dumps(jobs), env=settings)
-
-
-def _run(doing: str, command: list[Any], **more: Any) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, **more)
-    if done.returncode:
-        raise UnavailableError(f"{doing} failed: {done.stderr.strip()[-4000:] or f'exit status {done.returncode}'}")
+    run_tool("compiling the kernels", command, input=json.dumps(jobs), env=settings)
 
 
 def _digest(variant: Variant) -> str:

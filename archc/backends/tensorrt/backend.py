@@ -1,40 +1,52 @@
-"""The `tensorrt` target: an ONNX graph in TensorRT's dialect, and the engine built from it."""
+"""The `tensorrt` target: an ONNX graph in TensorRT's dialect, its plugin library, and the engine built from them."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from archc.backends.base import Backend, Job
+from archc.backends.gpu_plugins import write_library
 from archc.backends.tensorrt.engine import build_engine
-from archc.backends.tensorrt.graph import LEFT_TO_TENSORRT, EngineWriter
-from archc.backends.tensorrt.limits import check_options, settings_for
+from archc.backends.tensorrt.graph import EngineWriter, plugin_nodes
+from archc.backends.tensorrt.limits import check_memory, check_options, settings_for
 from archc.graph.lower import signature
 from archc.options import Options
+from archc.passes.context import Context
 from archc.runtime.tensorrt.settings import ENGINE_FILE
+from archc.weights.formats import FORMATS
+from archc.weights.source import Source
 
 
 class TensorRT(Backend):
-    formats = frozenset({"int8"})
+    formats = frozenset(FORMATS)
     fuses_sinkhorn = True
+    weight_copies = 2  # beside the graph, and in the engine
+
+    def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
+        context = super().context(options, source, cuts)
+        return context if options.plugins else replace(context, formats=frozenset())
 
     def check(self, options: Options) -> None:
         check_options(options)
 
+    def check_memory(self, weight_bytes: int) -> None:
+        check_memory(weight_bytes)
+
     def write(self, job: Job) -> dict[str, Any]:
-        settings = settings_for(job.graph, job.options)
-        writer = EngineWriter(job, settings)
-        writer.write()
+        settings, plugins = settings_for(job.graph, job.options), plugin_nodes(job.graph, job.options)
+        library = write_library(job, plugins, settings.sm) if plugins else None
+        EngineWriter(job, settings, library.version if library else "").write()
         # Only a plugin or TensorRT's own cache layer may have an output in its input's memory.
         state = signature(job.graph).state
         details = {
             "settings": asdict(settings),
-            "plugins": sorted({node.target.plugin for node in writer.plugin_nodes} - {*LEFT_TO_TENSORRT}),
+            "plugins": sorted({node.target.plugin for node in plugins}),  # type: ignore[union-attr]
             "in_place": [name for name, it in state.items() if job.options.plugins or it.kind == "cache"],
         }
-        if job.options.graph_only:
-            return details
-        writer.write_kernels()
+        if library:
+            details["library"] = library.path.name
         job.status("building the engine")
-        return details | build_engine(job.folder, job.folder / ENGINE_FILE, settings)
+        return details | build_engine(job.folder, job.folder / ENGINE_FILE, settings, library.path if library else None)
 
 
 BACKEND = TensorRT()

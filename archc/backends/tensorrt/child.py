@@ -3,27 +3,26 @@
 import json
 import re
 import sys
+from ctypes import PYFUNCTYPE, c_char, c_char_p, c_void_p, py_object, pythonapi
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from archc.runtime.onnx_format import MODEL_FILE, TAPS_FILE
 from archc.runtime.tensorrt import package
-from archc.runtime.tensorrt.settings import KERNELS
 
 
 def main(request: dict[str, Any]) -> None:
-    folder, trt = Path(request["folder"]), package.load(request["package"])
+    folder, library, trt = Path(request["folder"]), request["library"], package.load(request["package"])
     log = package.logger(trt, "VERBOSE")
     builder = trt.Builder(log)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    if kernels := {path.stem: path.read_bytes() for path in (folder / KERNELS).glob("*")}:
-        from archc.runtime.tensorrt.plugin import register
-
-        register(trt, kernels)
-        config.set_preview_feature(trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03, True)
+    if library:
+        if not builder.get_plugin_registry().load_library(library):
+            sys.exit(f"it cannot load the plugin library: {log.errors()}")
+        config.plugins_to_serialize = [library]
     if request["package"] == package.RTX:
         config.num_compute_capabilities = len(request["sm"])
         for index, sm in enumerate(request["sm"]):
@@ -33,28 +32,47 @@ def main(request: dict[str, Any]) -> None:
     model = (folder / MODEL_FILE).read_bytes() + ((folder / TAPS_FILE).read_bytes() if request["taps"] else b"")
     if not parser.parse(model, str(folder / MODEL_FILE)):
         sys.exit(" ".join(str(parser.get_error(0)).split()))
-    if kernels and not any(layer.type == trt.LayerType.PLUGIN_V3 for layer in network):
+    if library and not any(layer.type == trt.LayerType.PLUGIN_V3 for layer in network):
         sys.exit("its parser took the plugins' portable forms in their place")
-    for tokens in (request["tokens"], 1):  # prefill, then decode
-        config.add_optimization_profile(_profile(builder, network, request["rows"], tokens))
-    engine = builder.build_serialized_network(network, config)
-    if engine is None or log.errors():
-        sys.exit(" ".join(log.errors().split()))
-    Path(request["engine"]).write_bytes(engine)
+    for tokens, wanted in ((request["tokens"], request["wanted"]), (1, 1)):  # prefill, then decode
+        config.add_optimization_profile(_profile(builder, network, request["rows"], tokens, wanted))
+    with Path(request["engine"]).open("wb") as file:
+        # Errors in the log alone mean nothing: the builder logs each tactic that it skips as one.
+        if not builder.build_serialized_network_to_stream(network, config, _writer(trt, file)):
+            sys.exit(" ".join(log.errors().split()))
 
     warnings = [message for severity, message in log.lines if severity == "WARNING"]
     report = {"version": trt.__version__, "warnings": warnings, "layers": _layers(log.lines)}
-    Path(request["report"]).write_text(json.dumps(report))
+    Path(request["report"]).write_text(json.dumps(report | {"scratch_bytes": _scratch_bytes(log.lines)}))
 
 
-def _profile(builder: Any, network: Any, rows: int, tokens: int) -> Any:
-    """An input leads with one free axis, the batch, or with two."""
+def _profile(builder: Any, network: Any, rows: int, tokens: int, wanted: int) -> Any:
+    """An input leads with one free axis, the batch, or with two. A weight has none."""
     profile = builder.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):
         static = [size for size in tensor.shape if size >= 0]
-        free, usual = len(tensor.shape) - len(static), 1 if tensor.name == "wanted" else tokens
-        profile.set_shape(tensor.name, *([*lead[:free], *static] for lead in ((1, 1), (1, usual), (rows, tokens))))
+        if free := len(tensor.shape) - len(static):
+            usual, most = (1, wanted) if free == 2 and tensor.get_dimension_name(1) == "wanted" else (tokens, tokens)
+            profile.set_shape(tensor.name, *([*lead[:free], *static] for lead in ((1, 1), (1, usual), (rows, most))))
     return profile
+
+
+def _writer(trt: Any, file: BinaryIO) -> Any:
+    """Writing the engine as it is serialised saves a copy of the weights in memory."""
+    pointer_in = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
+
+    class Writer(trt.IStreamWriter):
+        def write(self, data: Any, size: int | None = None) -> int:
+            """`tensorrt` passes bytes, and `tensorrt-rtx` a pointer and a size."""
+            return file.write(data if size is None else (c_char * size).from_address(pointer_in(data, None)))
+
+    return Writer()
+
+
+def _scratch_bytes(lines: list[tuple[str, str]]) -> int:
+    """The GPU memory that an execution context needs for its activations, in the larger profile."""
+    found = (re.match(r"Total Activation Memory: (\d+)", message) for _, message in lines)
+    return max((int(match[1]) for match in found if match), default=0)
 
 
 def _layers(lines: list[tuple[str, str]]) -> list[str]:
@@ -64,7 +82,7 @@ def _layers(lines: list[tuple[str, str]]) -> list[str]:
     """
     listing = next((message for _, message in lines if "\nLayers:\n" in f"\n{message}"), "")
     layers = re.findall(r"^Name: (.*?), LayerType: (\w+)", listing, re.MULTILINE)
-    first = [(name.rpartition("/")[2].partition("_")[0], kind) for name, kind in layers if "[profile" not in name]
+    first = [(re.split(r"_\d", name.rpartition("/")[2])[0], kind) for name, kind in layers if "[profile" not in name]
     return [f"plugin {name}" if kind in ("PluginV3", "custom_layer") else kind for name, kind in first]
 
 

@@ -7,27 +7,37 @@ import signal
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from xxhash import xxh3_128_hexdigest
+
+from archc.backends.tensorrt import format1
+from archc.bundle.manifest import MANIFEST
+from archc.codegen.tools import cache_folder
 from archc.errors import ArchcError
 from archc.ir.signature import Signature
-from archc.runtime.tensorrt.package import RTX
+from archc.runtime.tensorrt.package import RTX, load
 from archc.runtime.tensorrt.runner import EngineRunner, gpu_for, load_engine
 from archc.runtime.tensorrt.settings import ENGINE_FILE, Settings
 
 WRONG_ENGINE = re.compile(r"unused input|is unused|ignor|out(side)? of .*range|overflow|clamp|truncat", re.IGNORECASE)
 
 
-def build_engine(folder: Path, engine: Path, settings: Settings, *, taps: bool = False) -> dict[str, Any]:
-    """Write the engine of the graph in `folder`. Returns TensorRT's "version" and the engine's "layers" by kind."""
+def build_engine(
+    folder: Path, engine: Path, settings: Settings, library: Path | None = None, *, taps: bool = False
+) -> dict[str, Any]:
+    """Write the engine of the graph in `folder`, with its plugin library inside.
+
+    Returns TensorRT's "version", the engine's "layers" by kind, and the "scratch_bytes" of an execution context.
+    """
     with TemporaryDirectory() as name:
         scratch = Path(name)
-        paths = {"folder": folder, "engine": engine, "report": scratch / "report.json"}
-        request = {key: str(path.resolve()) for key, path in paths.items()} | {"taps": taps} | asdict(settings)
+        paths = {"folder": folder, "engine": engine, "library": library, "report": scratch / "report.json"}
+        request = {key: path and str(path.resolve()) for key, path in paths.items()} | {"taps": taps} | asdict(settings)
         command = [sys.executable, "-P", "-m", "archc.backends.tensorrt.child", json.dumps(request)]
         child = subprocess.run(command, env=_environment(settings.package, scratch), capture_output=True, text=True)
         if child.returncode:
@@ -35,11 +45,11 @@ def build_engine(folder: Path, engine: Path, settings: Settings, *, taps: bool =
                 signal.strsignal(-child.returncode) if child.returncode < 0 else child.stderr.strip().split("\n")[-1]
             )
             raise ArchcError(f"TensorRT could not build the engine: {cause}")
-        report = json.loads(paths["report"].read_text())
-    for warning in report["warnings"]:
+        report = json.loads((scratch / "report.json").read_text())
+    for warning in report.pop("warnings"):
         if means_wrong_engine(warning, settings.unread):
             raise ArchcError(f"TensorRT gave a warning that means the engine would be wrong: {warning}")
-    return {"version": report["version"], "layers": dict(sorted(Counter(report["layers"]).items()))}
+    return report | {"layers": dict(sorted(Counter(report["layers"]).items()))}
 
 
 def open_runner(
@@ -55,10 +65,34 @@ def open_runner(
     settings = Settings(**details["settings"])
     gpu = gpu_for(settings, device)
     if not taps:
-        return load_engine(folder / ENGINE_FILE, gpu, signature, details, taps=False)
+        return load_engine(current_engine(folder, details), gpu, signature, details, taps=False)
+    settings = replace(settings, wanted=settings.tokens)  # taps mean something only when every token is wanted
     with TemporaryDirectory() as scratch:
-        build_engine(folder, engine := Path(scratch, ENGINE_FILE), settings, taps=True)
-        return load_engine(engine, gpu, signature, details, taps=True)
+        engine = Path(scratch, ENGINE_FILE)
+        build_engine(folder, engine, settings, _library(folder, details, Path(scratch)), taps=True)
+        return load_engine(engine, gpu, signature, details | {"settings": asdict(settings)}, taps=True)
+
+
+def current_engine(folder: Path, details: dict[str, Any]) -> Path:
+    """The bundle's engine. That of a format 1 bundle with plugins is built again, once, into archc's cache."""
+    if "library" in details or not details["plugins"]:
+        return folder / ENGINE_FILE
+    settings = Settings(**details["settings"])
+    with TemporaryDirectory(dir=cache_folder("engines")) as name:
+        scratch = Path(name)
+        library = format1.write_library(folder, scratch)
+        key = (folder / MANIFEST).read_bytes() + f"{library.name} {load(settings.package).__version__}".encode()
+        engine = scratch.with_name(f"{xxh3_128_hexdigest(key)}.engine")
+        if not engine.exists():
+            build_engine(folder, scratch / ENGINE_FILE, settings, library)
+            (scratch / ENGINE_FILE).replace(engine)
+    return engine
+
+
+def _library(folder: Path, details: dict[str, Any], scratch: Path) -> Path | None:
+    if "library" in details:
+        return folder / details["library"]
+    return format1.write_library(folder, scratch) if details["plugins"] else None
 
 
 def means_wrong_engine(warning: str, unread: list[str]) -> bool:

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx
 
+from archc.codegen.gpu.library import launchers
 from archc.codegen.gpu.plan import compile_plans, operands, result_types
 from archc.errors import UnavailableError
 from archc.graph.lower import results, signature
@@ -23,7 +24,7 @@ from archc.options import Options
 from archc.runtime.batching import slots_of
 from archc.runtime.device import Gpu
 from archc.runtime.device_memory import DeviceMemory
-from archc.runtime.launcher import Launcher, current_sm
+from archc.runtime.launcher import Launcher
 from archc.runtime.onnx_format import lead_sizes, sized
 from archc.runtime.runner import Arrays, Memory, Profile, Runner
 
@@ -79,10 +80,10 @@ class CudaRunner(Runner):
 
     def __init__(self, graph: fx.Graph, options: Options, *, taps: bool = False) -> None:
         self.graph, self.signature = graph, signature(graph)
-        self.device = torch.device("cuda", torch.cuda.current_device())
+        self._gpu = Gpu(torch.cuda.current_device())
+        self.device = torch.device("cuda", self._gpu.ordinal)
         self.inputs = self.signature.inputs | {SLOTS: Type((), ROWS, "int32")}
         self.replays: WeakKeyDictionary[Memory, dict[int, Replay]] = WeakKeyDictionary()  # least recently used first
-        self._gpu = Gpu(self.device.index)
         self.wanted = {
             name: results(graph)[name] for name in self.signature.outputs | (self.signature.taps if taps else {})
         }
@@ -93,10 +94,9 @@ class CudaRunner(Runner):
         nodes = [
             node for node in graph.nodes if node.op == "call_function" and node.target not in (getitem, ops.reshape)
         ]
-        plans = compile_plans(nodes, options, [current_sm()], slots=True)
-        self._calls: dict[Any, Call] = {
-            node: Call(node, Launcher(plan)) for node, plan in zip(nodes, plans, strict=True)
-        }
+        plans = compile_plans(nodes, options, [self._gpu.sm], slots=True)
+        self._gpu.enter()
+        self._calls: dict[Any, Call] = {node: Call(node, it) for node, it in zip(nodes, launchers(plans), strict=True)}
         steps = [node for node in graph.nodes if node.op == "call_function"]
         last_user = {operand: node for node in steps for operand in node.all_input_nodes}
         last_user |= dict.fromkeys(self.wanted.values())
@@ -152,7 +152,7 @@ class CudaRunner(Runner):
         plugins = {
             launch.kernel.entry: node.target.plugin
             for node, call in self._calls.items()
-            for launch in call.launcher.plan.schedules[current_sm()].launches
+            for launch in call.launcher.plan.schedules[self._gpu.sm].launches
         }
         memory = memory.copy(past)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as trace:

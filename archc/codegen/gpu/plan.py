@@ -70,15 +70,23 @@ def draft_plan(node: fx.Node, options: Options, sm: int, share: float = 1.0, *, 
     op: Any = node.target
     op.form("gpu")(planner, **fx.map_arg(node.kwargs, lambda _: buffers[next(order)]))  # type: ignore[arg-type, return-value]
 
+    sized_by = next(index for index, it in enumerate(types) if len(it.lead) == 2)
+
+    def port(name: str, it: Type) -> Port:
+        # To a plan, `tokens` is the length of its first activation, whatever the graph calls that axis.
+        axes = {"batch": ("batch", 1), "wanted": ("wanted", 1), types[sized_by].lead[1]: ("tokens", 1)}
+        return Port(name, it.dtype, tuple(axes.get(axis, ("tokens", it.rate)) for axis in it.lead), it.shape)
+
     def output(index: int, it: Type) -> Port:
+        made = port(f"output{index}", it)
         if it.lead != ROWS:
-            return Port(f"output{index}", it.dtype)
-        return Port(f"output{index}", it.dtype, it.size * BITS[it.dtype] // 8, alias=types.index(it))
+            return made
+        return replace(made, row_bytes=it.size * BITS[it.dtype] // 8, alias=types.index(it))
 
     return Plan(
-        inputs=[Port(name, it.dtype) for name, it in zip(names, types, strict=True)],
+        inputs=list(map(port, names, types)),
         outputs=[output(index, it) for index, it in enumerate(results)],
-        sized_by=next(index for index, it in enumerate(types) if len(it.lead) == 2),
+        sized_by=sized_by,
         schedules={sm: planner.schedule()},
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 from archc.errors import UnavailableError
 
 FULL, RTX = "tensorrt", "tensorrt_rtx"
+OLDEST = (10, 15)  # of the full package: the first whose parser has RMSNormalization and TensorScatter
 
 
 def installed(package: str) -> bool:
@@ -22,7 +23,11 @@ def missing(what: str, package: str) -> UnavailableError:
 def load(package: str) -> ModuleType:
     if package not in (FULL, RTX) or not installed(package):
         raise missing(package, package)
-    return import_module(package)
+    trt = import_module(package)
+    if package == FULL and tuple(map(int, trt.__version__.split(".")[:2])) < OLDEST:
+        oldest = ".".join(map(str, OLDEST))
+        raise UnavailableError(f"archc needs TensorRT {oldest} or later, and this is {trt.__version__}")
+    return trt
 
 
 def logger(trt: Any, severity: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from threading import Lock
@@ -13,103 +12,106 @@ import numpy as np
 
 from archc.errors import ArchcError, UnavailableError
 from archc.ir.signature import NEXT, Signature
+from archc.ir.types import TOKENS, WANTED, Shape
 from archc.runtime.batching import in_windows
-from archc.runtime.device_memory import ALIGNMENT, EVERYTHING, DeviceMemory
-from archc.runtime.memory import Layout
+from archc.runtime.device_memory import EVERYTHING, DeviceMemory, window_block
 from archc.runtime.onnx_format import lead_sizes, sized
 from archc.runtime.runner import Arrays, Memory, Runner
 from archc.runtime.tensorrt import package
-from archc.runtime.tensorrt.settings import DECODE, PREFILL, Settings
+from archc.runtime.tensorrt.contexts import Contexts
+from archc.runtime.tensorrt.settings import Settings
 
 if TYPE_CHECKING:
-    from archc.runtime.device import Buffer, Gpu
+    from archc.runtime.device import Gpu
 
 
 class EngineRunner(Runner):
-    """Threads take turns at its one execution context."""
-
-    owners: tuple[Any, ...] = ()  # TensorRT's objects that must outlive the context
+    """Threads take turns at it."""
 
     def __init__(
-        self, context: Any, log: Any, gpu: Gpu, signature: Signature, details: dict[str, Any], *, taps: bool
+        self, contexts: Contexts, gpu: Gpu, signature: Signature, details: dict[str, Any], *, taps: bool
     ) -> None:
-        self.context, self.log, self.gpu, self.signature = context, log, gpu, signature
+        self.contexts, self.gpu, self.signature = contexts, gpu, signature
         self.settings, self.in_place = Settings(**details["settings"]), set(details["in_place"])
         self._results = signature.outputs | (signature.taps if taps else {})
-        self._staging: dict[str, Buffer] = {}
         self._lock, self._plugins = Lock(), bool(details["plugins"])
         self.chunk = self.most_tokens = self.settings.tokens
-        aligned = all(Layout.of(it).row_bytes % ALIGNMENT == 0 for it in signature.state.values())
-        self._block = 1 if aligned else self.settings.rows  # a call begins at a multiple of this many rows
-
-    @contextmanager
-    def turn(self) -> Iterator[Gpu]:
-        with self._lock:
-            self.gpu.enter()
-            yield self.gpu
+        self._block = window_block(signature.state, self.settings.rows)
 
     def allocate(self, batch: int) -> DeviceMemory:
         return DeviceMemory(self.gpu, self.signature.state, batch, self._block)
 
     def step(self, inputs: Arrays, memory: Memory) -> Arrays:
         assert isinstance(memory, DeviceMemory)
-        with self.turn():
-            return in_windows(inputs, partial(self._call, memory), self.settings.rows, self._block)
+        if all(it.lead != WANTED for it in self._results.values()):  # a stage that gives no logits
+            inputs = inputs | {"wanted": inputs["wanted"][:, :1]}
+        with self._lock:
+            self.gpu.enter()
+            return in_windows(inputs, partial(self._in_pieces, memory), self.settings.rows, self._block)
+
+    def _in_pieces(self, memory: DeviceMemory, inputs: Arrays, first: int) -> Arrays:
+        """A call that wants more logits than the engine gives at once is cut along its tokens."""
+        wanted, most = inputs["wanted"], self.settings.wanted
+        if wanted.shape[1] <= most:
+            return self._call(memory, inputs, first)
+        sizes, rows = lead_sizes(self.signature.inputs, inputs), np.arange(len(wanted))[:, None]
+        results = {name: np.empty(sized(type, sizes), type.dtype) for name, type in self._results.items()}
+        for start, end in _pieces(wanted, sizes["tokens"], most):
+            inside = (wanted >= start) & (wanted < end)
+            distinct = [np.unique(row[mask]) for row, mask in zip(wanted, inside, strict=True)]
+            piece = {name: x[:, start:end] for name, x in inputs.items() if self.signature.inputs[name].lead == TOKENS}
+            piece["lengths"] = np.clip(inputs["lengths"] - start, 0, end - start)
+            piece["past"] = inputs["past"] + np.minimum(inputs["lengths"], start)
+            piece["wanted"] = np.array([np.pad(it - start, (0, most - len(it))) for it in distinct])
+            places = np.array([np.searchsorted(it, row) for it, row in zip(distinct, wanted, strict=True)])
+            for name, x in self._call(memory, piece, first).items():
+                if self._results[name].lead == WANTED:
+                    results[name][inside] = x[np.broadcast_to(rows, inside.shape)[inside], places[inside]]
+                else:
+                    results[name][:, start:end] = x
+        return results
 
     def _call(self, memory: DeviceMemory, inputs: Arrays, first: int) -> Arrays:
-        context, gpu, sizes = self.context, self.gpu, lead_sizes(self.signature.inputs, inputs)
-        profile = DECODE if sizes["tokens"] == sizes["wanted"] == 1 else PREFILL
-        if context.active_optimization_profile != profile:
-            self._require(context.set_optimization_profile_async(profile, gpu.stream))
-        for name, type in self.signature.inputs.items():
-            array = np.ascontiguousarray(inputs[name], type.dtype)
-            self._require(context.set_input_shape(name, array.shape))
-            gpu.upload(self._staged(name, array), array)
+        sizes = lead_sizes(self.signature.inputs, inputs)
         rows = range(first, first + sizes["batch"])
         # TensorRT's own layers copy a whole cache, where the plugins read only what a row holds.
         memory.prepare(rows, (inputs["past"] + sizes["tokens"]).tolist() if self._plugins else [EVERYTHING] * len(rows))
-        for name, state in self.signature.state.items():
-            self._require(context.set_input_shape(name, (len(rows), *state.shape)))
-            self._require(context.set_tensor_address(name, memory.address(name, first)))
-            self._require(context.set_tensor_address(name + NEXT, memory.next_address(name, first, self.in_place)))
+        state: dict[str, tuple[int, Shape | None]] = {}
+        for name, it in self.signature.state.items():
+            state[name] = memory.address(name, first), (len(rows), *it.shape)
+            state[name + NEXT] = memory.next_address(name, first, self.in_place), None
+        arrays = {name: np.ascontiguousarray(inputs[name], it.dtype) for name, it in self.signature.inputs.items()}
         results = {name: np.empty(sized(type, sizes), type.dtype) for name, type in self._results.items()}
-        addresses = {name: self._staged(name, array) for name, array in results.items()}
         with memory.adopt(first, len(rows)):
-            self._require(context.execute_async_v3(gpu.stream))
-            for name, array in results.items():
-                gpu.download(array, addresses[name])
+            self.contexts.run(arrays, state, results, decode=sizes["tokens"] == sizes["wanted"] == 1)
         return results
 
-    def _staged(self, name: str, array: np.ndarray) -> int:
-        """Bind an input or output to device memory with room for the array."""
-        if name not in self._staging or self._staging[name].size < array.nbytes:
-            self._staging[name] = self.gpu.allocate(array.nbytes)
-        self._require(self.context.set_tensor_address(name, self._staging[name].address))
-        return self._staging[name].address
 
-    def _require(self, succeeded: bool) -> None:
-        if not succeeded:
-            raise ArchcError(f"TensorRT could not run the engine: {self.log.errors()}")
+def _pieces(wanted: np.ndarray, tokens: int, most: int) -> Iterator[tuple[int, int]]:
+    """The longest runs of tokens in which no row wants more than `most`."""
+    start = 0
+    while start < tokens:
+        ahead = (np.unique(row[row >= start]) for row in wanted)
+        end = min((int(it[most]) for it in ahead if len(it) > most), default=tokens)
+        yield start, end
+        start = end
 
 
 def load_engine(path: Path, gpu: Gpu, signature: Signature, details: dict[str, Any], *, taps: bool) -> EngineRunner:
     settings = Settings(**details["settings"])
     trt = package.load(settings.package)
-    if details["plugins"]:
-        from archc.runtime.tensorrt.plugin import register
-
-        register(trt)
     log = package.logger(trt, "ERROR")
     runtime = trt.Runtime(log)
+    runtime.engine_host_code_allowed = bool(details["plugins"])  # the plugin library is in the engine
     engine = runtime.deserialize_cuda_engine(np.memmap(path, mode="r"))
-    if engine is None or (context := engine.create_execution_context()) is None:
+    if engine is None:
         raise UnavailableError(
             f"{settings.package} {trt.__version__} cannot load this engine, which {details['version']} built: "
             f"{log.errors()}"
         )
-    runner = EngineRunner(context, log, gpu, signature, details, taps=taps)
-    runner.owners = engine, runtime
-    return runner
+    # TensorRT's own layers for attention and experts are loops that it steers from the host, which no graph can hold.
+    contexts = Contexts(trt, runtime, engine, log, gpu, replays=bool(details["plugins"]))
+    return EngineRunner(contexts, gpu, signature, details, taps=taps)
 
 
 def gpu_for(settings: Settings, device: str | None) -> Gpu:

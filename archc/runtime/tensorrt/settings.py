@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 ENGINE_FILE = "model.engine"
 DOMAIN = "archc"  # of plugin nodes in ONNX, and the namespace of their creators in TensorRT
-KERNELS = "kernels"  # a bundle's folder with the bytes of each kind of plugin node, under the name of its type
 PREFILL, DECODE = 0, 1  # the optimisation profiles
 
 
@@ -15,5 +14,6 @@ class Settings:
     package: str
     sm: list[int]
     rows: int  # in one call, at most
-    tokens: int
+    tokens: int  # of each row
     unread: list[str]  # the inputs whose values the graph has no use for
+    wanted: int = 512  # tokens of each row whose logits one call gives; format 1 had no lower limit
