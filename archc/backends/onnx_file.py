@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from onnx.helper import make_tensor, make_tensor_value_info
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from archc.backends.base import Job
 from archc.graph.lower import results, signature
 from archc.ir.onnx_types import ELEMENT_TYPES
+from archc.ir.op import Op
 from archc.ir.signature import NEXT, SLOTS, TAP
 from archc.ir.types import Shape, Type
 from archc.runtime.onnx_format import MODEL_FILE, TAPS_FILE
@@ -112,14 +113,8 @@ class OnnxWriter(ABC):
         for node in self.job.graph.find_nodes(op="placeholder"):
             tensors[node] = self._variable(node.target, node.meta["type"])
             self.graph.inputs.append(tensors[node])
-        for node in self.job.graph.nodes:
-            if node.op == "get_attr":
-                tensors[node] = node
-            elif node.op == "call_function" and node.args:
-                tensors[node] = tensors[node.args[0]][node.args[1]]
-            elif node.op == "call_function":
-                arguments: Any = fx.map_arg(node.kwargs, tensors.__getitem__)
-                tensors[node] = self.translate(node, dict(arguments))
+        tensors |= {node: node for node in self.job.graph.find_nodes(op="get_attr")}
+        _Translation(self).run(initial_env=tensors)
 
     def _appended(self, op: str, inputs: list[gs.Tensor], output: gs.Variable) -> gs.Variable:
         self.graph.nodes.append(gs.Node(op, output.name, inputs=inputs, outputs=[output]))
@@ -127,3 +122,16 @@ class OnnxWriter(ABC):
 
     def _variable(self, name: str, type: Type) -> gs.Variable:
         return gs.Variable(name, ELEMENT_TYPES[self.held_as(type.dtype)], self.axes(type))
+
+
+class _Translation(fx.Interpreter):
+    """Hands each operator to the writer, and keeps what every node has become."""
+
+    def __init__(self, writer: OnnxWriter) -> None:
+        super().__init__(nn.Module(), garbage_collect_values=False, graph=writer.job.graph)
+        self.writer, self.extra_traceback = writer, False  # an error's message is for the user
+
+    def run_node(self, node: fx.Node) -> Any:
+        if isinstance(node.target, Op):
+            return self.writer.translate(node, dict(self.fetch_args_kwargs_from_env(node)[1]))
+        return super().run_node(node)

@@ -27,15 +27,16 @@ from archc.errors import ArchcError
 from archc.graph.schema import Schema
 from archc.ir.builder import Recorder
 from archc.ir.op import Op
-from archc.ir.ops import sinkhorn
+from archc.ir.ops import phases, sinkhorn
 from archc.ir.types import ROWS, TOKENS, Type
 from archc.ir.value import Value
 from archc.plugins.linear import linear
 from archc.plugins.tokenwise import PRIMITIVES, pick, tokenwise
 
 LIBRARY = torch.library.Library("archc", "DEF")
-# Traced, Sinkhorn's rounds would be most of a model's graph, and of the time to compile it.
-TRACED = (*(op for op in PRIMITIVES if op is not sinkhorn), linear, pick, tokenwise)
+# Traced, Sinkhorn's rounds would be most of a model's graph and of the time to compile it, and the frequencies of
+# `phases` would be a constant tensor that torch.export loses when it decomposes a program.
+TRACED = (*(op for op in PRIMITIVES if op not in (sinkhorn, phases)), linear, pick, tokenwise)
 SAVED = object()  # stands for a tensor among the arguments that a backward pass keeps
 
 

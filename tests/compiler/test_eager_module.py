@@ -149,6 +149,8 @@ def test_it_exports_with_free_batch_and_length(name):
     if name == "compressed":
         torch.export.save(program, file := io.BytesIO())
         program = torch.export.load(io.BytesIO(file.getvalue()))
+    if name == "dense":
+        program = program.run_decompositions()
     exported = program.module()
     for ids in (tokens(1, 1), tokens(3, 2), tokens(1, 70)):
         assert_close(exported(ids), module(ids))
