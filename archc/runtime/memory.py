@@ -1,9 +1,8 @@
-"""Where a state's tensors are kept. Memory is reserved for every row's capacity, and taken only as rows grow."""
+"""What holds a state's tensors, wherever they are, and how their parts are named."""
 
-import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from math import prod
 from typing import NamedTuple, Self
 
@@ -12,10 +11,12 @@ import numpy as np
 from archc.errors import UnavailableError
 from archc.ir.onnx_types import numpy_dtype
 from archc.ir.types import Shape, State
+from archc.runtime.reservation import PAGE, Reservation, zero
 
 KINDS = ("cache", "ring", "recurrent")
-MAP_NORESERVE = 0x4000  # Linux's; without it, the kernel refuses to reserve more addresses than it has memory
 SMALL = 2**16  # bytes that are cheaper to overwrite with zeros than to give back
+STRIDE = 512  # tokens that a row grows by between two looks for huge pages that it fills
+NEARLY_FULL = 7 / 8  # of a tensor's slots, from which the gaps between its heads count as filled
 
 
 class Span(NamedTuple):
@@ -168,25 +169,23 @@ class AddressedMemory(Memory):
 
 
 class HostMemory(AddressedMemory):
-    """One anonymous mapping. The kernel gives it a page when that page is first written."""
+    """Addresses are reserved for every row's capacity, and the kernel gives a page when it is first written."""
 
     def __init__(self, tensors: Mapping[str, State], batch: int) -> None:
         super().__init__(tensors, batch)
         self._offsets, size = dict[str, int](), 0
         for name, layout in self.layouts.items():
-            self._offsets[name], size = size, size + round_up(batch * layout.row_bytes, mmap.PAGESIZE)
+            self._offsets[name], size = size, size + round_up(batch * layout.row_bytes, PAGE)
         try:
-            self._mapping = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
+            self._range = Reservation(size)
         except (OSError, OverflowError):
             raise UnavailableError(
                 f"not enough memory for the state of {batch:,} rows: the system will not reserve {size / 1e9:,.1f} GB "
                 "of addresses; use a smaller batch or --max-context"
             ) from None
-        with suppress(OSError):  # a kernel that has no huge pages
-            self._mapping.madvise(mmap.MADV_NOHUGEPAGE)  # one would commit 2 MiB for each head's first token
-        self._flat = np.frombuffer(self._mapping, np.uint8)
+        self._looked: dict[int, int] = {}  # the tokens of each row at the last look for huge pages
         self._bytes = {
-            name: self._flat[self._offsets[name] :][: batch * layout.row_bytes].reshape(batch, *layout)
+            name: self._range.bytes[self._offsets[name] :][: batch * layout.row_bytes].reshape(batch, *layout)
             for name, layout in self.layouts.items()
         }
 
@@ -194,7 +193,13 @@ class HostMemory(AddressedMemory):
         return type(self)(tensors, self.batch)
 
     def prepare(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
-        """Every address can be touched."""
+        """Any address can be touched as it is. This only speeds up long rows, whose reads would miss the TLB."""
+        for row, end in zip(rows, tokens, strict=True):
+            if end >= self._looked.get(row, 0) + STRIDE:
+                before = {name: stop for name, _, stop in self.held(self._looked.get(row, 0))}
+                for name, _, stop in self.held(end, ("cache", "ring")):
+                    self._range.make_huge(self._filled(name, row, stop) - self._filled(name, row, before.get(name, 0)))
+                self._looked[row] = end
 
     def copy_rows(self, source: Self, first: int, count: int) -> None:
         for name, content in source._bytes.items():
@@ -219,31 +224,30 @@ class HostMemory(AddressedMemory):
 
     def copy_from(self, source: Self, source_row: int, row: int, spans: Sequence[Span]) -> None:
         for name, start, stop in spans:
+            if start == 0 and stop >= STRIDE:
+                self._range.make_huge(self._filled(name, row, stop))
             self._bytes[name][row, :, start:stop] = source._bytes[name][source_row, :, start:stop]
 
     def erase(self, row: int, spans: Sequence[Span]) -> None:
         for name, start, stop in spans:
-            layout, part = self.layouts[name], self._bytes[name][row, :, start:stop]
+            part = self._bytes[name][row, :, start:stop]
             if part.size <= SMALL:
-                _zero(part)
+                zero(part)
                 continue
-            for offset, size in layout.extents(start, stop):
-                self._release(self._offsets[name] + row * layout.row_bytes + offset, size)
+            self._looked.pop(row, None)
+            for extent in self._extents(name, row, start, stop):
+                self._range.release(*extent)
 
-    def _release(self, start: int, size: int) -> None:
-        """Pages that lie wholly in the range go back to the kernel, and read as zeros from then on."""
-        end = start + size
-        first = min(round_up(start, mmap.PAGESIZE), end)
-        last = max(end - end % mmap.PAGESIZE, first)
-        if first < last:
-            self._mapping.madvise(mmap.MADV_DONTNEED, first, last - first)
-        _zero(self._flat[start:first])
-        _zero(self._flat[last:end])
+    def _extents(self, name: str, row: int, start: int, stop: int) -> list[tuple[int, int]]:
+        layout = self.layouts[name]
+        base = self._offsets[name] + row * layout.row_bytes
+        return [(base + offset, size) for offset, size in layout.extents(start, stop)]
 
-
-def _zero(part: np.ndarray) -> None:
-    if part.any():  # reading a page that was never written takes no memory, and writing to it does
-        part[...] = 0
+    def _filled(self, name: str, row: int, slots: int) -> set[int]:
+        """The huge pages that a row's first slots fill."""
+        capacity = self.layouts[name].slots
+        extents = self._extents(name, row, 0, capacity if slots >= NEARLY_FULL * capacity else slots)
+        return {page for extent in extents for page in self._range.huge_pages_in(*extent)}
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -22,6 +22,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from archc.errors import ArchcError, UnavailableError
 from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.ir.signature import NEXT, SLOTS, Signature
+from archc.ir.types import TOKENS
 from archc.runtime.batching import in_windows, slots_of
 from archc.runtime.device_memory import EVERYTHING, DeviceMemory
 from archc.runtime.memory import AddressedMemory
@@ -51,9 +52,12 @@ class OrtRunner(Runner):
         taps: bool,
         gpu: "Gpu | None",
     ) -> None:
-        self.session, self.signature, self.in_place, self.gpu = session, signature, in_place, gpu
+        self.session, self.signature, self.gpu = session, signature, gpu
+        self.device = "cuda" if gpu else "cpu"
         self.as_bytes = {it.name for it in session.get_inputs() if it.type == "tensor(uint8)"}  # float8's bits
         self.takes_slots = any(it.name == SLOTS for it in session.get_overridable_initializers())  # format 1 does not
+        self.in_place = set(signature.state) if self.takes_slots else in_place
+        self._by_token = next(name for name, it in signature.inputs.items() if it.lead == TOKENS)
         self._taps, self._reopen = signature.taps if taps else {}, reopen
         self._bindings: WeakKeyDictionary[Memory, tuple[range, ort.IOBinding]] = WeakKeyDictionary()
 
@@ -65,29 +69,32 @@ class OrtRunner(Runner):
         if not self.takes_slots:
             return in_windows(inputs, partial(self._window, memory), block=memory.batch if self.gpu else 1)
         slots = np.ascontiguousarray(slots_of(inputs), np.int32)
-        if self.gpu:
-            tokens = lead_sizes(self.signature.inputs, inputs)["tokens"]
-            memory.prepare(slots.tolist(), (inputs["past"] + tokens).tolist())
+        memory.prepare(slots.tolist(), self._reach(inputs))
         binding = self._binding(memory, range(memory.batch))
         binding.bind_input(SLOTS, "cpu", 0, np.int32, slots.shape, slots.ctypes.data)
         return self._run(binding, inputs)
 
     def _window(self, memory: AddressedMemory, inputs: Arrays, first: int) -> Arrays:
         rows = range(first, first + len(inputs["past"]))
-        memory.prepare(rows, [EVERYTHING] * len(rows))  # such a graph also reads slots that it then masks
+        # Such a graph also reads slots that it then masks, which on a GPU must have memory.
+        memory.prepare(rows, [EVERYTHING] * len(rows) if self.gpu else self._reach(inputs))
         binding = self._binding(memory, rows)
         with memory.adopt(first, len(rows)):
             return self._run(binding, inputs)
+
+    def _reach(self, inputs: Arrays) -> list[int]:
+        """How far each row is written, padding included."""
+        return np.add(inputs["past"], np.shape(inputs[self._by_token])[1], dtype=np.int64).tolist()
 
     def _binding(self, memory: AddressedMemory, rows: range) -> ort.IOBinding:
         """These rows bound to the session's state. It is kept, since binding costs as much as a small model's step."""
         if (known := self._bindings.get(memory)) and known[0] == rows:
             return known[1]
-        binding, device = self.session.io_binding(), "cuda" if self.gpu else "cpu"
+        binding = self.session.io_binding()
         with _reported("cannot bind the state"):
             for name, state in self.signature.state.items():
                 element = ELEMENT_TYPES["uint8" if name in self.as_bytes else state.dtype]
-                described = device, 0, element, (len(rows), *state.shape)
+                described = self.device, 0, element, (len(rows), *state.shape)
                 binding.bind_input(name, *described, memory.address(name, rows.start))
                 binding.bind_output(name + NEXT, *described, memory.next_address(name, rows.start, self.in_place))
         self._bindings[memory] = rows, binding

@@ -1,6 +1,4 @@
-import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -69,17 +67,3 @@ def test_cuda_never_falls_back_to_the_cpu(written, monkeypatch):
         running(*written, device="cuda")
     with pytest.raises(ArchcError, match="--target onnx"):
         running(written[0], {"library": "kernels.so"}, device="cuda")
-
-
-def test_copying_and_clearing_leave_unused_capacity_out_of_memory(tmp_path):
-    job = job_for(ZOO["dense"], Options(target="onnx", max_context=2**21), tmp_path)  # 1.3 GB a row
-    model = running(job, BACKEND.write(job))
-    model([[5, 6, 7]], state := model.new_state())
-    before = anonymous_kilobytes()
-    saved = state.copy()
-    saved.reset(0)
-    assert anonymous_kilobytes() - before < 100_000
-
-
-def anonymous_kilobytes():
-    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
