@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
+from string import digits
 from typing import Any
 
 import numpy as np
@@ -67,9 +68,9 @@ class OnnxRuntimeWriter(OnnxWriter):
         return self._recorder.value(*self.job.graph.find_nodes(op="placeholder", target="past"))
 
     def _operator(self, name: str, variant: Variant) -> str:
-        """`Linear`, then `Linear2` for a second set of types."""
+        """`Linear`, then `Linear2` for a second set of types or a second kernel."""
         if variant not in self.operators:
-            earlier = sum(other.name == variant.name for other in self.operators)
+            earlier = sum(other.rstrip(digits) == name.title() for other in self.operators.values())
             self.operators[variant] = name.title() + (str(earlier + 1) if earlier else "")
         return self.operators[variant]
 
