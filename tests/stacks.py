@@ -5,11 +5,12 @@ from dataclasses import replace
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from archc.blocks.base import Block, FeedForward, Mixer
+from archc.blocks.base import Block, FeedForward, Mixer, Sublayer
 from archc.blocks.model import Layer, Model
 from archc.blocks.residual import Additive, Residual
 from archc.grammar.limits import excesses
-from archc.grammar.schema import kinds_of, options_of
+from archc.grammar.registry import kinds_of
+from archc.grammar.schema import options_of
 
 MIXERS = list(kinds_of(Mixer).values())
 
@@ -116,7 +117,8 @@ class _Drawer:
 
     def value(self, name, option):
         if option.holds_block:
-            return self.any(option.type)
+            part = self.any(option.type)
+            return replace(part, skip_gain=1.0, norm_after=False) if isinstance(part, Sublayer) else part
         if option.type is tuple:
             return tuple(self.random.choices(GAINS, k=3))
         if option.type in (bool, str):

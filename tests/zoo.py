@@ -17,6 +17,7 @@ DSA = b.Dsa(heads=16, head_dim=12, top=9, rope=b.PartialRope(channels=4))
 V4 = {"heads": 6, "head_dim": 20, "q_rank": 18, "out_groups": 2, "out_rank": 14, "window": 7, "rope": LAST}
 GQA = {"heads": 6, "kv_heads": 2, "head_dim": 12}
 MLA = {"heads": 3, "head_dim": 10, "rope_dim": 6, "kv_rank": 22}
+SSM = {"heads": 4, "head_dim": 6, "state": 5, "groups": 2}
 CLAMPED = b.SwiGlu(limit=1.5, alpha=1.7, shift=1.0)
 
 
@@ -96,11 +97,41 @@ ZOO = {
     ),
     "state_space": model(
         (b.Mamba2(heads=6, head_dim=8, state=12, groups=2),),
-        (None, b.Moe(experts=4, active=2, width=20, activation=b.SquaredRelu(), shared=2, bias=True)),
+        (None, b.Moe(experts=4, active=2, width=20, activation=b.SquaredRelu(), shared=2)),
         (b.Mamba1(state=5, step_rank=6, norms=True), MLP),
         (b.Lightning(heads=3, head_dim=10, skip_gain=1.5, branch_gain=0.9),),
         (b.LinearAttention(heads=2, head_dim=18),),
         residual=b.Additive(normed_skip=True),
+    ),
+    "hybrid": model(
+        (
+            b.Parallel(
+                first=b.Gqa(**GQA, window=9, value_dim=10, score_cap=0.8, sinks=True, branch_gain=0.7),
+                second=b.Mamba2(**SSM, norm_before_gate=True, step_bias=True, step_gain=0.8, u_gain=1.3, b_gain=0.6),
+                first_input_gain=1.2,
+            ),
+            b.Mlp(width=30, gate_gain=0.7, activation=b.SwiGlu(limit=0.5, clip_after=True)),
+        ),
+        (
+            b.GatedConvolution(conv=3, bias=True, norm_after=True),
+            b.Moe(
+                **{"experts": 6, "active": 2, "width": 20, "groups": 3, "top_groups": 2, "group_best": 1},
+                **{"bias": True, "logit_bias": True, "renormalize_eps": 0.01, "shared": 1},
+                shared_activation=CLAMPED,
+            ),
+        ),
+        (
+            b.Parallel(
+                first=b.Mamba2(**SSM, norm=False, gate_gain=0.9, c_gain=1.1),
+                second=b.Mha(
+                    **{"heads": 3, "head_dim": 10, "value_dim": 18, "score_cap": 1.5, "gate": "sigmoid"},
+                    **{"gate_per_head": True, "qk_norm": True, "qk_norm_across_heads": True},
+                ),
+                second_input_gain=0.8,
+            ),
+        ),
+        embedding_gain=1.5,
+        logit_gain=0.8,
     ),
 }
 

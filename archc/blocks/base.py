@@ -136,6 +136,10 @@ class Sublayer(Block):
 class Mixer(Sublayer):
     category = "mixer"
 
+    def parts(self) -> tuple["Mixer", ...]:
+        """The mixers that it is made of, from which later ones may borrow."""
+        return (self,)
+
 
 @dataclass(frozen=True, kw_only=True)
 class FeedForward(Sublayer):

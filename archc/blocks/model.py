@@ -60,7 +60,7 @@ class Model(Block):
             for option, message in block.unmet(earlier):
                 yield Problem("layers", f"has `{block.label or block.keyword}`, whose `{option}` {message}")
             if isinstance(block, Mixer):
-                earlier.append(block)
+                earlier += block.parts()
         if not isinstance(self.residual, Additive) and (
             self.layer_inputs or self.layer_scalars or any(block.skip_gain != 1 for block in self.blocks())
         ):

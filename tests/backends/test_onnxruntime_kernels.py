@@ -40,6 +40,7 @@ ATTENTION = {
     "wide": {"heads": 17, "width": 330, "value_dim": 262, "separate": False},
     "window": {"key_heads": 2, "rate": 0, "window": 21, "sinks": True},
     "chunk": {"rate": 0, "window": 900, "chunked": True, "width": 130},
+    "capped": {"key_heads": 2, "window": 21, "rate": 0, "value_dim": 12, "sinks": True, "score_cap": 0.7},
     "compressed": {"rate": 10, "window": 7, "separate": False, "sinks": True},
     "tokens": {"heads": 70, "rate": 4, "top": 200, "window": 7, "separate": False, "width": 300},
     "blocks": {"key_heads": 2, "top": 5, "block": 50, "lists": 2},

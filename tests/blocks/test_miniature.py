@@ -18,17 +18,16 @@ def parts(block):
 
 
 def test_random_stacks_are_legal_and_change_every_option_of_every_block():
-    models = [random_model(Random(seed)) for seed in range(600)]
-    assert not any(map(problems, models))
-    blocks = {part for model in models for block in (model.residual, *model.blocks()) for part in parts(block)}
-    assert {type(block) for block in blocks} == set(BLOCKS)
-    changed = {
-        (type(block), name)
-        for block in blocks
-        for name, option in options_of(type(block)).items()
-        if getattr(block, name) != option.default
-    }
-    assert changed == {(kind, name) for kind in BLOCKS for name in options_of(kind)}
+    unseen = {(kind, name) for kind in BLOCKS for name in (None, *options_of(kind))}
+    for seed in range(3000):
+        model = random_model(Random(seed))
+        assert not problems(model)
+        for block in (part for block in (model.residual, *model.blocks()) for part in parts(block)):
+            changed = (name for name, it in options_of(type(block)).items() if getattr(block, name) != it.default)
+            unseen -= {(type(block), name) for name in (None, *changed)}
+        if not unseen:
+            break
+    assert not unseen
 
 
 @seeded(100)

@@ -6,7 +6,7 @@ from archc.blocks.base import Mixer
 from archc.checkpoints.config import import_config
 from archc.cost import Ledger
 from archc.grammar import parse, read, render
-from archc.grammar.schema import kinds_of
+from archc.grammar.registry import kinds_of
 from archc.options import Options
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -19,6 +19,7 @@ def attention(
     cache, value_dim = cache or case.options.dtype, value_dim or width
     window, top, block = more.get("window", 0), more.get("top"), more.get("block", 1)
     given = {"window": window, "chunked": more.get("chunked", False), "block": block}
+    given["score_cap"] = more.get("score_cap")
     for name, size in {"keys": width, "values": value_dim}.items() if separate else [("keys", width)]:
         if rate:
             given |= {name: case.state(key_heads, slots // rate, size, dtype=cache), "rate": rate}

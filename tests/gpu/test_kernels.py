@@ -26,6 +26,7 @@ ATTENTION = {
     "latent": {"width": 38, "value_dim": 22, "separate": False},
     "window": {"key_heads": 2, "rate": 0, "window": 21, "sinks": True},
     "chunk": {"rate": 0, "window": 90, "chunked": True},
+    "capped": {"key_heads": 2, "window": 21, "rate": 0, "value_dim": 12, "sinks": True, "score_cap": 0.7},
     "compressed": {"rate": 10, "window": 7, "separate": False, "sinks": True},
     "tokens": {"heads": 70, "rate": 4, "top": 9, "window": 7, "separate": False},
     "blocks": {"key_heads": 2, "top": 5, "block": 50, "lists": 2},

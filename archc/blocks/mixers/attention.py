@@ -44,6 +44,7 @@ class Attention(Mixer):
     chunk: Annotated[int | None, Mini(32)] = None  # see only tokens with the same position // chunk
     index: Index | None = None
     scale: float | None = None  # of scores; head_dim^-0.5 by default
+    score_cap: float | None = None  # a scaled score s becomes cap * tanh(s / cap)
     temperature: Temperature | None = None
     qk_norm: bool = False
     qk_norm_weights: bool = True
@@ -132,7 +133,9 @@ class Attention(Mixer):
         g.charge(2 * self.heads * (self.head_dim + v.shape[1]) * read)
         scale = score_scale(self.rope, self.scale, self.head_dim)
         sinks = g.weight("sinks", self.heads, spread=1.0) if self.sinks else None
-        y = attend(q, g.past, g.lengths, scale=scale, value_dim=v.shape[1], sinks=sinks, **source)
+        y = attend(
+            q, g.past, g.lengths, scale=scale, value_dim=v.shape[1], sinks=sinks, score_cap=self.score_cap, **source
+        )
         for ring in rings:
             ring.advance(g, y)
         return y

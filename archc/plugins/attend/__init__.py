@@ -25,6 +25,7 @@ def attend(
     window: int = 0,
     chunked: bool = False,
     sinks: Value | None = None,
+    score_cap: float | None = None,
 ) -> Type:
     """One softmax over up to two sources of keys: q [heads, width] gives [heads, value_dim].
 
@@ -38,7 +39,8 @@ def attend(
     `new_values` [key heads, width]. Position p sees the last `window` positions, itself included, or if `chunked`
     those of the same p // window. The ring has at least min(window, context) slots.
 
-    `sinks` [heads] is one more logit, unscaled, with no value.
+    `sinks` [heads] is one more logit, unscaled, with no value. With a `score_cap` c, each key's scaled score s
+    becomes c * tanh(s / c).
     """
     return q.type.shaped(q.shape[0], value_dim)
 

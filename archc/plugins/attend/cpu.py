@@ -34,7 +34,14 @@ class Plan(NamedTuple):
 
 
 def attend(
-    on: Machine, *, q: Value, scale: float, selection: Value | None, sinks: Value | None, **given: Any
+    on: Machine,
+    *,
+    q: Value,
+    scale: float,
+    score_cap: float | None,
+    selection: Value | None,
+    sinks: Value | None,
+    **given: Any,
 ) -> Launch:
     keys, ring = given["keys"], given["ring_keys"]
     key_heads, _, width = (keys or ring).shape
@@ -45,6 +52,7 @@ def attend(
     fields |= {"key_heads": key_heads, "group": q.shape[0] // key_heads, "width": width}
     fields |= {"size": keys.shape[1] if keys else 0, "ring_size": ring.shape[1] if ring else 0}
     fields |= dict(zip(("lists", "top"), selection.shape if selection else (0, 0), strict=True))
+    fields["score_cap"] = (score_cap or 0.0) * log2(e)  # scores are in base 2; 0 means no cap
     fields["separate"] = bool(given["values"] or given["ring_values"])
     return Launch(attend_kernel, fields)
 

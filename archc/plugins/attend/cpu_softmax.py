@@ -136,6 +136,9 @@ def absorb(c: Call, tile: QueryTile, at: int, count: int) -> None:
 def _weigh(c: Call, tile: QueryTile, query: int, offset: int, low: int, high: int, end: int) -> None:
     """Turn one query's scores into weights, which are zero outside low..high."""
     scores, weights, masses = tile.scores + offset, tile.weights + offset, tile.masses + query * LANES
+    if c.score_cap > 0:
+        for n in range(0, end, LANES):
+            store(scores + n, v.tanh(load(scores + n) * (1 / c.score_cap)) * c.score_cap)
     if low > 0 or high < end:
         for n in range(0, end, LANES):
             store(scores + n, v.between(load(scores + n), low - n, high - n, -v.INFINITY))

@@ -28,6 +28,7 @@ def attend(
     window: int = 0,
     chunked: bool = False,
     sinks: Tensor | None = None,
+    score_cap: float | None = None,
 ) -> Tensor:
     out = q.new_zeros(*q.shape[:3], value_dim)
     for rows, start, end in spans(past, lengths):
@@ -61,7 +62,7 @@ def attend(
                 oldest = position // window * window if chunked else position - window + 1
                 masks.append((oldest <= other) & (other <= position))
             visible = torch.cat([mask.expand(len(k[0]), -1, k[0].shape[1], -1) for mask in masks], -1)
-            out[rows, tokens] = _weigh(q[rows, tokens] * scale, _joined(k), _joined(v), visible, sinks)
+            out[rows, tokens] = _weigh(q[rows, tokens] * scale, _joined(k), _joined(v), visible, sinks, score_cap)
     return out
 
 
@@ -75,12 +76,14 @@ def _listed(selection: Tensor, runs: int) -> Tensor:
     return mask.scatter(-1, selection.long() + 1, True)[..., 1:]
 
 
-def _weigh(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:
+def _weigh(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None, cap: float | None) -> Tensor:
     """q [rows, tokens, heads, width] over keys [rows, key heads, n, width].
 
     `visible` [rows, tokens, key heads, n] marks the keys that each query sees.
     """
     scores = torch.einsum("btgqd,bgnd->bgtqn", q.unflatten(2, (keys.shape[1], -1)), keys)
+    if cap is not None:
+        scores = (scores / cap).tanh() * cap
     scores = scores.masked_fill(~visible.transpose(1, 2)[:, :, :, None], -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.view(keys.shape[1], 1, -1, 1).expand(*scores.shape[:-1], 1)], -1)

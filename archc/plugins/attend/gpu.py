@@ -35,6 +35,7 @@ def attend(
     window: int = 0,
     chunked: bool = False,
     sinks: Buffer | None = None,
+    score_cap: float | None = None,
 ) -> None:
     (out,), (heads, width) = plan.outputs, q.shape
     key_heads = next(source.shape[0] for source in (keys, ring_keys) if source)
@@ -43,6 +44,7 @@ def attend(
     problem = Problem(
         dtype=element(plan.dtype),
         scale=scale,
+        score_cap=score_cap or 0.0,
         key_heads=key_heads,
         group=heads // key_heads,
         width=width,

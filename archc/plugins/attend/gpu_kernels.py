@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from archc.codegen.gpu.numerics import LOG2_E, dot, narrow, widen
+from archc.codegen.gpu.numerics import LOG2_E, dot, narrow, tanh, widen
 from archc.plugins.cache.gpu import state_row
 
 UNSEEN = constexpr(-1e30)  # a running maximum before any key; finite, so that differences from it are defined
@@ -21,6 +21,7 @@ class Problem:
 
     dtype: tl.dtype
     scale: float
+    score_cap: float  # 0 for none
     key_heads: int
     group: int  # query heads of a key head
     width: int
@@ -185,7 +186,10 @@ def _sweep(
         if p.padded_tail:
             rest = _read(keys, vector * p.width, live, p.front, p.width, p.padded_tail)
             scores = dot(tail, tl.trans(widen(narrow(rest, stored), p.dtype)), scores)
-        scores *= p.scale * LOG2_E
+        if p.score_cap:
+            scores = tanh(scores * (p.scale / p.score_cap)) * (p.score_cap * LOG2_E)
+        else:
+            scores *= p.scale * LOG2_E
         if selection is not None:
             scores = tl.where(live[None, :], scores, -float("inf"))
         elif (at < common_low) | (at + t.keys > common_high):

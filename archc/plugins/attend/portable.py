@@ -10,7 +10,7 @@ import numpy as np
 
 from archc.codegen.onnx.control import TokenTile, by_tiles, loop, pieces
 from archc.codegen.onnx.storage import narrowed, widened
-from archc.codegen.onnx.tensor import LAST, Size, Tensor, maximum, minimum, product, where
+from archc.codegen.onnx.tensor import LAST, Size, Tensor, maximum, minimum, op, product, where
 from archc.plugins.cache.portable import entries, within
 
 QUERIES = 128  # in a tile, where they share their keys
@@ -35,7 +35,10 @@ class Source:
 class RunningSoftmax:
     """The greatest score so far, the sum of exp(score - greatest), and the values summed with those weights."""
 
-    def __init__(self, q: Tensor, tile: TokenTile, shape: tuple[int, int, int, int], sinks: Tensor | None) -> None:
+    def __init__(
+        self, q: Tensor, tile: TokenTile, shape: tuple[int, int, int, int], sinks: Tensor | None, cap: float | None
+    ) -> None:
+        self.cap = cap
         self.scope, self.size, self.planned = q.scope, tile.size, tile.planned
         self.groups, self.sharing, self.width, self.value_dim = shape
         self.q = q.reshape(0, 0, *shape[:3]).transpose(0, 2, 1, 3, 4)
@@ -96,6 +99,8 @@ class RunningSoftmax:
             keys = fetch(source.keys, self.width)
             values = keys if source.values is None else fetch(source.values, self.value_dim)
             scores = product(self.q.reshape(0, 0, sets, -1, self.width), keys.transpose(0, 1, 2, 4, 3))
+            if self.cap:
+                scores = op("Tanh", scores * (1 / self.cap)) * self.cap
             scores = scores.reshape(0, 0, self.size, self.sharing, -1) + where(visible, 0, -np.inf)[:, :, :, None]
             higher = maximum(peak, scores.reduce("Max", -1))
             weights, fading = (scores - higher).exp(), (peak - higher).exp()
@@ -127,12 +132,15 @@ def attend(
     window: int,
     chunked: bool,
     sinks: Tensor | None,
+    score_cap: float | None,
 ) -> Tensor:
     heads, width = q.shape
     groups = next(it.shape[0] for it in (keys, ring_keys) if it)
 
     def attend_tile(tile: TokenTile) -> list[Tensor]:
-        softmax = RunningSoftmax(tile.of(q) * scale, tile, (groups, heads // groups, width, value_dim), sinks)
+        softmax = RunningSoftmax(
+            tile.of(q) * scale, tile, (groups, heads // groups, width, value_dim), sinks, score_cap
+        )
         real, start = tile.real(lengths), past[:, None]
         position = start + tile.tokens
         if keys:

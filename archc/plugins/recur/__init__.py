@@ -6,8 +6,10 @@ from archc.ir.value import Value
 
 
 @Op
-def convolve(new: Value, ring: Value, weight: Value, past: Value, lengths: Value, bias: Value | None = None) -> Type:
-    """SiLU of a causal depthwise convolution: new [1, channels] gives [channels].
+def convolve(
+    new: Value, ring: Value, weight: Value, past: Value, lengths: Value, bias: Value | None = None, silu: bool = True
+) -> Type:
+    """A causal depthwise convolution, and then SiLU if `silu`: new [1, channels] gives [channels].
 
     `weight` is [taps, channels], the last tap being the current token's. `ring` [1, taps - 1, channels] holds the
     earlier tokens; positions below 0 are zero.

@@ -18,7 +18,7 @@ TOKENS_FOR_TASK = 16
 AHEAD = 3  # tokens; a head's operands are too far apart for the processor to foresee
 
 
-def convolve(on: Machine, ring: Value, weight: Value, bias: Value | None, **operands: Value) -> Launch:
+def convolve(on: Machine, ring: Value, weight: Value, bias: Value | None, **operands: Field) -> Launch:
     fields: dict[str, Field] = {**operands, "ring": ring, "weight": weight, "bias": bias or Absent(), "out": Result()}
     return Launch(
         convolve_kernel, fields | {"ring_size": ring.shape[1], "taps": weight.shape[0], "width": weight.shape[1]}
@@ -45,7 +45,7 @@ def _convolve_tokens(task: int, c: Call) -> None:
             for tap in range(max(0, -oldest), c.taps):
                 x = load_tile(total, cast(inputs[tap], "float32") + i, 0, n)
                 total += x * load_tile(total, c.weight + tap * c.width + i, 0, n)
-            store_tile(total * sigmoid(total), out + i, 0, n)
+            store_tile(total * sigmoid(total) if c.silu else total, out + i, 0, n)
 
 
 def recur(on: Machine, state: Value, decay: Value | None, beta: Value | None, **operands: Value) -> Launch:

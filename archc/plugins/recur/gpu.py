@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from archc.codegen.gpu.numerics import silu
+from archc.codegen.gpu import numerics
 from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, blocks, padded
 from archc.plugins.cache.gpu import recent, state_row
@@ -14,13 +14,20 @@ FEW_TOKENS = 4
 
 
 def convolve(
-    plan: Planner, new: Buffer, ring: Buffer, weight: Buffer, past: Buffer, lengths: Buffer, bias: Buffer | None
+    plan: Planner,
+    new: Buffer,
+    ring: Buffer,
+    weight: Buffer,
+    past: Buffer,
+    lengths: Buffer,
+    bias: Buffer | None,
+    silu: bool,
 ) -> None:
     (out,), (taps, width) = plan.outputs, weight.shape
     rows, channels = 16, min(padded(width), 128)
     grid = TOKENS.blocks(rows), blocks(width, channels), BATCH
     sizes = ring.shape[1], width, taps, rows, channels
-    plan.launch(_convolve, grid, out, new, ring, weight, bias, past, lengths, plan.state_rows, TOKENS, *sizes)
+    plan.launch(_convolve, grid, out, new, ring, weight, bias, past, lengths, plan.state_rows, TOKENS, *sizes, silu)
 
 
 def recur(
@@ -68,6 +75,7 @@ def _convolve(
     taps: constexpr,
     rows: constexpr,
     channels: constexpr,
+    activated: constexpr,
 ) -> None:
     row = tl.program_id(2).to(tl.int64)
     token = tl.program_id(0) * rows + tl.arange(0, rows)[:, None]
@@ -86,7 +94,9 @@ def _convolve(
         total += x * tl.load(weight + tap * width + channel, channel < width, 0.0)
     if bias is not None:
         total += tl.load(bias + channel, channel < width, 0.0)
-    tl.store(out + (row * tokens + token) * width + channel, silu(total), (token < tokens) & (channel < width))
+    if activated:
+        total = numerics.silu(total)
+    tl.store(out + (row * tokens + token) * width + channel, total, (token < tokens) & (channel < width))
 
 
 @triton.jit

@@ -17,13 +17,16 @@ HALVES = [2**level for level in range(CHUNK.bit_length() - 1)]
 ROW, COLUMN = np.indices((CHUNK, CHUNK))
 
 
-def convolve(new: Tensor, ring: Tensor, weight: Tensor, past: Tensor, lengths: Tensor, bias: Tensor | None) -> Tensor:
+def convolve(
+    new: Tensor, ring: Tensor, weight: Tensor, past: Tensor, lengths: Tensor, bias: Tensor | None, silu: bool
+) -> Tensor:
     held = weight.shape[0] - 1
     positions = past[:, None] + np.arange(-held, 0)
     earlier = recent(ring, new[:, :1], past, positions) * (positions >= 0).to("float32")[..., None]
     inputs = concat([earlier, new.reshape(0, 0, -1)], 1)
     terms = [inputs[:, tap : tap - held or None] * weight.take(tap) for tap in range(held + 1)]
-    return unary(sum(terms, bias or 0), "silu")  # type: ignore[arg-type]
+    total = sum(terms[1:], terms[0] + bias if bias else terms[0])
+    return unary(total, "silu") if silu else total
 
 
 def recur(

@@ -1,0 +1,40 @@
+"""Two mixers in one layer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from archc.blocks.base import Mixer, Problem
+from archc.ir.builder import Builder
+from archc.ir.value import Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallel(Mixer):
+    """The sum of two mixers that read one normed input (Falcon-H1, arXiv:2507.22448)."""
+
+    keyword = "parallel"
+
+    first: Mixer
+    second: Mixer
+    first_input_gain: float = 1.0
+    second_input_gain: float = 1.0
+
+    def parts(self) -> tuple[Mixer, ...]:
+        return self.first, self.second
+
+    def conflicts(self) -> Iterator[Problem]:
+        for name, part in (("first", self.first), ("second", self.second)):
+            if isinstance(part, Parallel):
+                yield Problem(name, "cannot be another `parallel`")
+            elif part.skip_gain != 1 or part.norm_after:
+                yield Problem(name, "cannot have a `skip_gain` or `norm_after` of its own")
+
+    def unmet(self, earlier: list[Mixer]) -> Iterator[Problem]:
+        for name, part, before in (("first", self.first, earlier), ("second", self.second, [*earlier, self.first])):
+            yield from (Problem(f"{name}.{option}", message) for option, message in part.unmet(before))
+
+    def lower(self, g: Builder, x: Value) -> Value:
+        with g.scope("first"):
+            first = self.first.lower(g, x * self.first_input_gain) * self.first.branch_gain
+        with g.scope("second"):
+            return first + self.second.lower(g, x * self.second_input_gain) * self.second.branch_gain
