@@ -14,7 +14,7 @@ from archc.checkpoints.inventory import Inventory
 
 ROUNDING = 2**-7, 1e-6  # the relative and absolute error of a table that has been stored in 16 bits
 TOWERS = {
-    "the vision tower": r"(vision_\w+|visual|embed_vision|multi_modal_projector|mm_projector|patch_merge_mlp)\.",
+    "the vision tower": r"(vision_\w+|visual|embed_vision|\w+_projector|patch_merge_mlp)\.",
     "the audio tower": r"(audio_tower|embed_audio)\.",
 }
 UNUSED_SCALES = {

@@ -44,6 +44,7 @@ GENERATION = """
 OTHER_MEDIA = """
     vision_* image_* img_* video_* audio_* mm_* *projector_* process_image_mode merged_hidden_size num_reward_heads
     language_model_only spatial_merge_size projection_hidden_size projection_layer_norm_eps use_unified_vision_chunk
+    im_*_token patch_token_len use_im_start_end
 """
 PREDICTION_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
@@ -117,7 +118,7 @@ def _identify(outer: Keys) -> tuple[str, Family, Keys]:
         text.expect("model_type", name, *WRAPPERS[name].model_types)
         outer.ignore(*OTHER_MEDIA.split())
         return name, WRAPPERS[name], text
-    if name in WRAPPERS:
+    if name in WRAPPERS and name not in FAMILIES:
         raise outer.error("text_config", "is missing")
     if name not in FAMILIES:
         raise ArchcError(f"unknown model type `{name[:60]}`; archc imports {', '.join(sorted(FAMILIES | WRAPPERS))}")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from archc.blocks.mixers.attention import Attention
+from archc.blocks.mixers.parallel import Parallel
 from archc.blocks.model import Model
 from archc.checkpoints.layouts import Layout, Names, Rule, Site, each_expert, half, names, spellings, verbatim
 from archc.ir.types import Weight
@@ -69,6 +70,9 @@ def layouts(weight: Weight, model: Model, table: Names) -> Iterator[Layout]:
         category, _, rest = local.partition(".")
         scope, layer, keys = f"{table['layers'][0].pattern}.{number}.", int(number), [local]
         if block := getattr(model.layers[layer], category, None):
+            if isinstance(block, Parallel) and rest.startswith(("first.", "second.")):
+                part, _, rest = rest.partition(".")
+                block = getattr(block, part)
             keys.insert(0, f"{'attention' if isinstance(block, Attention) else block.keyword}.{rest}")
     for pattern, arrange in _rules(keys, table):
         for name in spellings(pattern[1:] if pattern.startswith("/") else scope + pattern):

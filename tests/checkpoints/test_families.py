@@ -100,6 +100,11 @@ SIBLINGS = {
     "gemma4_unified": tiny("gemma4", ["architectures"], model_type="gemma4_unified_text"),
     "nemotron_h_dense": tiny("nemotron3", hybrid_override_pattern="M-M*-M-M", mlp_bias=True, use_conv_bias=False),
     "nemotron_latent": tiny("nemotron3", moe_latent_size=28, n_group=2, moe_shared_expert_intermediate_size=50),
+    "granitemoe": tiny("granite", model_type="granitemoe", num_local_experts=5),
+    "granitemoeshared": tiny(
+        "granite", model_type="granitemoeshared", shared_intermediate_size=20, num_local_experts=5
+    ),
+    "olmo2": tiny("olmo3", ["layer_types", "sliding_window"], model_type="olmo2", num_key_value_heads=2),
     "jamba_dense": tiny("jamba", num_experts=1, num_experts_per_tok=1, mamba_dt_rank="auto", mamba_proj_bias=True),
     "minimax_m3_local_blocks": tiny(
         "minimax_m3",
@@ -111,7 +116,7 @@ CONFIGS = {name: tiny(name) for name in TINY} | SIBLINGS
 
 
 def assert_matches(folder, reference):
-    ids = prompts(vocab=256, length=75)
+    ids = prompts(vocab=reference.config.get_text_config().vocab_size, length=75)
     np.testing.assert_allclose(logits(eager(*opened(folder)), ids), reference_logits(reference, ids), atol=2e-4, rtol=0)
 
 

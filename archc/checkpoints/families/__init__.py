@@ -1,26 +1,12 @@
-"""The importers, a module for each maker or line of models. Each lists its `FAMILIES`."""
+"""The importers, a module for each maker or line of models. Each lists its `FAMILIES`, and is found here."""
 
-from archc.checkpoints.families import (
-    deepseek,
-    deepseek_v4,
-    gemma,
-    glm_next,
-    hunyuan,
-    jamba,
-    kimi,
-    ling,
-    llama,
-    llama4,
-    minimax,
-    nemotron,
-    phi,
-    qwen,
-    qwen4,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-_MODULES = (llama, llama4, qwen, deepseek, deepseek_v4, kimi, minimax, gemma, nemotron, jamba, phi)
-_MODULES += (qwen4, glm_next, hunyuan, ling)
-_ALL = [family for module in _MODULES for family in module.FAMILIES]
+from archc.checkpoints.families.family import Family
+
+_MODULES = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
+_ALL: list[Family] = [family for module in _MODULES for family in getattr(module, "FAMILIES", ())]
 
 FAMILIES = {name: family for family in _ALL for name in family.model_types}
 WRAPPERS = {name: family for family in _ALL for name in family.wrappers}

@@ -22,6 +22,11 @@ def _activation(c: Keys) -> Activation:
     return c.choice(("hidden_activation", "hidden_act"), ACTIVATIONS, "gelu_pytorch_tanh")
 
 
+def _score_scale(c: Keys) -> float | None:
+    scalar = c.number("query_pre_attn_scalar", default=256)
+    return None if scalar == c.count("head_dim") else scalar**-0.5
+
+
 def _attention(c: Keys, local: Keys, full: Keys, **options: Any) -> tuple[Gqa, Gqa]:
     """The local and global layers, given the rotary settings of each."""
     c.expect("attn_logit_softcapping", None)
@@ -46,14 +51,24 @@ def gemma(c: Keys) -> Model:
     return model(c, [attention] * c.depth, [mlp(c, activation)] * c.depth, scale_embedding=True, norm_offset=True)
 
 
+def gemma2(c: Keys) -> Model:
+    c.expect("use_bidirectional_attention", False, None)
+    cap, window = c.number_or_none("attn_logit_softcapping"), c.count("sliding_window")
+    c.expect("sliding_window_size", window)
+    full = gqa(c, rope=rotary(c).full(), scale=_score_scale(c), score_cap=cap, **attention_bias(c))
+    local = replace(full, label="local", window=window)
+    mixers = c.per_layer("layer_types", {LOCAL: local, GLOBAL: full}) or every(c, 2, full, local)
+    return _model(c, mixers, [mlp(c, _activation(c))] * c.depth, norm_offset=True)
+
+
 def gemma3(c: Keys) -> Model:
     c.expect("use_bidirectional_attention", False, None)
     ropes, old = c.section("rope_parameters"), c.section("rope_scaling")
     if old.values and ropes.values:
         raise c.error("rope_scaling", "cannot be combined with `rope_parameters`")
-    scalar = c.number("query_pre_attn_scalar", default=256)
-    scale = None if scalar == c.count("head_dim") else scalar**-0.5
-    local, full = _attention(c, ropes.section(LOCAL), old if old.values else ropes.section(GLOBAL), scale=scale)
+    local, full = _attention(
+        c, ropes.section(LOCAL), old if old.values else ropes.section(GLOBAL), scale=_score_scale(c)
+    )
     usual = every(c, c.count("sliding_window_pattern", default=6), full, local)
     mixers = c.per_layer("layer_types", {LOCAL: local, GLOBAL: full}) or usual
     return _model(c, mixers, [mlp(c, _activation(c))] * c.depth, norm_offset=True)
@@ -152,11 +167,14 @@ GEMMA = defaults(256000, 3072, 28, 16, 16, 8192, head_dim=256, intermediate_size
 GEMMA3 = defaults(262208, 2304, 26, 8, 4, 131072, head_dim=256, intermediate_size=9216, tie_word_embeddings=True) | {
     "sliding_window": 4096
 }
+GEMMA2 = GEMMA3 | {"vocab_size": 256000, "max_position_embeddings": 8192}
+GEMMA2 |= {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 GEMMA4 = GEMMA3 | {"vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512}
 UNIFIED = GEMMA4 | {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
 
 FAMILIES = [
     Family(("gemma",), gemma, GEMMA, mlx_shifts_norms=False),
+    Family(("gemma2",), gemma2, GEMMA2, NAMES, mlx_shifts_norms=False),
     Family(("gemma3_text",), gemma3, GEMMA3, NAMES, ("gemma3",), wrapper_has_head=True, mlx_shifts_norms=False),
     Family(("gemma4_text",), gemma4, GEMMA4, NAMES, ("gemma4",), wrapper_has_head=True),
     Family(("gemma4_unified_text",), gemma4, UNIFIED, NAMES, ("gemma4_unified",), wrapper_has_head=True),

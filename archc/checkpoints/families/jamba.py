@@ -6,9 +6,10 @@ from archc.blocks import Mamba1
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
 from archc.checkpoints.families.family import Family, defaults
+from archc.checkpoints.families.mamba import mamba1_names, step_rank
 from archc.checkpoints.families.parts import gqa, mlp, model, moe, silu
 from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Rule, depthwise, half, names, transposed
+from archc.checkpoints.layouts import names
 from archc.checkpoints.names import feed_forward
 
 T = TypeVar("T")
@@ -22,13 +23,12 @@ def _periodic(c: Keys, kind: str, special: T, usual: T) -> list[T]:
 def jamba(c: Keys) -> Model:
     c.ignore("use_mamba_kernels", "use_mambapy", "use_associative_scan")
     c.expect("sliding_window", None)
-    automatic = c.lookup("mamba_dt_rank", default="auto")[1] == "auto"
     mamba = Mamba1(
         label="mamba",
         state=c.count("mamba_d_state", default=16),
         conv=c.count("mamba_d_conv", default=4),
         expand=c.count("mamba_expand", default=2),
-        step_rank=-(-c.count("hidden_size") // 16) if automatic else c.count("mamba_dt_rank"),
+        step_rank=step_rank(c, "mamba_dt_rank"),
         conv_bias=c.flag("mamba_conv_bias", default=True),
         bias=c.flag("mamba_proj_bias"),
         norms=True,
@@ -42,24 +42,7 @@ def jamba(c: Keys) -> Model:
 NAMES = {
     **feed_forward("feed_forward."),
     **names("", "", {"ffn.pre_norm": "pre_ff_layernorm.weight", "final.norm": "final_layernorm.weight"}),
-    **names(
-        "mamba1.",
-        "mamba.",
-        {
-            "in": Rule("in_proj.weight", half(0)),
-            "gate": Rule("in_proj.weight", half(1)),
-            "conv": Rule("conv1d.weight", depthwise()),
-            "conv_bias": "conv1d.bias",
-            "select": "x_proj.weight",
-            "step_norm": "dt_layernorm.weight",
-            "b_norm": "b_layernorm.weight",
-            "c_norm": "c_layernorm.weight",
-            "step": "dt_proj.weight",
-            "a_log": Rule("A_log", transposed()),
-            "skip": "D",
-            "out": "out_proj.weight",
-        },
-    ),
+    **mamba1_names("mamba."),
 }
 DEFAULTS = defaults(65536, 4096, 32, 32, 8, 262144, intermediate_size=14336, num_experts=16, num_experts_per_tok=2) | {
     "attn_layer_period": 8,

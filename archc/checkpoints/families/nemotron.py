@@ -1,14 +1,13 @@
 """Nemotron-H and Nemotron 3, whose layers are each one sublayer."""
 
-from math import inf
-
 from archc.blocks import Mamba2
 from archc.blocks.base import FeedForward, Mixer, Sublayer
 from archc.blocks.model import MOST_LAYERS, Model
 from archc.checkpoints.families.family import Family, defaults
+from archc.checkpoints.families.mamba import BACKBONE, expect_unlimited_steps, mamba2_names
 from archc.checkpoints.families.parts import UNGATED, attention_bias, gqa, grouped_routing, mlp, model, moe
 from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Rule, depthwise, names, parts
+from archc.checkpoints.layouts import names
 from archc.checkpoints.names import attention, feed_forward
 
 # For initialising or running the model, or left over from another: attention here has no rotary embedding.
@@ -24,7 +23,7 @@ def _mamba(c: Keys) -> Mamba2:
     c.expect("mamba_proj_bias", False)
     c.expect("use_bias", False)
     for key in ("time_step_limit", "mamba_dt_limit"):
-        c.expect(key, [0, inf], [0, 1e308], [0, {"__float__": "Infinity"}], None)
+        expect_unlimited_steps(c, key)
     return Mamba2(
         label="mamba",
         heads=c.count("mamba_num_heads", default=128),
@@ -76,37 +75,13 @@ def nemotron(c: Keys) -> Model:
     return model(c, mixers, ffns, norm_eps=c.number("layer_norm_epsilon", default=1e-5))
 
 
-def _of_input(part: int) -> Rule:
-    """The gate, what is convolved, and the step."""
-
-    def sizes(it: Mamba2) -> list[int]:
-        return [it.heads * it.head_dim, it.heads * it.head_dim + 2 * it.groups * it.state, it.heads]
-
-    return Rule("in_proj.weight", parts(part, of=sizes))
-
-
 NAMES = {
     **attention("mixer."),
     **feed_forward("mixer."),
     **names("moe.latent_", "mixer.", {"down": "fc1_latent_proj.weight", "up": "fc2_latent_proj.weight"}),
-    **names("", "", {"embedding": "{embeddings,embedding}.weight", "final.norm": "norm_f.weight"}),
-    **names("", "", {"mixer.pre_norm": "norm.weight", "ffn.pre_norm": "norm.weight"}),
-    **names(
-        "mamba2.",
-        "mixer.",
-        {
-            "gate": _of_input(0),
-            "in": _of_input(1),
-            "step": _of_input(2),
-            "step_bias": "dt_bias",
-            "conv": Rule("conv1d.weight", depthwise()),
-            "conv_bias": "conv1d.bias",
-            "a_log": "A_log",
-            "skip": "D",
-            "norm": "norm.weight",
-            "out": "out_proj.weight",
-        },
-    ),
+    **BACKBONE,
+    **names("", "", {"ffn.pre_norm": "norm.weight"}),
+    **mamba2_names("mixer."),
 }
 DEFAULTS = defaults(131072, 4096, 0, 32, 8, 4096, head_dim=128, intermediate_size=21504) | {
     "num_experts": 8,

@@ -119,6 +119,6 @@ def grouped_routing(c: Keys) -> dict[str, Any]:
         "score": "sigmoid",
         "router_bias": True,
         "renormalize": c.flag("norm_topk_prob", "moe_renormalize", default=True),
-        "scale": c.number("routed_scaling_factor", default=1.0),
+        "scale": c.number_or_none("routed_scaling_factor") or 1.0,
         **expert_groups(c),
     }
