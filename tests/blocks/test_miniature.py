@@ -22,8 +22,8 @@ def test_random_stacks_are_legal_and_change_every_option_of_every_block():
     for seed in range(3000):
         model = random_model(Random(seed))
         assert not problems(model)
-        for block in (part for block in (model.residual, *model.blocks()) for part in parts(block)):
-            changed = (name for name, it in options_of(type(block)).items() if getattr(block, name) != it.default)
+        for block in (part for whole in (model.residual, *model.blocks()) for part in parts(whole)):
+            changed = [name for name, it in options_of(type(block)).items() if getattr(block, name) != it.default]
             unseen -= {(type(block), name) for name in (None, *changed)}
         if not unseen:
             break
