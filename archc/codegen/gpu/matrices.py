@@ -147,5 +147,6 @@ def _gather(
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * span + tl.arange(0, span)
     which = row % count if ids is None else tl.load(ids + row).to(tl.int64)
-    source = tl.load(orders + which * inputs + column, column < inputs, 0)
-    tl.store(out + row * inputs + column, tl.load(x + row // repeat * inputs + source), column < inputs)
+    source = tl.load(orders + which * inputs + column, (column < inputs) & (which >= 0) & (which < count), 0)
+    found = tl.load(x + row // repeat * inputs + source, (source >= 0) & (source < inputs), 0)
+    tl.store(out + row * inputs + column, found, column < inputs)

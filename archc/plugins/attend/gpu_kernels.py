@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from archc.codegen.gpu.numerics import LOG2_E, dot, narrow, tanh, widen
-from archc.plugins.cache.gpu import state_row
+from archc.plugins.cache.gpu import length_of, past_of, state_row
 
 UNSEEN = constexpr(-1e30)  # a running maximum before any key; finite, so that differences from it are defined
 
@@ -87,8 +87,8 @@ def flash(
         stored = token < tokens
     head = key_head * p.group + member
     query = (row * tokens + token) * (p.key_heads * p.group) + head
-    start = tl.load(past + row)
-    live = stored & (token < tl.load(lengths + row))
+    start = past_of(past, row)
+    live = stored & (token < length_of(lengths, row, tokens))
     end = tl.where(live, start + token + 1, 0)  # each query sees positions below this
 
     front = _read(q, query * p.width, live, 0, p.front, p.padded_front).to(p.dtype)
@@ -179,7 +179,7 @@ def _sweep(
         if selection is not None:
             run = tl.load(selection + entry // p.block, live, -1)
             entry = run * p.block + entry % p.block
-            live = (run >= 0) & (entry < highest)
+            live = (run >= 0) & (run < p.slots) & (entry < highest)  # a junk run could overflow `entry`
         vector = (entry % wrap if wrap else entry).to(tl.int64) * step
         k = widen(narrow(_read(keys, vector * p.width, live, 0, p.front, p.padded_front), stored), p.dtype)
         scores = dot(front, tl.trans(k))

@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 
 from archc.codegen.gpu.matrices import products
 from archc.codegen.gpu.numerics import dot, widen
-from archc.plugins.cache.gpu import state_row
+from archc.plugins.cache.gpu import length_of, past_of, state_row
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def expand(
     across: constexpr = (m.outputs + t.outputs - 1) // t.outputs
     part, head, row = tl.program_id(0) % across, tl.program_id(0) // across % p.heads, tl.program_id(1).to(tl.int64)
     first = tl.program_id(0) // (across * p.heads) * t.rows
-    seen = tl.minimum(tl.load(past + row) + tl.load(lengths + row), p.slots)
+    seen = tl.minimum(past_of(past, row) + length_of(lengths, row, p.slots), p.slots)
     if first < seen:
         slot, output = first + tl.arange(0, t.rows), part * t.outputs + tl.arange(0, t.outputs)
         latents = cache + (state_row(state_rows, row) * p.slots + slot) * (p.rank + p.shared)

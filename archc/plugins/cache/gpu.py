@@ -9,6 +9,7 @@ from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS
 
 TILE = 2048  # elements that one program copies
+MOST_PAST = constexpr(2**29)  # beyond any context, and far enough below 2**31 that positions do not overflow
 
 
 def append(plan: Planner, cache: Buffer, new: Buffer, past: Buffer, lengths: Buffer, rate: int) -> None:
@@ -42,8 +43,8 @@ def _write(
     tile: constexpr,
 ) -> None:
     row = tl.program_id(1).to(tl.int64)
-    start = tl.load(past + row)
-    first, count = start // rate, (start + tl.load(lengths + row)) // rate - start // rate
+    start = past_of(past, row)
+    first, count = start // rate, (start + length_of(lengths, row, tokens * rate)) // rate - start // rate
     at = tl.program_id(0) * tile + tl.arange(0, tile)
     entry, head, channel = at // (heads * width), at // width % heads, at % width
     if ring:
@@ -55,6 +56,18 @@ def _write(
     x = tl.load(new + ((row * tokens + entry) * heads + head) * width + channel, live)
     cache += ((state_row(state_rows, row) * heads + head) * slots + slot) * width + channel
     tl.store(cache, narrow(x, cache.dtype.element_ty), live)
+
+
+@triton.jit
+def past_of(past: tensor, row: tensor) -> tensor:
+    """A row's `past`. Kernels stay in bounds on any input, since TensorRT's builder and `trtexec` feed them junk."""
+    return tl.minimum(tl.maximum(tl.load(past + row), 0), MOST_PAST)
+
+
+@triton.jit
+def length_of(lengths: tensor, row: tensor, tokens: tensor) -> tensor:
+    """A row's new tokens, from 0 to `tokens` whatever `lengths` holds."""
+    return tl.minimum(tl.maximum(tl.load(lengths + row), 0), tokens)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from triton.language import constexpr, tensor
 
 from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, blocks, padded
-from archc.plugins.cache.gpu import recent, state_row
+from archc.plugins.cache.gpu import length_of, past_of, recent, state_row
 
 TILE = 2048
 
@@ -43,9 +43,10 @@ def _pool(
     slot, row = tl.program_id(0), tl.program_id(2).to(tl.int64)
     channel = tl.program_id(1) * channels + tl.arange(0, channels)
     member = tl.arange(0, members)[:, None]
-    start = tl.load(past + row)
+    start = past_of(past, row)
     group = start // rate + slot
-    used = tl.where((group + 1) * rate <= start + tl.load(lengths + row), width, 0)  # an unfinished group is zeros
+    end = start + length_of(lengths, row, tokens)
+    used = tl.where((group + 1) * rate <= end, width, 0)  # an unfinished group is zeros
     position = (group - overlap) * rate + member
     counted = (member < rate * (1 + overlap)) & (position >= 0)
     live = counted & (channel[None, :] < used)

@@ -82,11 +82,12 @@ def experts(
 
 @triton.jit
 def _sort(order: tensor, counts: tensor, ids: tensor, pairs: tensor) -> None:
-    """Each program lists one expert's pairs, after those of the lower experts."""
+    """Each program lists one expert's pairs, after those of the lower experts. A junk id is in no list."""
     expert, lane = tl.program_id(0), tl.arange(0, SORT)
     lower = tl.zeros([SORT], tl.int32)
     for at in range(0, pairs, SORT):
-        lower += (tl.load(ids + at + lane, at + lane < pairs, expert) < expert).to(tl.int32)
+        id = tl.load(ids + at + lane, at + lane < pairs, expert)
+        lower += ((id >= 0) & (id < expert)).to(tl.int32)
     order += tl.sum(lower)
     count = 0
     for at in range(0, pairs, SORT):
@@ -103,7 +104,7 @@ def _assignment(ids: tensor, order: tensor, counts: tensor, r: constexpr, m: con
     tile, output = tl.program_id(0) // across, tl.program_id(0) % across * t.outputs + tl.arange(0, t.outputs)
     if t.rows == 1:
         pair = tile + tl.arange(0, 1)
-        expert, live = tl.load(ids + tile), pair >= 0
+        expert, live = tl.maximum(tl.load(ids + tile), 0), pair >= 0
     else:
         every = tl.arange(0, r.padded_experts)
         sizes = tl.load(counts + every, every < r.experts, 0)

@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 from archc.codegen.gpu import numerics
 from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, blocks, padded
-from archc.plugins.cache.gpu import recent, state_row
+from archc.plugins.cache.gpu import length_of, past_of, recent, state_row
 from archc.plugins.recur.gpu_chunks import Problem, plan_chunks
 
 FEW_TOKENS = 4
@@ -80,8 +80,8 @@ def _convolve(
     row = tl.program_id(2).to(tl.int64)
     token = tl.program_id(0) * rows + tl.arange(0, rows)[:, None]
     channel = tl.program_id(1) * channels + tl.arange(0, channels)[None, :]
-    start = tl.load(past + row)
-    live = (token < tl.load(lengths + row)) & (channel < width)
+    start = past_of(past, row)
+    live = (token < length_of(lengths, row, tokens)) & (channel < width)
     ring += state_row(state_rows, row) * slots * width + channel
     new += row * tokens * width + channel
     total = tl.zeros([rows, channels], tl.float32)
@@ -121,7 +121,7 @@ def _step(
     mine = state_row(state_rows, row) * p.heads + head
     state += (mine * p.key_width + channel[:, None]) * p.value_width + column[None, :]
     memory = tl.load(state, keyed[:, None] & valued[None, :], 0.0)
-    length = tl.load(lengths + row)
+    length = length_of(lengths, row, tokens)
     for token in range(tokens):
         at = (row * tokens + token) * p.heads + head
         key_at = at // (p.heads // p.key_heads) * p.key_width + channel
@@ -159,7 +159,7 @@ def _scan(
     cell, inside = index[:, None] * width + channel[None, :], (index < size)[:, None] & (channel < width)[None, :]
     state += state_row(state_rows, row) * size * width + cell
     rate, memory = tl.load(rates + cell, inside, 0.0), tl.load(state, inside, 0.0)
-    length = tl.load(lengths + row)
+    length = length_of(lengths, row, tokens)
     for token in tl.range(tokens, num_stages=4):
         short, wide = (row * tokens + token) * size + index, (row * tokens + token) * width + channel
         elapsed = tl.load(step + wide, channel < width, 0.0)[None, :]

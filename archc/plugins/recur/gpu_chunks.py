@@ -24,7 +24,7 @@ from triton.language import constexpr, tensor
 from archc.codegen.gpu.numerics import LOG2_E
 from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, Size, blocks, padded
-from archc.plugins.cache.gpu import state_row
+from archc.plugins.cache.gpu import length_of, state_row
 
 SMALL_LEVELS = constexpr(4)
 SMALL = constexpr(2**4)  # the side of the smallest product that tensor cores take
@@ -209,7 +209,7 @@ def _prepare(
     mine = row * tl.num_programs(0) + tl.program_id(0)
     i = tl.arange(0, t.chunk)
     token = tl.program_id(0) // p.heads * t.chunk + i
-    live = token < tl.load(lengths + row)
+    live = token < length_of(lengths, row, tokens)
     at = (row * tokens + token) * p.heads + head
     key_at = (at // (p.heads // p.key_heads))[:, None] * p.key_width
     write_at = (mine * t.chunk + i[:, None]) * p.padded_keys
@@ -323,7 +323,7 @@ def _carry(
     keyed, valued = channel < p.key_width, column < p.value_width
     state += ((state_row(state_rows, row) * p.heads + head) * p.key_width + channel[:, None]) * p.value_width + column
     memory = tl.load(state, keyed[:, None] & valued, 0.0)
-    length, chunks = tl.load(lengths + row), tl.cdiv(tokens, t.chunk)
+    length, chunks = length_of(lengths, row, tokens), tl.cdiv(tokens, t.chunk)
     cell = i[:, None] * t.chunk + i[None, :]
     key_at = i[:, None] * (p.key_heads * p.key_width) + channel[None, :]
     scratch_at = i[:, None] * p.padded_keys + channel[None, :]

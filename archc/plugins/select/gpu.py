@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 from archc.codegen.gpu.numerics import dot, ordered, widen
 from archc.codegen.gpu.planner import PROCESSORS, Buffer, Planner, element
 from archc.codegen.gpu.sizes import BATCH, TOKENS, TURN, Size, blocks, padded
-from archc.plugins.cache.gpu import state_row
+from archc.plugins.cache.gpu import length_of, past_of, state_row
 from archc.plugins.select.gpu_top import keep_best
 
 SLAB = 2**26  # scores in memory at once
@@ -109,7 +109,7 @@ def _score(
 ) -> None:
     """Keys are the product's rows and (token, head) pairs its columns, so the sum over heads stays within a warp."""
     row = tl.program_id(2).to(tl.int64)
-    start, length = tl.load(past + row) + first, tl.minimum(tl.load(lengths + row) - first, count)
+    start, length = past_of(past, row) + first, tl.minimum(length_of(lengths, row, tokens) - first, count)
     base = tl.program_id(1) * t.tokens
     pair, channel = tl.arange(0, t.tokens * p.padded_heads), tl.arange(0, p.padded_width)[None, :]
     token, head = base + pair // p.padded_heads, pair % p.padded_heads

@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from archc.codegen.gpu.numerics import LEAST
+from archc.plugins.cache.gpu import length_of, past_of
 
 PLACES = constexpr(2**30)  # more than any list has
 FLAGS = constexpr(30)  # that a lane keeps in one integer
@@ -31,7 +32,9 @@ def keep_best(
     span: constexpr,
 ) -> None:
     row, token = tl.program_id(1).to(tl.int64), first + tl.program_id(0) // lists
-    runs = tl.where(token < tl.load(lengths + row), tl.cdiv((tl.load(past + row) + token + 1) // rate, block), 0)
+    runs = tl.where(
+        token < length_of(lengths, row, tokens), tl.cdiv((past_of(past, row) + token + 1) // rate, block), 0
+    )
     runs = tl.minimum(runs, stride)
     out += ((row * tokens + first) * lists + tl.program_id(0)) * top
     mine = (row * count * lists + tl.program_id(0)) * stride

@@ -15,6 +15,7 @@ from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, WANTED, Size, blocks, padded
 from archc.codegen.gpu.source import function
 from archc.ir import ops
+from archc.plugins.cache.gpu import past_of
 from archc.plugins.tokenwise.gpu_body import Body, shape, width
 
 TILE = 1024  # elements of a result that one program makes, unless a reduction needs a longer row
@@ -145,5 +146,5 @@ def _count(
     tile: constexpr,
 ) -> None:
     row, slot = tl.program_id(1), tl.program_id(0) * tile + tl.arange(0, tile)
-    position = (tl.load(past + row) // rate + slot) * rate + offset
+    position = (past_of(past, row) // rate + slot) * rate + offset
     tl.store(out + row * slots + slot, position // step % modulus, slot < slots)
