@@ -186,7 +186,7 @@ def _sweep(
         if p.padded_tail:
             rest = _read(keys, vector * p.width, live, p.front, p.width, p.padded_tail)
             scores = dot(tail, tl.trans(widen(narrow(rest, stored), p.dtype)), scores)
-        if p.score_cap:
+        if p.score_cap > 0:
             scores = tanh(scores * (p.scale / p.score_cap)) * (p.score_cap * LOG2_E)
         else:
             scores *= p.scale * LOG2_E
