@@ -194,7 +194,7 @@ class HostMemory(AddressedMemory):
 
     def prepare(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
         """Any address can be touched as it is. This only speeds up long rows, whose reads would miss the TLB."""
-        for row, end in zip(rows, tokens, strict=True):
+        for row, end in zip(rows, tokens, strict=False):  # the graph refuses inputs that disagree
             if end >= self._looked.get(row, 0) + STRIDE:
                 before = {name: stop for name, _, stop in self.held(self._looked.get(row, 0))}
                 for name, _, stop in self.held(end, ("cache", "ring")):

@@ -9,6 +9,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,7 +23,6 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from archc.errors import ArchcError, UnavailableError
 from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.ir.signature import NEXT, SLOTS, Signature
-from archc.ir.types import TOKENS
 from archc.runtime.batching import in_windows, slots_of
 from archc.runtime.device_memory import EVERYTHING, DeviceMemory
 from archc.runtime.memory import AddressedMemory
@@ -41,6 +41,20 @@ ORT_ERRORS: tuple[type[Exception], ...] = (
 )
 
 
+@dataclass
+class Bound:
+    """Some rows of a state and the inputs of their last call, as the session has them."""
+
+    binding: ort.IOBinding
+    rows: range
+    inputs: Arrays = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)  # of the inputs' leading axes
+
+    def reach(self) -> list[int]:
+        """How far each row is written, padding included."""
+        return [past + self.sizes["tokens"] for past in self.inputs["past"].tolist()]
+
+
 class OrtRunner(Runner):
     def __init__(
         self,
@@ -57,9 +71,10 @@ class OrtRunner(Runner):
         self.as_bytes = {it.name for it in session.get_inputs() if it.type == "tensor(uint8)"}  # float8's bits
         self.takes_slots = any(it.name == SLOTS for it in session.get_overridable_initializers())  # format 1 does not
         self.in_place = set(signature.state) if self.takes_slots else in_place
-        self._by_token = next(name for name, it in signature.inputs.items() if it.lead == TOKENS)
+        self._dtypes = {name: it.dtype for name, it in signature.inputs.items()}
+        self._dtypes |= {SLOTS: "int32"} if self.takes_slots else {}
         self._taps, self._reopen = signature.taps if taps else {}, reopen
-        self._bindings: WeakKeyDictionary[Memory, tuple[range, ort.IOBinding]] = WeakKeyDictionary()
+        self._bindings: WeakKeyDictionary[Memory, Bound] = WeakKeyDictionary()
 
     def allocate(self, batch: int) -> Memory:
         return DeviceMemory(self.gpu, self.signature.state, batch) if self.gpu else super().allocate(batch)
@@ -68,28 +83,37 @@ class OrtRunner(Runner):
         assert isinstance(memory, AddressedMemory)
         if not self.takes_slots:
             return in_windows(inputs, partial(self._window, memory), block=memory.batch if self.gpu else 1)
-        slots = np.ascontiguousarray(slots_of(inputs), np.int32)
-        memory.prepare(slots.tolist(), self._reach(inputs))
-        binding = self._binding(memory, range(memory.batch))
-        binding.bind_input(SLOTS, "cpu", 0, np.int32, slots.shape, slots.ctypes.data)
-        return self._run(binding, inputs)
+        bound = self._bound(memory, range(memory.batch), inputs | {SLOTS: slots_of(inputs)})
+        memory.prepare(bound.inputs[SLOTS].tolist(), bound.reach())
+        return self._run(bound)
 
     def _window(self, memory: AddressedMemory, inputs: Arrays, first: int) -> Arrays:
         rows = range(first, first + len(inputs["past"]))
+        bound = self._bound(memory, rows, inputs)
         # Such a graph also reads slots that it then masks, which on a GPU must have memory.
-        memory.prepare(rows, [EVERYTHING] * len(rows) if self.gpu else self._reach(inputs))
-        binding = self._binding(memory, rows)
+        memory.prepare(rows, [EVERYTHING] * len(rows) if self.gpu else bound.reach())
         with memory.adopt(first, len(rows)):
-            return self._run(binding, inputs)
+            return self._run(bound)
 
-    def _reach(self, inputs: Arrays) -> list[int]:
-        """How far each row is written, padding included."""
-        return np.add(inputs["past"], np.shape(inputs[self._by_token])[1], dtype=np.int64).tolist()
+    def _bound(self, memory: AddressedMemory, rows: range, inputs: Arrays) -> Bound:
+        """The call, bound to the session. A decode step reuses the last one's binding and its input buffers."""
+        if not (bound := self._bindings.get(memory)) or bound.rows != rows:
+            bound = self._bindings[memory] = Bound(self._state_binding(memory, rows), rows)
+        if not self.gpu and bound.inputs and all(inputs[name].shape == it.shape for name, it in bound.inputs.items()):
+            for name, array in bound.inputs.items():
+                array[...] = inputs[name]
+            return bound
+        bound.inputs, arrays = (
+            {},
+            {name: np.array(inputs[name], dtype, order="C") for name, dtype in self._dtypes.items()},
+        )
+        with _reported("the step failed"):
+            for name, array in arrays.items():  # for a GPU, this copies them
+                bound.binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        bound.inputs, bound.sizes = arrays, lead_sizes(self.signature.inputs, arrays)
+        return bound
 
-    def _binding(self, memory: AddressedMemory, rows: range) -> ort.IOBinding:
-        """These rows bound to the session's state. It is kept, since binding costs as much as a small model's step."""
-        if (known := self._bindings.get(memory)) and known[0] == rows:
-            return known[1]
+    def _state_binding(self, memory: AddressedMemory, rows: range) -> ort.IOBinding:
         binding = self.session.io_binding()
         with _reported("cannot bind the state"):
             for name, state in self.signature.state.items():
@@ -97,16 +121,12 @@ class OrtRunner(Runner):
                 described = self.device, 0, element, (len(rows), *state.shape)
                 binding.bind_input(name, *described, memory.address(name, rows.start))
                 binding.bind_output(name + NEXT, *described, memory.next_address(name, rows.start, self.in_place))
-        self._bindings[memory] = rows, binding
         return binding
 
-    def _run(self, binding: ort.IOBinding, inputs: Arrays) -> Arrays:
-        arrays = {name: np.ascontiguousarray(inputs[name], it.dtype) for name, it in self.signature.inputs.items()}
-        sizes = lead_sizes(self.signature.inputs, arrays)
-        outputs = {name: np.empty(sized(it, sizes), it.dtype) for name, it in self.signature.outputs.items()}
+    def _run(self, bound: Bound) -> Arrays:
+        binding = bound.binding
+        outputs = {name: np.empty(sized(it, bound.sizes), it.dtype) for name, it in self.signature.outputs.items()}
         with _reported("the step failed"):
-            for name, array in arrays.items():
-                binding.bind_cpu_input(name, array)
             for name, array in outputs.items():
                 binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
             for name in self._taps:

@@ -4,7 +4,7 @@ In a tile, tensors are [batch, key heads, queries, heads that share a key head, 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Source:
     values: Tensor | None
     slots: Size
     longest: int | None  # the most entries that a tile can see, if that is known
+    wraps: bool = True  # whether an entry can be past the last slot
 
     @classmethod
     def of(cls, keys: Tensor, values: Tensor | None) -> "Source":
@@ -54,6 +55,8 @@ class RunningSoftmax:
         room = self.scope.dialect.room // (self.groups * maximum(self.planned * self.sharing, self.width))
         number, size = pieces(length, source.longest, minimum(maximum(room, 64), KEYS))
         size = minimum(size, source.slots)
+        if source.keys.rows:  # a row that sees nothing would count on past 2^31, where ONNX Runtime's Min is wrong
+            lowest = where(lowest < LAST, lowest, 0)
 
         def piece(turn: Tensor) -> tuple[Tensor, Tensor]:
             entry = (lowest + turn * size + self.scope.arange(size))[:, None]
@@ -74,7 +77,7 @@ class RunningSoftmax:
             if block > 1:
                 entry = (entry[..., None] * block + self.scope.arange(block)).reshape(0, 0, 0, -1)
             visible = (entry >= 0) & (entry < end[:, None, :, None])
-            return within(source.keys, entry.reshape(0, 0, -1), end), visible
+            return within(source.keys, maximum(entry, 0).reshape(0, 0, -1), end), visible
 
         self._sweep(source, number, self.size, piece)
 
@@ -93,7 +96,7 @@ class RunningSoftmax:
             entry, visible = piece(turn)
 
             def fetch(cache: Tensor, width: int) -> Tensor:
-                found = entries(cache, entry % source.slots, self.groups)
+                found = entries(cache, entry % source.slots if source.wraps else entry, self.groups)
                 return widened(found, self.scope.dialect.products).reshape(0, 0, sets, -1, width)
 
             keys = fetch(source.keys, self.width)
@@ -144,7 +147,7 @@ def attend(
         real, start = tile.real(lengths), past[:, None]
         position = start + tile.tokens
         if keys:
-            cache, end = Source.of(keys, values), where(real, (position + 1) // rate, 0)
+            cache, end = replace(Source.of(keys, values), wraps=not keys.rows), where(real, (position + 1) // rate, 0)
             if selection:
                 softmax.over_selection(cache, tile.of(selection), selection.shape[1], block, end)
             else:

@@ -4,7 +4,7 @@ Rows differ in length and a scatter cannot skip, so a slot with nothing new gets
 """
 
 from archc.codegen.onnx.storage import narrowed, widened
-from archc.codegen.onnx.tensor import Tensor, clip, concat, minimum, op, where
+from archc.codegen.onnx.tensor import Tensor, clip, concat, maximum, minimum, op, where
 
 
 def own_rows(state: Tensor) -> Tensor:
@@ -27,11 +27,11 @@ def entries(cache: Tensor, slots: Tensor, heads: int) -> Tensor:
 
 
 def within(cache: Tensor, slots: Tensor, ends: Tensor) -> Tensor:
-    """Slots [batch, _, n], with 0 in place of any that is negative or past its row's greatest end [batch, _].
+    """Slots [batch, _, n], lowered to below their row's greatest end [batch, _].
 
     A reader masks those entries anyway, and on a GPU a row has no memory behind the slots that it has not reached.
     """
-    return where((slots >= 0) & (slots < ends.reduce("Max", 1)[..., None]), slots, 0) if cache.rows else slots
+    return minimum(slots, maximum(ends.reduce("Max", 1) - 1, 0)[..., None]) if cache.rows else slots
 
 
 def recent(ring: Tensor, new: Tensor, past: Tensor, positions: Tensor) -> Tensor:
