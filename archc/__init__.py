@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from archc.compiler.build import build
     from archc.compiler.eager_module import module
     from archc.loading import load
-    from archc.verification import verify
+    from archc.verification.subjects import verify
 
 __all__ = ["ArchcError", "MismatchError", "UnavailableError", "build", "load", "module", "verify"]
 
@@ -18,7 +18,7 @@ _HOMES = {
     "build": "archc.compiler.build",
     "load": "archc.loading",
     "module": "archc.compiler.eager_module",
-    "verify": "archc.verification",
+    "verify": "archc.verification.subjects",
 }
 
 

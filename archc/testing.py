@@ -6,7 +6,8 @@ from typing import Any
 import pytest
 
 from archc.errors import UnavailableError
-from archc.verification import Report, verify
+from archc.verification.report import Report
+from archc.verification.subjects import verify
 
 
 def assert_verified(path: str | Path, *, skip_unavailable: bool = False, **options: Any) -> Report:

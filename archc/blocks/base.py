@@ -21,6 +21,7 @@ class Boundary(NamedTuple):
 
     name: str
     tokens: int
+    abrupt: bool = True  # tokens have to be fed across it; otherwise, a few past it show as much
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,7 @@ class Model(Block):
         table = g.weight("embedding", self.vocab, self.width, role="head", spread=spread, used=float(self.tied))
         embedding = self._scaled(g, embed(g.ids, table)) * self.embedding_gain
         stream = self.residual.start(g, embedding)
+        g.tap("residual", stream[-1])
         for index, layer in enumerate(self.layers):
             g.stage += index in cuts
             with g.scope(f"layers.{index}", Place(index, "layer", self.origin)):
@@ -104,6 +105,8 @@ class Model(Block):
         for order, block in enumerate(layer.sublayers()):
             with g.scope(block.category, Place(g.layer, block.label or block.keyword, block.origin)):
                 stream = self.residual.step(g, stream, block, first=order == 0)
+                if block is not layer.sublayers()[-1]:  # the layer's own tap follows its last block
+                    g.tap("residual", stream[-1])
         if self.layer_inputs:
             with g.scope("input"):
                 stream = [stream[0] + self._layer_input(g, stream[0], embedding, self.layer_inputs)]

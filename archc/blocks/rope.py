@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import ceil, floor, log, sqrt, tau
 from typing import Annotated, Literal, Self
 
-from archc.blocks.base import Block, Mini, Problem
+from archc.blocks.base import Block, Boundary, Mini, Problem
 from archc.ir import ops
 from archc.ir.builder import Builder
 from archc.ir.value import Value
@@ -19,6 +19,10 @@ class Scaling(Block):
     category = "scaling"
 
     factor: float
+
+    def boundaries(self) -> Iterator[Boundary]:
+        if original := self.options().get("original"):
+            yield Boundary("original context", original, abrupt=False)
 
     def speed(self, pair: int, width: int, theta: float, max_context: int) -> float:
         """What multiplies the frequency of a pair of channels."""

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import repeat
+from dataclasses import replace
+from itertools import count, repeat
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
@@ -11,6 +12,7 @@ import archc
 from archc import arguments
 from archc.blocks.base import LARGEST
 from archc.bundle.publish import Draft
+from archc.compiler.mend import Mender
 from archc.compiler.progress import Progress
 from archc.compiler.subject import Subject, choose
 from archc.compiler.summary import headline
@@ -115,30 +117,38 @@ def build(
         progress.say(f"note: {note}")
     if max_context > model.context:
         progress.say(f"note: the context is longer than the model's own {model.context:,}")
-    with draft.claimed(_key(subject, options, stages), progress.say):
-        cuts = balanced_cuts(model, options, stages) if stages > 1 else []
-        writer.write(writer.graphs(cuts, dump_after), cuts)
-        if graph_only:
-            outcome = "built, not executed: the graph has no weights"
-        else:
-            outcome = _verify(draft, device, progress) if verify else "built, not verified"
-        draft.publish()
+    cuts = balanced_cuts(model, options, stages) if stages > 1 else []
+    mender = Mender(subject, cuts, progress)
+    for attempt in count():
+        with draft.claimed(_key(subject, options, stages), progress.say):
+            if options.cache_dtype == "float8" and not graph_only and not attempt:
+                options = mender.rehearsed(mender.scaled(options))
+            writer = replace(writer, options=options)
+            writer.write(writer.graphs(cuts, dump_after), cuts)
+            if graph_only or not verify:
+                outcome = "built, not executed: the graph has no weights" if graph_only else "built, not verified"
+            else:
+                outcome, options = _verify(draft, device, mender, options)
+            if options == writer.options:
+                draft.publish()
+                break
     progress.say(f"{outcome}\nwrote {path}")
     return path
 
 
-def _verify(draft: Draft, device: str | None, progress: Progress) -> str:
-    progress.status("verifying")
+def _verify(draft: Draft, device: str | None, mender: Mender, options: Options) -> tuple[str, Options]:
+    """What to say of the draft, and other options if it has to be written again with them."""
+    mender.progress.status("verifying")
     try:
-        report = archc.verify(draft.folder, quick=True, device=device, status=progress.status)
+        report = archc.verify(draft.folder, quick=True, device=device, status=mender.progress.status)
     except UnavailableError as error:
-        return f"built, not executed: {error}"
-    if not report.passed:
+        return f"built, not executed: {error}", mender.rehearsed(options)
+    if (mended := mender.mended(report, options)) == options and not report.passed:
         raise MismatchError(
             f"the new bundle failed verification, so {draft.shown} was left as it was\n{report.summary()}\n"
             f"the failed bundle stays in {draft.folder} until the next build"
         )
-    return report.summary()
+    return report.summary(), mended
 
 
 def _key(subject: Subject, options: Options, stages: int) -> str:
@@ -153,6 +163,6 @@ def _key(subject: Subject, options: Options, stages: int) -> str:
 
 def _count(flag: str, value: int | str, most: int) -> int:
     with suppress(ValueError):
-        if 1 <= (count := parse_count(value)) <= most:
-            return count
+        if 1 <= (number := parse_count(value)) <= most:
+            return number
     raise ArchcError(f"{flag} must be a whole number from 1 to {most:,} for this model, not {value!r}")

@@ -79,3 +79,4 @@ class State:
     kind: Literal["cache", "ring", "recurrent"]
     dtype: str
     rate: int = 1  # tokens for each slot of a cache
+    scale: float = 1.0  # what is stored is the entry over this

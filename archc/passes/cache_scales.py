@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from torch import fx
 
@@ -24,7 +25,7 @@ def scale_caches(graph: fx.Graph, context: Context) -> None:
     recorder, scales = GraphRecorder(graph), context.options.cache_scales
     scaled: dict[tuple[fx.Node, float], fx.Node] = {}
 
-    def divide(node: fx.Node, argument: str, state: fx.Node) -> None:
+    def divide(node: Any, argument: str, state: fx.Node) -> None:
         key = node.kwargs[argument], scales.get(str(state.target), 1.0)
         if key not in scaled:
             scaled[key] = (recorder.value(key[0]) * (1 / key[1])).node

@@ -1,6 +1,4 @@
-"""Checking a bundle, or another tool's ONNX graph, against eager execution on the original weights."""
+"""Checking a bundle, or another tool's ONNX graph, against eager execution on the original weights.
 
-from archc.verification.report import Mismatch, Report
-from archc.verification.subjects import verify
-
-__all__ = ["Mismatch", "Report", "verify"]
+`subjects.py` has the entry point. The reports and their files import no torch.
+"""

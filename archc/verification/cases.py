@@ -1,7 +1,7 @@
 """The prompts and schedules that a model is checked on, derived from the lengths at which it changes behaviour."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 from zlib import crc32
 
@@ -11,7 +11,8 @@ from archc.blocks.base import Boundary
 from archc.runtime.runner import Runner
 
 SHORT = 96  # tokens in a case that need not reach every boundary
-LONGEST_CALL = Runner.chunk  # as a model sends by default, so that the runs with and without taps round alike
+FAR = 8  # tokens in a row that starts from a made-up state
+LONGEST_CALL = Runner.chunk  # as a model sends by default
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,17 @@ class Case:
     calls: tuple[Call, ...]
     repeated: bool = False  # every token is the same
     end_to_end: bool = False  # also compared with a reference that never sees the bundle's residuals
+    starts: tuple[int, ...] = ()  # each row's first position, if it jumps there
+    slots: tuple[int, ...] = ()  # the rows of a larger state that its own are kept in
+    text: tuple[int, ...] = ()  # its tokens, if they are not random
 
     @property
     def lengths(self) -> list[int]:
         return np.sum([call.lengths for call in self.calls if call.kind == "feed"], axis=0).tolist()
 
     def prompts(self, vocab: int, seed: int) -> list[np.ndarray]:
+        if self.text:
+            return [np.array(self.text)]
         random = np.random.default_rng([seed, crc32(self.name.encode())])
         return [np.resize(random.integers(vocab, size=1 if self.repeated else n), n) for n in self.lengths]
 
@@ -51,6 +57,11 @@ def length_past(tokens: int) -> int:
     return tokens + min(tokens, 256) + 13
 
 
+def far(starts: Sequence[int]) -> Case:
+    """A short prompt and two single tokens at each of these positions."""
+    return Case("far", tuple(Call((n,) * len(starts)) for n in (FAR - 2, 1, 1)), starts=tuple(starts))
+
+
 @dataclass(frozen=True)
 class Cases:
     """Cases of at most `length` tokens a row, with at most `capacity` tokens in a call."""
@@ -59,11 +70,12 @@ class Cases:
     length: int
     capacity: int
 
-    def every(self) -> list[Case]:
+    def every(self, longest: int) -> list[Case]:
+        """`one-shot` has `longest` tokens, in calls as long as a user's whatever the capacity."""
         short = min(self.length, SHORT)
         prompts = [n for n in self._edges() if n <= min(self.capacity, LONGEST_CALL, self.length - 2)]
         return [
-            self.one_shot(),
+            replace(self, length=longest, capacity=LONGEST_CALL).one_shot(),
             self._split(),
             self._token_by_token(short),
             self._ragged(self.length),
@@ -82,8 +94,14 @@ class Cases:
     def one_shot(self) -> Case:
         return Case("one-shot", self._calls([self.length]), end_to_end=True)
 
+    def text(self, tokens: Sequence[int]) -> Case:
+        """Real text, on which a trained model has outliers that random tokens do not bring out."""
+        kept = tuple(tokens[: min(self.length, SHORT)])
+        return Case("text", self._calls([len(kept)]), end_to_end=True, text=kept)
+
     def _edges(self) -> list[int]:
-        edges = {it.tokens + offset for it in self.boundaries for offset in (-1, 0, 1) if crosses(self.length, it)}
+        crossed = [it.tokens for it in self.boundaries if it.abrupt and crosses(self.length, it)]
+        edges = {tokens + offset for tokens in crossed for offset in (-1, 0, 1)}
         return sorted(edges - {0})
 
     def _split(self) -> Case:
@@ -97,7 +115,7 @@ class Cases:
     def _ragged(self, n: int) -> Case:
         a, b, c = n // 10, n * 2 // 5, n * 3 // 5
         ends = [(a, b, 0), (c, b, 1), (c + 1, b + 1, 2), (c + 2, b + 1, 3), (n - 1, c, b), (n, c + 1, b + 1)]
-        return Case("ragged", self._calls(*zip(*np.minimum(ends, n).tolist(), strict=True)))
+        return Case("ragged", self._calls(*zip(*np.minimum(ends, n).tolist(), strict=True)), slots=(1, 3, 4))
 
     def _resumed(self, n: int) -> Case:
         saved = max(n - SHORT // 2, n // 2) | 1

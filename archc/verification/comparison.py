@@ -1,73 +1,110 @@
 """One verification: a plan of cases, the reference, and the checks that hold a runner to it."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
-import torch
 
 from archc.blocks.model import Model as Spec
 from archc.graph.eager import Eager
-from archc.graph.lower import lower, signature
+from archc.graph.lower import signature
 from archc.options import Options
+from archc.plugins.attend import attend_latent
 from archc.runtime.model import Model
 from archc.runtime.runner import Runner
-from archc.verification.cases import SHORT, Cases
-from archc.verification.findings import HEAD, LOGITS, REFERENCE, Findings, Measurement
+from archc.verification.beacons import make_up
+from archc.verification.cases import SHORT, Case, Cases
+from archc.verification.findings import HEAD, LOGITS, REFERENCE, Findings, Measurement, errors_of
 from archc.verification.locate import Locator
-from archc.verification.plan import plan
+from archc.verification.plan import Coverage, plan
+from archc.verification.quality import PIECE, Text, divergence
+from archc.verification.reference import Reference, built_graph, far_graph, reference_graph
+from archc.verification.repeats import Repeats
 from archc.verification.replay import Replay
-from archc.verification.report import Crossing, Divergence, Report
+from archc.verification.report import Divergence, Mismatch, Report
 from archc.verification.rounded import Rounded
-from archc.verification.tolerances import TOLERANCES, coarsest
-from archc.verification.tracks import Logits, Track, calls, last_logits, record, tracks_of
+from archc.verification.tolerances import TOLERANCES
+from archc.verification.tracks import Logits, Track, begin, calls, last_logits, record, tracks_of
 from archc.weights.source import Source
 
 COLUMNS = 128  # in the report's map of errors by position
+DRAWS = 4  # of rounding, at most, before an error under the ceiling counts as a fault
 
 Status = Callable[[str], None]
 
 
 class Comparison:
-    """`source` has the original weights, and `options` are those that the graph under test was built with."""
+    """`source` has the original weights. `options` and `cuts` are those that the graph under test was built with.
+
+    `sample` is some real text. Another tool's graph gets far into its context by `repeats`, if at all.
+    """
 
     def __init__(
         self,
         spec: Spec,
         source: Source,
         options: Options,
+        asked: Coverage,
         *,
-        quick: bool = False,
-        cases: Sequence[str] = (),
-        seed: int = 0,
+        cuts: Sequence[int] = (),
+        sample: Text | None = None,
+        repeats: Sequence[Repeats] | None = None,
         status: Status = lambda _: None,
     ) -> None:
-        self.spec, self.options, self.status = spec, options, status
-        self.graph = lower(spec, replace(options, cache_dtype="float32"))
-        self.reference = Eager(self.graph, source, quantize=options.quantize)
-        self.plan = plan(self.graph, list(spec.boundaries()), options, quick=quick, only=cases)
-        self.cases = {case.name: tracks_of(case, spec.vocab, seed) for case in self.plan.cases}
+        self.spec, self.source, self.options, self.cuts = spec, source, options, cuts
+        self.asked, self.sample, self.status, self.foreign = asked, sample, status, repeats is not None
+        self.reference = Reference(reference_graph(spec, options, cuts), source, quantize=options.quantize)
+        self.built = built_graph(spec, options, cuts)
+        starts = None if repeats is None else [it.start for it in repeats]
+        text = sample.tokens if sample else ()
+        self.plan = plan(self.reference.graph, list(spec.boundaries()), options, asked, text=text, starts=starts)
+        self.cases = {case.name: tracks_of(case, spec.vocab, asked.seed) for case in self.plan.cases}
         self.tracks = [track for tracks in self.cases.values() for track in tracks]
-        self.precision = coarsest(options.dtype, options.cache_dtype)
-        self.findings = Findings(TOLERANCES[self.precision], outliers=not cases)  # a case is named to see a fault again
+        for track, made_up in zip(self.cases.get("far", ()), repeats or (), strict=False):
+            track.made_up = made_up
         self.divergence: Divergence | None = None
+        self._over_max_kl: list[Mismatch] = []
 
-    def check_bundle(self, open_runner: Callable[..., Runner]) -> None:
-        """Every check of a graph of archc's. It is opened with `taps` and then without, and never twice at once."""
-        self._check_cases(open_runner(taps=True), self.plan.stride)
-        self._check_shipped(open_runner(taps=False))
-        self._settle_doubts(foreign=False)
-        if self.options.quantize:
-            self._measure_divergence()
+    def check_taps(self, runner: Runner) -> None:
+        """Every check of a graph of archc's that is opened with its taps."""
+        if far := self.cases.get("far"):
+            self.status("making up a state far into the context")
+            make_up(self._far_reference, far, runner.signature, self.asked.seed)
+        self._check_cases(runner, self.plan.stride)
+
+    def check_shipped(self, runner: Runner) -> None:
+        """Hold the graph as users run it, with no taps and last tokens only, to the logits that its taps came with."""
+        model = Model(runner, self.options.max_context)
+        for name, tracks in self.cases.items():
+            self.status(f"verifying {name} without taps")
+            for track, last in zip(tracks, last_logits(model, tracks), strict=True):
+                if last:
+                    self.findings.logits("shipped", track, last, track.logits, unreplayed=True)
 
     def check_logits(self, runner: Runner, *, all_logits: bool) -> None:
         """All that can be checked of a graph with no taps. Without `all_logits` it gives only a call's last."""
         self._check_cases(runner, self.plan.stride if all_logits else None)
-        self._settle_doubts(foreign=True)
+
+    def check_quality(
+        self, runner: Runner, text: Text | None, max_kl: float | None, *, all_logits: bool = True
+    ) -> None:
+        """Without `text`, this reads as much of the sample as the plan affords, or else random tokens."""
+        if text is None:
+            text = self.sample or Text(None, self.tracks[0].tokens.tolist())
+            longest = max(len(track.tokens) for track in self.tracks)
+            text = replace(text, tokens=text.tokens[: 4 * longest])
+        piece = min(self.asked.tokens or PIECE, self.options.max_context)
+        chunk = min(self.plan.capacity, runner.chunk) if all_logits else 1
+        model = Model(runner, self.options.max_context)
+        self.divergence = it = divergence(model, self._unquantized, text, piece=piece, chunk=chunk, status=self.status)
+        if max_kl is not None and not it.kl <= max_kl:
+            self._over_max_kl = [Mismatch("quality", "quality", 0, 0, None, [], it.kl, max_kl, it.positions, it.kl)]
 
     def check_oracle(self, logits_of: Callable[[np.ndarray, list[int]], Logits]) -> None:
-        """After `check_bundle`, compare one row with another float32 implementation: (tokens, positions) -> logits.
+        """After `check_taps`, compare one row with another float32 implementation: (tokens, positions) -> logits.
 
         The reference is held to it throughout. An unquantised bundle is too, up to its first flipped choice,
         which the other implementation cannot replay.
@@ -79,103 +116,121 @@ class Comparison:
         if not self.options.quantize and (unflipped := _before(track.logits, track.first_flip)):
             self.findings.logits("transformers", alone, unflipped, theirs, unreplayed=True)
         if any(it.track is alone for it in self.findings.failures()):
-            float32 = replace(self.options, dtype="float32", cache_dtype="float32")
-            probe = [it for it in self._probe(track.tokens, float32, foreign=True) if it.tensor == LOGITS]
+            float32 = Options(max_context=self.options.max_context)
+            graph = built_graph(self.spec, replace(float32, dtype=self.options.dtype), self.cuts)
+            runner = Rounded(graph, self.source, float32, foreign=True)
+            probe = [it for it in self._probe(runner, track, track.end, self._unquantized) if it.tensor == LOGITS]
             self.findings.learn_rounding(probe + [replace(it, tensor=REFERENCE) for it in probe])
-            self._settle_doubts(foreign=False)
+
+    def check_simulation(self) -> None:
+        """Measure the errors that the build's rounding will cause, with no bundle to run."""
+        self.check_taps(Rounded(self.built, self.source, self.options))
+        self.findings.learn_rounding(self.findings.measurements)
+
+    def settle_doubts(self) -> None:
+        """Where an error is over the table's tolerance, find out whether rounding alone causes the like."""
+        for draw in range(DRAWS):
+            for track, position in self.findings.doubts(explained=not draw).items():
+                self.status("measuring the effect of rounding")
+                runner = Rounded(self.built, self.source, self.options, draw=draw, foreign=self.foreign)
+                self.findings.learn_rounding(self._probe(runner, track, position + 1, self._reference_for(track.case)))
 
     def report(self) -> Report:
-        findings = self.findings
-        counted, locator = findings.counted(), Locator(self.spec, self.graph, findings)
-        longest = max(len(track.tokens) for track in self.tracks)
-        span = -(-longest // COLUMNS)
-        worst: dict[str, float] = {}
+        findings, locator = self.findings, self.locator
+        counted, checks = findings.counted(), defaultdict(list)
         for it in counted:
-            worst[it.check] = float(it.errors.max(initial=worst.get(it.check, 0.0)))
+            checks[it.check].append(it)
+        errors = {check: errors_of(alike) for check, alike in checks.items()}
+        longest = max(len(track.tokens) for track in self.tracks)
+        span, jumps = -(-longest // COLUMNS), [track.start for track in self.cases.get("far", ())]
         return Report(
             model=self.spec.label or "model",
-            precision=self.precision,
-            tolerance=findings.tolerance,
+            precision=findings.precision(LOGITS),
+            tolerance=TOLERANCES[findings.precision(LOGITS)],
             widened={it.tensor: findings.limit(it) for it in counted if findings.limit(it) > findings.tabled(it)},
             cases={case.name: case.lengths for case in self.plan.cases},
-            boundaries=[Crossing(*it, self.plan.unreached.get(it)) for it in self.spec.boundaries()],
-            mismatches=locator.mismatches(),
-            worst=worst,
-            choices=_tokens([it for it in counted if it.flipped is not None]),
-            outliers=_tokens(findings.excesses()) - _tokens(findings.failures()),
-            excused=_tokens(findings.measurements) - _tokens(counted),
-            layers=locator.layers(span, -(-longest // span)),
+            jumps=jumps,
+            boundaries=self.plan.crossings,
+            mismatches=locator.mismatches(findings) + self._over_max_kl,
+            worst={check: float(it.max(initial=0.0)) for check, it in errors.items()},
+            typical={check: float(np.median(it)) for check, it in errors.items() if len(it)},
+            choices=len(errors_of(it for it in counted if it.flipped is not None)),
+            excused=len(errors_of(findings.measurements)) - len(errors_of(counted)),
+            layers=locator.layers(findings, span, -(-longest // span), jumps),
+            blocks=locator.blocks(findings),
             span=span,
             divergence=self.divergence,
         )
 
-    def _check_cases(self, runner: Runner, stride: int | None) -> None:
-        for group in self.plan.groups():
-            self._follow(runner, [self.cases[case.name] for case in group], stride, self.findings)
+    @cached_property
+    def _far_reference(self) -> Reference:
+        if not self.reference.graph.find_nodes(op="call_function", target=attend_latent):
+            return self.reference
+        return Reference(far_graph(self.spec, self.options, self.cuts), self.source, quantize=self.options.quantize)
 
-    def _follow(self, runner: Runner, cases: list[list[Track]], stride: int | None, findings: Findings) -> None:
+    @cached_property
+    def _unquantized(self) -> Reference:
+        reference = copy(self.reference)  # within the same allowance of weights in memory
+        reference.quantize = None
+        return reference
+
+    def _reference_for(self, case: Case) -> Reference:
+        return self._far_reference if case.starts else self.reference
+
+    def _check_cases(self, runner: Runner, stride: int | None) -> None:
+        self._taps = runner.signature.taps.keys() & signature(self.built).taps.keys()
+        self.locator = Locator(self.built, self.options, self._taps)
+        self.findings = Findings(self.options.dtype, self.locator.precisions())
+        for group in self.plan.groups():
+            cases = [self.cases[case.name] for case in group]
+            self._follow(runner, self._reference_for(group[0]), cases, stride, self.findings, self._taps)
+
+    def _follow(
+        self,
+        runner: Runner,
+        reference: Eager,
+        cases: list[list[Track]],
+        stride: int | None,
+        findings: Findings,
+        taps: Collection[str],
+    ) -> None:
         """Run the cases on the runner, with one batch of the reference following them."""
-        model, tapped = Model(runner, self.options.max_context), bool(runner.signature.taps)
-        replay = Replay(self.reference, [track for tracks in cases for track in tracks], findings, tapped=tapped)
+        model = Model(runner, self.options.max_context)
+        replay = Replay(reference, [track for tracks in cases for track in tracks], findings, taps)
         for tracks in cases:
-            for rows, state in calls(model, tracks):
+            for rows, state in calls(model, tracks, first := begin(model, tracks)):
                 self.status(f"verifying {tracks[0].case.name}: token {tracks[0].fed:,} of {len(tracks[0].tokens):,}")
-                if len(cases) == 1 and replay.backlog(max(map(len, rows))) > self.plan.capacity:
+                if len(cases) == 1 and not tracks[0].start and replay.backlog(max(map(len, rows))) > self.plan.capacity:
                     replay.catch_up()
                 record(model, tracks, rows, state, stride)
         replay.catch_up()
+        if tracks[0].start and not self.foreign:
+            replay.check_entries(first.memory)
         for track in replay.tracks:
-            findings.logits(HEAD if tapped else LOGITS, track, track.logits, track.expected, unreplayed=not tapped)
+            if not track.logits:
+                continue
+            findings.logits(HEAD if taps else LOGITS, track, track.logits, track.expected, unreplayed=not taps)
             if track.end_to_end:
                 findings.logits(LOGITS, track, track.logits, track.end_to_end)
             track.expected, track.end_to_end = {}, {}
 
-    def _check_shipped(self, runner: Runner) -> None:
-        """Hold the graph as users run it, with no taps and last tokens only, to the logits that its taps came with."""
-        model = Model(runner, self.options.max_context)
-        for name, tracks in self.cases.items():
-            self.status(f"verifying {name} without taps")
-            for track, last in zip(tracks, last_logits(model, tracks), strict=True):
-                if last:
-                    self.findings.logits("shipped", track, last, track.logits, unreplayed=True)
-
-    def _settle_doubts(self, *, foreign: bool) -> None:
-        """Where an error is over the table's tolerance, find out how much of it rounding can account for."""
-        for track, position in self.findings.doubts().items():
-            tokens = track.tokens[: max(position + 1, SHORT)]
-            self.findings.learn_rounding(self._probe(tokens, self.options, foreign=foreign))
-
-    def _probe(self, tokens: np.ndarray, options: Options, *, foreign: bool) -> list[Measurement]:
-        """The errors that the options' rounding alone causes on these tokens."""
+    def _probe(self, runner: Rounded, track: Track, end: int, reference: Eager) -> list[Measurement]:
+        """The errors that rounding alone causes on a track's tokens, at least up to position `end`."""
+        tokens = track.tokens[: max(end - track.start, SHORT)]
         case = replace(Cases((), len(tokens), self.plan.capacity).one_shot(), name="the effect of rounding")
-        runner = Rounded(self.reference, signature(lower(self.spec, options)), options.dtype, len(tokens), foreign)
-        findings = Findings(self.findings.tolerance)
-        self._follow(runner, [[Track(case, 0, tokens)]], self.plan.stride, findings)
+        findings, probed = Findings(), Track(case, 0, tokens, track.start, track.made_up)
+        self._follow(runner, reference, [[probed]], self.plan.stride, findings, self._taps or runner.signature.taps)
         return findings.measurements
-
-    def _measure_divergence(self) -> None:
-        self.status("running the unquantised model")
-        track = self.tracks[0]
-        expected = self._unaided(track).expected
-        ours, theirs = (torch.tensor(np.stack([it[at] for at in expected])) for it in (track.logits, expected))
-        kl = (theirs.softmax(-1) * (theirs.log_softmax(-1) - ours.log_softmax(-1))).sum(-1).mean()
-        self.divergence = Divergence(float(kl), float((ours.argmax(-1) == theirs.argmax(-1)).float().mean()), len(ours))
 
     def _unaided(self, track: Track) -> Track:
         """The track as the unquantised reference runs it on its own, with near-ties as float32 has them."""
         alone = Track(track.case, track.row, track.tokens)
-        reference = copy(self.reference)  # within the same allowance of weights in memory
-        reference.quantize = None
-        replay = Replay(reference, [alone], Findings(TOLERANCES["float32"]), tapped=False)
+        replay = Replay(self._unquantized, [alone], Findings())
         while alone.fed < len(track.tokens):
             alone.fed = min(alone.fed + self.plan.capacity, len(track.tokens))
             alone.logits = _before(track.logits, alone.fed)
             replay.catch_up()
         return alone
-
-
-def _tokens(measurements: list[Measurement]) -> int:
-    return sum(len(it.errors) for it in measurements)
 
 
 def _before(logits: Logits, end: float) -> Logits:

@@ -1,14 +1,16 @@
 """Measured errors, and holding them to the tolerances."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from archc.verification.tolerances import HEADROOM, OUTLIER, TOLERANCES, Tolerance, most_outliers
+from archc.verification.tolerances import CEILINGS, HEADROOM, SHIPPED, TOLERANCES, Tolerance
 from archc.verification.tracks import Logits, Track
 
-# Tensors besides the taps: the head's own result, the whole model's, and the reference's, which is always float32.
+# Tensors besides the taps and the state: the head's own result, the whole model's, and the reference's.
 HEAD, LOGITS, REFERENCE = "head", "logits", "reference"
 
 
@@ -31,17 +33,40 @@ class Measurement:
     errors: np.ndarray
     flipped: np.ndarray | None = None  # for a choice, whose errors are regrets
     unreplayed: bool = False  # the two runs each made their own choices
+    typical: float = field(default=-1.0, kw_only=True)  # the median error, which stays when some are picked out
+
+    def __post_init__(self) -> None:
+        if self.typical < 0:
+            object.__setattr__(self, "typical", float(np.median(self.errors)))
 
     def where(self, kept: np.ndarray) -> "Measurement":
         flipped = None if self.flipped is None else self.flipped[kept]
         return replace(self, positions=self.positions[kept], errors=self.errors[kept], flipped=flipped)
 
+    @property
+    def drift(self) -> bool:
+        """Whether it is of the whole model, whose every token has also been checked block by block."""
+        return self.tensor == LOGITS and (self.check == "transformers" or not self.unreplayed)
+
+
+class Rounding(NamedTuple):
+    """The greatest errors that rounding alone was seen to cause in a tensor."""
+
+    typical: float = 0.0
+    worst: float = 0.0
+
+
+def errors_of(measurements: Iterable[Measurement]) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *(it.errors for it in measurements)])
+
 
 class Findings:
-    def __init__(self, tolerance: Tolerance, *, outliers: bool = False) -> None:
-        self.tolerance, self.outliers = tolerance, outliers
+    """`precisions` names the row of the tolerances for each tensor that is not held to that of `dtype`."""
+
+    def __init__(self, dtype: str = "float32", precisions: Mapping[str, str] | None = None) -> None:
+        self.dtype, self.precisions = dtype, {REFERENCE: "float32", **(precisions or {})}
         self.measurements: list[Measurement] = []
-        self.rounding: dict[str, float] = {}  # by tensor, the worst error that rounding alone was seen to cause
+        self._rounding: dict[str, Rounding] = defaultdict(Rounding)  # by tensor
 
     def logits(self, check: str, track: Track, actual: Logits, expected: Logits, *, unreplayed: bool = False) -> None:
         positions = sorted(actual)
@@ -52,65 +77,84 @@ class Findings:
     def learn_rounding(self, probe: list[Measurement]) -> None:
         """`probe` measured a runner that has no fault but rounding."""
         for it in probe:
-            worst = float(it.errors[np.isfinite(it.errors)].max(initial=0.0))
-            self.rounding[it.tensor] = max(self.rounding.get(it.tensor, 0.0), worst)
+            typical, worst = self._rounding[it.tensor]
+            self._rounding[it.tensor] = Rounding(max(typical, it.typical), float(it.errors.max(initial=worst)))
+
+    def precision(self, tensor: str) -> str:
+        return self.precisions.get(tensor, self.dtype)
 
     def tabled(self, it: Measurement) -> float:
-        if it.tensor == REFERENCE:
-            return TOLERANCES["float32"].logits
-        if it.tensor == LOGITS:
-            return self.tolerance.logits
-        return self.tolerance.layer if it.flipped is None else self.tolerance.margin
+        return self._entry(TOLERANCES, it)
+
+    def ceiling(self, it: Measurement) -> float:
+        return self._entry(CEILINGS, it)
 
     def limit(self, it: Measurement) -> float:
-        return max(self.tabled(it), HEADROOM * self.rounding.get(it.tensor, 0.0))
+        return min(max(self.tabled(it), self._explained(it)), self.ceiling(it))
+
+    def is_rounding(self, it: Measurement) -> bool:
+        """Whether rounding alone was seen to cause errors like these. They fail all the same."""
+        return it.check != "shipped" and it.errors.max() <= self._explained(it)
 
     def counted(self) -> list[Measurement]:
         """The measurements, less what a flipped choice may explain in runs that could not replay one.
 
-        Where such a row first parts at a near-tie, the rest of it proves nothing. But rounding does not explain
-        most of a check's logits being off, nor any that is not finite.
+        Where such a row first parts at a near-tie, the rest of it proves nothing. Two runs that agree closely
+        elsewhere can only have parted at a tie as close. Nothing excuses most of a check's logits being off, nor
+        any that is not finite.
         """
-        within: dict[str, list[bool]] = defaultdict(list)
-        for it in self.measurements:
-            if it.unreplayed:
-                within[it.check] += (it.errors <= self.limit(it)).tolist()
-        mostly_right = {check for check, passes in within.items() if np.mean(passes) >= 0.5}
-        return [self._excusing(it) if it.check in mostly_right else it for it in self.measurements]
-
-    def excesses(self) -> list[Measurement]:
-        """What is over its limit."""
-        excesses = (it.where(it.errors > self.limit(it)) for it in self.counted())
-        return [it for it in excesses if len(it.errors)]
+        margins = {}
+        for (check, tensor), alike in _by_check(it for it in self.measurements if it.unreplayed).items():
+            typical = float(np.median(errors_of(alike)))
+            if typical <= self.limit(alike[0]):
+                margins[check] = min(max(HEADROOM * typical, 1e-6), TOLERANCES[self.precision(tensor)].margin)
+        return [self._excusing(it, margins[it.check]) if it.check in margins else it for it in self.measurements]
 
     def failures(self) -> list[Measurement]:
-        """The excesses of each check of each tensor, unless they are only outliers."""
-        checks: dict[tuple[str, str], list[Measurement]] = defaultdict(list)
-        for it in self.counted():
-            checks[it.check, it.tensor].append(it)
-        failed = {key for key, measurements in checks.items() if not self._tolerable(measurements)}
-        return [it for it in self.excesses() if (it.check, it.tensor) in failed]
+        """What is over its limit. A drift has to be so at most tokens, since deep models amplify a few."""
+        failures = []
+        for alike in _by_check(self.counted()).values():
+            errors, limit = errors_of(alike), self.limit(alike[0])
+            if not (alike[0].drift and np.isfinite(errors).all() and np.median(errors) <= limit):
+                failures += [it.where(it.errors > limit) for it in alike if (it.errors > limit).any()]
+        return failures
 
-    def doubts(self) -> dict[Track, int]:
-        """The tracks with each tensor's worst failure that rounding might explain, and the last such position."""
+    def doubts(self, *, explained: bool) -> dict[Track, int]:
+        """The tracks with each tensor's worst failure that rounding has yet to explain, and the last such position.
+
+        Those over the ceiling fail whatever their cause, and count only if they are to be `explained`.
+        """
         worst: dict[str, tuple[float, Track, int]] = {}
         for it in self.failures():
             error, position = it.errors.max(), it.positions[it.errors.argmax()]
-            if it.tensor != REFERENCE and worst.get(it.tensor, (0.0,))[0] < error < np.inf:
+            open_question = not self.is_rounding(it) and (explained or error <= self.ceiling(it))
+            if open_question and it.check not in (REFERENCE, "shipped") and worst.get(it.tensor, (0.0,))[0] < error:
                 worst[it.tensor] = error, it.track, int(position)
         return {track: position for _, track, position in sorted(worst.values(), key=lambda it: it[2])}
 
-    def _tolerable(self, measurements: list[Measurement]) -> bool:
-        one, errors = measurements[0], np.concatenate([it.errors for it in measurements])
-        over = errors[errors > self.limit(one)]
-        if one.tensor == LOGITS and (one.check == "transformers" or not one.unreplayed):
-            # Every token has been checked layer by layer. What is left to find is a drift of them all.
-            return bool(np.isfinite(over).all()) and 2 * len(over) <= len(errors)
-        allowed = most_outliers(len(errors)) if self.outliers else 0
-        return len(over) <= allowed and bool((over <= OUTLIER * self.limit(one)).all())
+    def _explained(self, it: Measurement) -> float:
+        """A few ill-conditioned tokens do not explain an error at most of a row's."""
+        typical, worst = (HEADROOM * error for error in self._rounding[it.tensor])
+        return worst if it.typical <= max(self.tabled(it), typical) else typical
 
-    def _excusing(self, it: Measurement) -> Measurement:
+    def _entry(self, table: dict[str, Tolerance], it: Measurement) -> float:
+        if it.check == "shipped":
+            return SHIPPED[self.dtype]
+        row = table[self.precision(it.tensor)]
+        if it.tensor in (LOGITS, REFERENCE):
+            return row.logits
+        return row.layer if it.flipped is None else row.margin
+
+    def _excusing(self, it: Measurement, margin: float) -> Measurement:
         off = it.errors > self.limit(it)
         first = int(off.argmax())
-        since = range(it.positions[first - 1] + 1 if first else 0, it.positions[first] + 1)
-        return it if it.track.ties.isdisjoint(since) else it.where(~off | np.isinf(it.errors))
+        since = range(it.positions[first - 1] + 1 if first else it.track.start, it.positions[first] + 1)
+        tied = any(it.track.gaps.get(at, np.inf) <= margin for at in since)
+        return it.where(~off | np.isinf(it.errors)) if tied else it
+
+
+def _by_check(measurements: Iterable[Measurement]) -> dict[tuple[str, str], list[Measurement]]:
+    checks = defaultdict(list)
+    for it in measurements:
+        checks[it.check, it.tensor].append(it)
+    return checks

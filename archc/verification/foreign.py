@@ -21,6 +21,7 @@ from archc.verification.cases import LONGEST_CALL
 
 DTYPES = {f"tensor({name})": name for name in ("float16", "int64", "int32", "bool")} | {"tensor(float)": "float32"}
 STATE = re.compile(r"(?:past_key_values|past|present|(?:input\.|output\.)?(?:past_key_values|cache))[._](.+)")
+ENTRIES = re.compile(r"(key|value)s?\b")  # in the name of an attention layer's cache
 TOKEN_INPUTS = ("input_ids", "position_ids", "cache_position", "attention_mask")
 
 
@@ -33,6 +34,18 @@ class RowMemory(HostMemory):
 
     def copy(self, past: Sequence[int]) -> "RowMemory":
         return RowMemory(list(self.rows))  # no array is ever written to
+
+    def lengthen(self, row: int, copied: np.ndarray) -> None:
+        """Make position p of each cache that holds every token a copy of its position `copied[p]`."""
+        if (cache := self.rows[row]) is None:
+            return
+        fed, longer = int(copied.max()) + 1, {}
+        for name, held in cache.items():
+            if held.dtype.kind == "i":  # a count of tokens
+                longer[name] = np.where(held == fed, len(copied), held)
+            elif ENTRIES.search(name) and held.ndim > 2 and held.shape[-2] >= fed:  # longer, if its size is fixed
+                longer[name] = np.concatenate([held[..., copied, :], held[..., len(copied) :, :]], -2)
+        self.rows[row] = cache | longer
 
     def clear(self, row: int) -> None:
         self.rows[row] = {}
@@ -62,6 +75,12 @@ class ForeignRunner(Runner):
         logits = [it for session in self._sessions for it in session.get_outputs() if it.name == "logits"]
         self.all_logits = not any(map(_prunes_logits, self._sessions))
         self.dtype = "float16" if any(DTYPES[it.type] == "float16" for it in inputs + logits) else "float32"
+        # GenAI's buffer for a window evicts by a rule of its own, so a longer past cannot be made up for it.
+        self.can_jump = all("past_sliding_length" not in it.shape for it in inputs) and all(
+            ENTRIES.search(key) or re.search("conv|recurrent|ssm|length", key)
+            for it in inputs
+            if (key := _state(it.name))
+        )
         slots = [it.shape[-2] for it in inputs if re.search(r"\.keys?$", it.name) and len(it.shape) == 4]
         self.max_context = max(slots) if slots and all(isinstance(n, int) for n in slots) else self.spec.context
 

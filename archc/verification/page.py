@@ -16,10 +16,10 @@ def page(report: Report) -> str:
     return environment.from_string(template).render(report=report, colour=_colour)
 
 
-def _colour(share: float, failed: bool = True) -> str:
-    """For an error that is this share of its tolerance, in a layer that failed or that has only outliers."""
+def _colour(share: float) -> str:
+    """For an error that is this share of its tolerance."""
     if share > 1:
-        return "#d1242f" if failed else "#d4a72c"
+        return "#d1242f"
     if not share:
         return "#f6f8fa"
     return f"hsl(210 70% {92 - 62 * max(0.0, 1 + log10(share) / DECADES):.0f}%)"

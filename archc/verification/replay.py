@@ -1,10 +1,10 @@
 """The reference, run on the tokens of some tracks and held to the residuals and choices that they recorded.
 
-Each layer starts from the residual that the bundle gave it, so its error is its own and does not grow with depth.
+Each block starts from the residual that the bundle gave it, so its error is its own and does not grow with depth.
 Each choice is judged and then replaced by the bundle's, so one flipped near-tie does not spoil what follows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, fx
 
 from archc.graph.eager import Eager
+from archc.ir.signature import NEXT
 from archc.runtime.model import feed
+from archc.runtime.runner import Memory
 from archc.verification.choices import judge
 from archc.verification.findings import Findings, Measurement, relative_error
 from archc.verification.tracks import Track
@@ -23,13 +25,16 @@ STREAM_SHARE = 0.01  # of the residual's size counts as update, since adding to 
 class Replay:
     """One batch of the reference: a row for each track, and one more on its own residuals if it goes end to end.
 
-    Tracks that are not `tapped` have nothing to be held to, and only learn the logits and the near-ties.
+    `taps` are those that the tracks recorded. With none, they only learn the logits and the near-ties.
     """
 
-    def __init__(self, reference: Eager, tracks: list[Track], findings: Findings, *, tapped: bool) -> None:
-        self.reference, self.tracks, self.findings, self.tapped = reference, tracks, findings, tapped
-        self.rows = tracks + [track for track in tracks if track.case.end_to_end and tapped]
+    def __init__(self, reference: Eager, tracks: list[Track], findings: Findings, taps: Collection[str] = ()) -> None:
+        self.reference, self.tracks, self.findings, self.taps = reference, tracks, findings, taps
+        self.rows = tracks + [track for track in tracks if track.case.end_to_end and taps]
         self.memory = reference.allocate(len(self.rows))
+        for row, track in enumerate(self.rows):
+            if track.made_up:
+                track.made_up.fill(reference, self.memory, row)
         self._residual: Tensor | None = None
 
     def backlog(self, more: int) -> int:
@@ -40,9 +45,9 @@ class Replay:
         """Run the tokens that were recorded since the last time, in one call."""
         if not self.backlog(0):
             return
-        past = np.array([track.replayed for track in self.rows], np.int32)
+        past = np.array([track.start + track.replayed for track in self.rows], np.int32)
         inputs = feed([track.tokens[track.replayed : track.fed] for track in self.rows], past, all_logits=False)
-        wanted = [[at for at in track.logits if at >= track.replayed] for track in self.rows]
+        wanted = [[at for at in track.logits if at >= track.start + track.replayed] for track in self.rows]
         inputs["wanted"] = np.zeros((len(wanted), max(map(len, wanted))), np.int32)
         for row, positions in enumerate(wanted):
             inputs["wanted"][row, : len(positions)] = np.array(positions) - past[row]
@@ -53,7 +58,23 @@ class Replay:
             kept.update((at, logits[row, index].copy()) for index, at in enumerate(wanted[row]))
             track.replayed = track.fed
 
+    def check_entries(self, memory: Memory) -> None:
+        """Hold what the tracks' tokens wrote to the bundle's caches and rings to what they wrote to the reference's."""
+        for name, own in self.reference.signature.state.items():
+            if own.kind == "recurrent" or not (state := memory.tensors.get(name)):
+                continue
+            for row, track in enumerate(self.tracks):
+                written = np.arange(track.start // own.rate, track.end // own.rate)[
+                    -min(own.shape[1], state.shape[1]) :
+                ]
+                if len(written):
+                    errors = relative_error(*(_entries(it, name, row, written) for it in (memory, self.memory)))
+                    positions = (written + 1) * own.rate - 1
+                    self.findings.measurements.append(Measurement("state", name + NEXT, track, positions, errors))
+
     def _observe(self, name: str, node: fx.Node, arguments: dict[str, Any], own: Tensor) -> Tensor:
+        if own.is_floating_point() and name not in self.taps:
+            return own
         theirs = own.clone()
         for row, track in enumerate(self.rows):
             if track.taps[name] and (row < len(self.tracks) or not own.is_floating_point()):
@@ -61,7 +82,7 @@ class Replay:
         for track in self.tracks:
             track.taps[name].clear()
         if own.is_floating_point():
-            return self._follow_residual(name, own, theirs) if self.tapped else own
+            return self._follow_residual(name, own, theirs)
         return self._follow_choice(name, node, arguments, own, theirs)
 
     def _follow_residual(self, name: str, own: Tensor, theirs: Tensor) -> Tensor:
@@ -78,8 +99,9 @@ class Replay:
     ) -> Tensor:
         verdict = judge(node, arguments, own, theirs)
         for track, here, positions in self._spans():
-            track.ties.update(positions[verdict.gap[here].numpy() <= self.findings.tolerance.margin].tolist())
-            if self.tapped:
+            for at, gap in zip(positions.tolist(), verdict.gap[here].tolist(), strict=True):
+                track.gaps[at] = min(gap, track.gaps.get(at, gap))
+            if name in self.taps:
                 regrets, flipped = verdict.regret[here].numpy(), verdict.flipped[here].numpy()
                 track.first_flip = min([track.first_flip, *positions[flipped][:1]])
                 check = name.rpartition(".")[2]
@@ -92,4 +114,11 @@ class Replay:
         """Each track with new tokens, where they are in the batch, and their positions."""
         for row, track in enumerate(self.tracks):
             if length := track.fed - track.replayed:
-                yield track, (row, slice(length)), np.arange(track.replayed, track.fed)
+                yield track, (row, slice(length)), track.start + np.arange(track.replayed, track.fed)
+
+
+def _entries(memory: Memory, name: str, row: int, indices: np.ndarray) -> np.ndarray:
+    """[indices, heads * width] of a cache or a ring, as the model means them."""
+    state = memory.tensors[name]
+    slots = (memory.read(name, row, slice(at, at + 1)).reshape(-1) for at in (indices % state.shape[1]).tolist())
+    return np.stack(list(slots)).astype(np.float32) * state.scale

@@ -3,11 +3,12 @@
 import json
 import re
 from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
 from math import isfinite
 from shlex import join
 from typing import Any
-from xml.etree import ElementTree
 
+from archc.verification.junit import Test, suite
 from archc.verification.tolerances import Tolerance
 
 CHECKS = {
@@ -15,11 +16,13 @@ CHECKS = {
     "selection": "the top-k selection",
     "groups": "the choice of expert groups",
     "experts": "the choice of experts",
+    "state": "an entry written to the cache",
     "head": "the head's output",
     "logits": "the logits, end to end",
     "shipped": "the logits without taps",
     "transformers": "the logits against transformers",
     "reference": "the reference's logits against transformers",
+    "quality": "the KL divergence from the model",
 }
 SHOWN = 5  # mismatches in the summary
 
@@ -47,8 +50,11 @@ class Mismatch:
     tolerance: float
     tokens: int = 0  # that failed, this one included
     worst: float = 0.0
+    remedy: str | None = None  # the flag that would do, if rounding alone causes such errors
 
     def __str__(self) -> str:
+        if self.check == "quality":
+            return f"{CHECKS[self.check]} is {self.error:.3g}, and --max-kl is {self.tolerance:g}"
         where = "" if self.layer is None or self.check == "head" else f"layer {self.layer}, "
         if isfinite(self.error):
             size = f"off by {self.error:.2g} (worst {self.worst:.2g}, tolerance {self.tolerance:.2g})"
@@ -74,12 +80,25 @@ class LayerResult:
 
 
 @dataclass(frozen=True)
+class BlockResult:
+    """How close a block's output came, over all tokens."""
+
+    scope: str  # such as "layers.3.mixer"
+    precision: str
+    typical: float  # the median error
+    worst: float
+    failed: bool  # any of its checks
+    borrows: list[str]  # the other blocks whose keys and values it reads
+
+
+@dataclass(frozen=True)
 class Crossing:
     """A boundary of the architecture, and why no case went past it, if none did."""
 
     name: str
     tokens: int
     missed: str | None = None
+    jumped: bool = False  # only a row that started from a made-up state went past it
 
     def __str__(self) -> str:
         return f"{self.name} at {self.tokens:,}" + (f" ({self.missed})" if self.missed else "")
@@ -87,30 +106,43 @@ class Crossing:
 
 @dataclass(frozen=True)
 class Divergence:
-    """Of a quantised bundle from the unquantised model."""
+    """Of a bundle from the float32 model with unquantised weights."""
 
+    text: str | None  # what was read; None for random tokens
     kl: float  # mean, in nats
     same_top_token: float  # the share of positions
     positions: int
+    perplexity: float | None = None
+    model_perplexity: float | None = None
+
+    def __str__(self) -> str:
+        fact = f"KL {self.kl:.2g} from the unquantised model, same top token at {self.same_top_token:.1%} of positions"
+        if self.perplexity:
+            fact = f"perplexity {self.perplexity:.2f} against the model's {self.model_perplexity:.2f}, {fact}"
+        return f"{fact}; on {self.positions:,} " + (f"tokens of {self.text}" if self.text else "random tokens")
 
 
 @dataclass(kw_only=True)
 class Report:
-    model: str
+    model: str  # the bundle's name
     precision: str
     tolerance: Tolerance
     widened: dict[str, float]  # the tolerances of the tensors in which the model amplifies rounding
     cases: dict[str, list[int]]  # the tokens in each row
+    jumps: list[int]  # the first position of each row that started from a made-up state
     boundaries: list[Crossing]
     mismatches: list[Mismatch]  # the first is the earliest layer's earliest position
     worst: dict[str, float]  # by check
+    typical: dict[str, float]  # the median, by check
     choices: int
-    outliers: int  # errors over a tolerance that are too few and too small to be a fault
     excused: int  # logits that differ after a near-tie, in runs whose choices cannot be replayed
     layers: list[LayerResult]
+    blocks: list[BlockResult]
     span: int
     divergence: Divergence | None = None
     target: str = ""
+    weights: str = ""  # their fingerprint, or their seed
+    archc: str = field(default_factory=lambda: version("archc"))
     kernels: list[str] = field(default_factory=list)  # the plugins that run as archc's own kernels
     command: list[str] = field(default_factory=list)  # that makes this report
     notes: list[str] = field(default_factory=list)
@@ -128,7 +160,7 @@ class Report:
         return [boundary for boundary in self.boundaries if boundary.missed]
 
     def reproduce(self, mismatch: Mismatch) -> str:
-        return join([*self.command, "--case", mismatch.case])
+        return join(self.command if mismatch.check == "quality" else [*self.command, "--case", mismatch.case])
 
     def distinct(self) -> list[Mismatch]:
         """The first mismatch of each check in each layer."""
@@ -147,21 +179,26 @@ class Report:
         names = dict.fromkeys(re.sub(r"\d+", "N", name) for name in self.cases)
         facts = {
             "cases": f"{', '.join(names)}; {sum(lengths):,} tokens, up to {max(lengths):,} in a row",
-            "crossed": ", ".join(str(it) for it in self.boundaries if not it.missed),
+            "crossed": ", ".join(str(it) for it in self.boundaries if not (it.missed or it.jumped)),
+            "jumped": self.jumps and self._jumps(),
             "not reached": ", ".join(map(str, self.unreached)),
             "worst errors": ", ".join(f"{check} {error:.2g}" for check, error in self.worst.items()),
             "tolerances": ", ".join(f"{name} {limit:g}" for name, limit in self.tolerance._asdict().items()),
             "widened": self.widened and self._widenings(),
             "near-ties": self.choices and f"{self.flips:,} of {self.choices:,} choices flipped within the margin",
-            "outliers": self.passed
-            and self.outliers
-            and f"{self.outliers:,} over a tolerance, too few and too small to be a fault",
             "excused": self.excused and f"logits at {self.excused:,} positions differ after a near-tie",
-            "quantisation": (it := self.divergence)
-            and f"KL {it.kl:.2g} from the unquantised model, same top token at {it.same_top_token:.0%} of positions",
+            "quality": self.divergence and str(self.divergence),
             "note": "; ".join(self.notes),
+            "checked by": f"archc {self.archc}" + (f", against the weights of {self.weights}" if self.weights else ""),
         }
         return {name: fact for name, fact in facts.items() if isinstance(fact, str) and fact}
+
+    def _jumps(self) -> str:
+        """Only a few tokens were fed at each start."""
+        starts = ", ".join(f"{start:,}" for start in self.jumps)
+        reached = ", ".join(str(it) for it in self.boundaries if it.jumped)
+        fact = f"from a made-up state, {self.cases['far'][0]} tokens at {starts} and none between"
+        return f"{fact}; so reached {reached}" if reached else fact
 
     def _widenings(self) -> str:
         inner = [limit for tensor, limit in self.widened.items() if tensor not in ("logits", "reference")]
@@ -174,6 +211,9 @@ class Report:
         lines = [f"{'also' if index else 'first'}: {it}" for index, it in enumerate(distinct[:SHOWN])]
         if len(distinct) > SHOWN:
             lines.append(f"and {len(distinct) - SHOWN} more")
+        if mendable := next((it for it in distinct if it.remedy), None):
+            where = "the model" if mendable.layer is None else f"layer {mendable.layer}"
+            lines.append(f"cause: {where} is too sensitive to rounding; build with {mendable.remedy}")
         if distinct and self.command:
             lines.append(f"reproduce: {self.reproduce(distinct[0])}")
         lines += [f"{name}: {fact}" for name, fact in self.facts().items()]
@@ -189,23 +229,12 @@ class Report:
 
     def junit(self) -> str:
         """A test for each case, and a skipped one for each boundary that was not reached."""
-        failed = {mismatch.case for mismatch in self.mismatches}
-        counts = {
-            "tests": len(self.cases) + len(self.unreached),
-            "failures": len(failed),
-            "skipped": len(self.unreached),
-        }
-        root = ElementTree.Element("testsuites")
-        suite = ElementTree.SubElement(root, "testsuite", {key: str(n) for key, n in counts.items()}, name=self.model)
-        for name in self.cases:
-            test = ElementTree.SubElement(suite, "testcase", classname=self.model, name=name)
+        tests = []
+        for name in dict.fromkeys([*self.cases, *(it.case for it in self.mismatches)]):
             if mismatches := [it for it in self.mismatches if it.case == name]:
-                failure = ElementTree.SubElement(test, "failure", message=str(mismatches[0]))
-                failure.text = "\n".join([*map(str, mismatches), f"reproduce: {self.reproduce(mismatches[0])}"])
-        for boundary in self.unreached:
-            name = f"{boundary.name} at {boundary.tokens}"
-            test = ElementTree.SubElement(suite, "testcase", classname=self.model, name=name)
-            ElementTree.SubElement(test, "skipped", message=str(boundary.missed))
-        ElementTree.indent(root)
-        # XML has no way to write these characters, which a path may hold.
-        return re.sub("[\0-\b\v\f\x0e-\x1f\ud800-\udfff]", "\ufffd", ElementTree.tostring(root, encoding="unicode"))
+                details = "\n".join([*map(str, mismatches), f"reproduce: {self.reproduce(mismatches[0])}"])
+                tests.append(Test(name, "failure", str(mismatches[0]), details))
+            else:
+                tests.append(Test(name))
+        tests += [Test(f"{it.name} at {it.tokens}", "skipped", str(it.missed)) for it in self.unreached]
+        return suite(self.model, tests, {"archc": self.archc, "target": self.target, "weights": self.weights})

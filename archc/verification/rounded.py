@@ -1,30 +1,38 @@
 """The reference with a build's rounding and nothing else, which shows how much a model amplifies rounding."""
 
-from collections import ChainMap
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from archc.graph.eager import Eager, Observer
+from archc.graph.eager import Eager, Observer, torch_dtype
 from archc.ir.ops import phases
-from archc.ir.signature import Signature
+from archc.ir.types import Weight
+from archc.options import Options
 from archc.runtime.runner import Arrays, Memory
+from archc.weights.formats import plain_storage, quantized_as
+from archc.weights.source import Source
 
-# Significant bits of a product's operands. For float32, two fewer stand in for another order of summation.
-BITS = {"float32": 22, "float16": 11, "bfloat16": 8}
-PRODUCTS = ("linear", "experts", "attend", "select", "recur")  # plugins
+PRODUCTS = ("linear", "experts", "attend", "select", "recur")  # the plugins whose operands a kernel may round
+OPERANDS = {"x", "q", "k", "v"}
+# Sums in float32 depend on their order. Operands that lose two bits stand in for that.
+FLOAT32_BITS = 22
 
 
 class Rounded(Eager):
-    """A runner with taps, for rows of at most `length` tokens. `signature` has the build's own cache dtype.
+    """A runner with taps. `graph` has the build's wide blocks and cache scales.
 
-    It can stand for a `foreign` implementation, which is also taken to compute rotary angles in float32.
+    Two kernels round differently, by chance. Each `draw` is another such chance. A `foreign` implementation is also
+    taken to compute rotary angles in float32.
     """
 
-    def __init__(self, reference: Eager, signature: Signature, dtype: str, length: int, foreign: bool = False) -> None:
-        vars(self).update(vars(reference))  # so that the two share the weights that are in memory
-        self.signature, self._scale, self._length, self._foreign = signature, 2.0 ** BITS[dtype], length, foreign
+    def __init__(
+        self, graph: fx.Graph, source: Source, options: Options, *, draw: int = 0, foreign: bool = False
+    ) -> None:
+        super().__init__(graph, _RoundedWeights(source, graph, options), quantize=options.quantize)
+        self._room = 0  # it is called too few times for large weights to be worth keeping
+        self._options, self._foreign = options, foreign
+        self._dither = 2.0 ** (draw * 0.382 % 1)  # moves the grid that operands round to
 
     def step(self, inputs: Arrays, memory: Memory, observe: Observer | None = None) -> Arrays:
         taps = {}
@@ -35,18 +43,36 @@ class Rounded(Eager):
 
         return super().step(inputs, memory, keep) | taps
 
-    def _call(self, node: Any, values: Any, observe: Observer | None) -> Any:
+    def call(self, node: Any, arguments: dict[str, Any]) -> Any:
         if self._foreign and node.target is phases:
-            angles = values[node.kwargs["positions"]][..., None] * torch.tensor(node.kwargs["frequencies"])
-            return node.kwargs["amplitude"] * torch.stack([angles.cos(), angles.sin()], -2)
-        if getattr(node.target, "plugin", None) in PRODUCTS and not _has_exact_weight(node):
-            activations = [it for name in ("x", "q", "k", "v") if (it := node.kwargs.get(name))]
-            values = ChainMap({it: self._round(values[it]) for it in activations}, values)
-        return super()._call(node, values, observe)
+            angles = arguments["positions"][..., None] * torch.tensor(arguments["frequencies"])
+            return arguments["amplitude"] * torch.stack([angles.cos(), angles.sin()], -2)
+        if node.target.plugin in PRODUCTS:
+            dtype = "float32" if _has_exact_weight(node) else node.meta["place"].within(self._options).dtype
+            arguments = arguments | {name: self._round(arguments[name], dtype) for name in arguments.keys() & OPERANDS}
+        return super().call(node, arguments)
 
-    def _round(self, x: Tensor) -> Tensor:
-        mantissa, exponent = x.frexp()
-        return torch.ldexp((mantissa * self._scale).round() / self._scale, exponent)
+    def _round(self, x: Tensor, dtype: str) -> Tensor:
+        if dtype != "float32":
+            return (x / self._dither).to(torch_dtype(dtype)).float() * self._dither
+        mantissa, exponent = (x / self._dither).frexp()
+        return torch.ldexp((mantissa * 2**FLOAT32_BITS).round(), exponent - FLOAT32_BITS) * self._dither
+
+
+class _RoundedWeights(Source):
+    """Rounds each weight to the dtype that a bundle stores it in. Eager itself rounds those that are quantised."""
+
+    def __init__(self, source: Source, graph: fx.Graph, options: Options) -> None:
+        self.source = source
+        self.dtypes = {
+            node.target: torch_dtype(plain_storage(role, node.meta["place"].within(options).dtype))
+            for node in graph.find_nodes(op="get_attr")
+            if not quantized_as(role := node.meta["recipe"].role, options.quantize)
+        }
+
+    def read(self, weight: Weight, start: int, stop: int) -> Tensor:
+        rows = self.source.read(weight, start, stop)
+        return rows.to(self.dtypes.get(weight.name, rows.dtype))
 
 
 def _has_exact_weight(node: fx.Node) -> bool:

@@ -1,24 +1,46 @@
 """`archc.verify`: opening what is to be checked and the weights that it is checked against."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from archc import arguments
 from archc.backends.torch.runner import default_device
+from archc.blocks.model import Model
 from archc.bundle import Bundle
+from archc.bundle.manifest import TOKENIZER
 from archc.checkpoints.reader import Checkpoint
+from archc.cost import balanced_cuts
 from archc.errors import ArchcError
 from archc.loading import follow, open_runner
-from archc.options import Options
+from archc.options import Options, one_of
+from archc.runtime.text import Codec
 from archc.sources import Name, find_weights, reference, resolve
 from archc.verification.comparison import Comparison, Status
 from archc.verification.foreign import ForeignRunner
 from archc.verification.oracle import Transformers
+from archc.verification.plan import Coverage
+from archc.verification.quality import checkpoint_encoder, read_text, sample_text
+from archc.verification.reference import reference_graph
+from archc.verification.repeats import farthest
 from archc.verification.report import Report
 
 NO_TRITON = "on the CPU the plugins ran as their PyTorch definitions, so no Triton kernel was executed"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the check of a bundle and that of another tool's graph both take."""
+
+    coverage: Coverage
+    text: Path | None
+    max_kl: float | None
+    device: str | None
+    status: Status
+
+    @property
+    def quality(self) -> bool:
+        return self.text is not None or self.max_kl is not None
 
 
 def verify(
@@ -29,6 +51,9 @@ def verify(
     against: str | None = None,
     quick: bool = False,
     cases: Sequence[str] = (),
+    tokens: int | None = None,
+    text: Name | None = None,
+    max_kl: float | None = None,
     seed: int = 0,
     device: str | None = None,
     status: Status = lambda _: None,
@@ -36,59 +61,110 @@ def verify(
     """Compare a bundle, or another tool's ONNX file, with eager execution. See `Report.passed`.
 
     `weights` is where a bundle's checkpoint has moved to, and `source` is the checkpoint of an ONNX file.
-    `against="transformers"` adds that implementation. `quick` bounds the work, `cases` keeps those so named, and
-    `seed` draws other prompts. Raises UnavailableError if this machine cannot run the check.
+    `against="transformers"` adds that implementation. `quick` bounds the work, `cases` keeps those so named, `tokens`
+    is the length of the long ones, and `seed` draws other prompts. `text` is a file on which to measure perplexity and
+    KL divergence, and `max_kl` the most that passes. Raises UnavailableError if this machine cannot run the check.
     """
-    if against not in (None, "transformers"):
+    path = Path(arguments.path("path", path))
+    paths = {"weights": weights, "source": source, "text": text}
+    weights, source, text = (None if it is None else arguments.path(name, it) for name, it in paths.items())
+    if against is not None and arguments.text("against", against) != "transformers":
         raise ArchcError(f"cannot compare against `{against}`; the only choice is transformers")
-    if seed < 0:
-        raise ArchcError(f"the seed must not be negative, and is {seed}")
-    coverage = {"quick": quick, "cases": cases, "seed": seed, "status": status}
-    if Path(path).suffix.lower() == ".onnx" and not Path(path).is_dir():
+    one_of("device", device, ("cpu", "cuda"))
+    coverage = Coverage(
+        quick=arguments.flag("quick", quick),
+        cases=[arguments.text("cases", it) for it in arguments.several(cases)],
+        tokens=None if tokens is None else arguments.integer("tokens", tokens, 1),
+        seed=arguments.integer("seed", seed, 0),
+    )
+    max_kl = None if max_kl is None else arguments.real("max_kl", max_kl, 0)
+    request = Request(coverage, None if text is None else Path(text), max_kl, device, status)
+    if path.suffix.lower() == ".onnx" and not path.is_dir():
         if source is None or weights is not None or against is not None:
             raise ArchcError("an ONNX file takes --source CHECKPOINT, and neither --weights nor --against")
-        report = _graph(Path(path), source, device, coverage)
+        report = _graph(path, source, request)
     elif source is not None:
         raise ArchcError("--source is for an ONNX file; name a bundle's checkpoint with --weights")
     else:
-        follow(Path(path))
-        report = _bundle(Bundle.open(path), weights, device, against is not None, coverage)
-    flags = {"--weights": weights, "--source": source, "--against": against, "--seed": seed, "--device": device}
-    words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
-    return replace(report, command=["archc", "verify", str(path), *words, *["--quick"] * quick])
+        follow(path)
+        report = _bundle(Bundle.open(path), weights, against is not None, request)
+    flags: dict[str, object] = {
+        "--weights": weights,
+        "--source": source,
+        "--against": against,
+        "--tokens": coverage.tokens,
+    }
+    flags |= {"--text": text, "--max-kl": max_kl, "--seed": coverage.seed or None, "--device": device}
+    words = [str(word) for flag, value in flags.items() if value is not None for word in (flag, value)]
+    return replace(report, command=["archc", "verify", str(path), *words, *["--quick"] * coverage.quick])
 
 
-def _bundle(bundle: Bundle, weights: Name | None, device: str | None, oracle: bool, coverage: dict[str, Any]) -> Report:
+def _bundle(bundle: Bundle, weights: Name | None, oracle: bool, request: Request) -> Report:
     spec, source = reference(bundle, weights)
-    checkpoint = weights or bundle.weights.checkpoint
+    options, checkpoint = bundle.options, weights or bundle.weights.checkpoint
     if isinstance(source, Checkpoint) and source.fingerprint() != bundle.weights.fingerprint:
         raise ArchcError(f"the weights in {checkpoint} are not those that {bundle.path} was built from")
     if oracle and not checkpoint:
         raise ArchcError(f"--against transformers needs a checkpoint, and {bundle.path} was built from a seed")
     transformers = Transformers(find_weights(checkpoint)) if oracle and checkpoint else None
-    coverage["status"]("hashing the bundle")
+    encode = Codec.of(bundle).encode if TOKENIZER in bundle.files else None
+    text = read_text(request.text, encode, spec.vocab) if request.text else None
+    request.status("hashing the bundle")
     bundle.check_hashes()
 
-    comparison = Comparison(spec, source, bundle.options, **coverage)
-    comparison.check_bundle(partial(open_runner, bundle, device=device))
+    runner = open_runner(bundle, taps=True, device=request.device)
+    sample, cuts = sample_text(encode, spec.vocab), _cuts(bundle, spec)
+    comparison = Comparison(spec, source, options, request.coverage, cuts=cuts, sample=sample, status=request.status)
+    comparison.check_taps(runner)
+    del runner  # two at once may not fit in memory
+    runner = open_runner(bundle, device=request.device)
+    comparison.check_shipped(runner)
+    if request.quality or options.quantize:
+        comparison.check_quality(runner, text, request.max_kl)
+    del runner
     if transformers:
         comparison.check_oracle(transformers.logits)
-    target = " ".join(filter(None, (bundle.options.target, bundle.options.quantize)))
-    report = replace(comparison.report(), target=target)
-    if bundle.options.target == "torch" and (device or default_device()) == "cpu":
+    comparison.settle_doubts()
+    report = replace(
+        comparison.report(),
+        model=bundle.name,
+        target=" ".join(filter(None, (options.target, options.quantize))),
+        weights=f"fingerprint {bundle.weights.fingerprint}" if checkpoint else f"seed {bundle.weights.seed}",
+    )
+    if options.target == "torch" and (request.device or default_device()) == "cpu":
         return replace(report, notes=[*report.notes, NO_TRITON])
     return replace(report, kernels=list(bundle.details.get("plugins", ())))
 
 
-def _graph(path: Path, source: Name, device: str | None, coverage: dict[str, Any]) -> Report:
+def _cuts(bundle: Bundle, spec: Model) -> list[int]:
+    """Format 1 did not record them."""
+    if not bundle.stages:
+        return []
+    return bundle.details.get("cuts") or balanced_cuts(spec, bundle.options, len(bundle.stages))
+
+
+def _graph(path: Path, source: Name, request: Request) -> Report:
     if not path.is_file():
         raise ArchcError(f"{path}: no such file")
     resolved = resolve(source, weights=True)
     if resolved.checkpoint is None:
         raise ArchcError(f"--source needs a checkpoint folder or a hub id, and {source} has no weights")
-    spec, runner = resolved.model, ForeignRunner(path, resolved.model, device)
-    options = Options(dtype=runner.dtype, max_context=min(spec.context, runner.max_context))
-    comparison = Comparison(spec, Checkpoint(resolved.checkpoint, spec), options, **coverage)
+    spec, asked, encode = resolved.model, request.coverage, checkpoint_encoder(resolved.checkpoint)
+    text = read_text(request.text, encode, spec.vocab) if request.text else None
+    runner, checkpoint = ForeignRunner(path, spec, request.device), Checkpoint(resolved.checkpoint, spec)
+    options = Options(dtype=runner.dtype, cache_dtype=runner.dtype, max_context=min(spec.context, runner.max_context))
+    graph = reference_graph(spec, options)
+    repeats = farthest(graph, options.max_context, spec.vocab, asked.seed, quick=asked.quick) if runner.can_jump else []
+    sample = sample_text(encode, spec.vocab)
+    comparison = Comparison(spec, checkpoint, options, asked, sample=sample, repeats=repeats, status=request.status)
     comparison.check_logits(runner, all_logits=runner.all_logits)
-    notes = ["the graph has no taps, so only its logits are compared, one row at a time", *runner.failures[:1]]
-    return replace(comparison.report(), target=path.name, notes=notes)
+    if request.quality:
+        comparison.check_quality(runner, text, request.max_kl, all_logits=runner.all_logits)
+    comparison.settle_doubts()
+    return replace(
+        comparison.report(),
+        model=resolved.name,
+        target=path.name,
+        weights=f"fingerprint {checkpoint.fingerprint()}",
+        notes=["the graph has no taps, so only its logits are compared, one row at a time", *runner.failures[:1]],
+    )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Tolerance(NamedTuple):
-    layer: float  # a token's error in one layer, or in the head, over the size of that layer's own update
+    layer: float  # a token's error in one block, or in the head, over the size of that block's own update
     margin: float  # how much worse a chosen score may be than one passed over, over the size of the scores
     logits: float  # a token's error after the whole model, over the size of its logits
 
@@ -16,17 +16,20 @@ TOLERANCES = {
     "float8": Tolerance(layer=0.12, margin=0.2, logits=0.25),
 }
 
-# Some layers, such as attention with very large scores, amplify rounding. So before an error counts as a fault,
-# it must also be this many times the worst that rounding alone causes in the reference, on the same tokens.
+# Some blocks, such as attention with large scores, amplify rounding. Their tolerance widens to this many times the
+# worst error that rounding alone causes in the reference on the same tokens, but never past the ceiling.
+# A block whose output is missing has an error of about 1.
 HEADROOM = 4
+CEILINGS = {
+    "float32": Tolerance(layer=0.005, margin=0.004, logits=0.02),
+    "float16": Tolerance(layer=0.05, margin=0.03, logits=0.05),
+    "bfloat16": Tolerance(layer=0.25, margin=0.1, logits=0.1),
+    "float8": Tolerance(layer=0.3, margin=0.2, logits=0.25),
+}
 
-# Rounding also has a long tail, as where a norm meets a sum that nearly cancels. Of each tensor's tokens, two and
-# one in a thousand may be outliers of up to this many times the tolerance. A fault comes back in case after case.
-OUTLIER = 8
-
-
-def most_outliers(tokens: int) -> int:
-    return 2 + tokens // 1000
+# A bundle's logits without taps against its own with them, by the build's dtype. These never widen. They leave room
+# only for the last block and the head, whose products for one token and for many may round differently.
+SHIPPED = {"float32": 1e-4, "float16": 0.003, "bfloat16": 0.03}
 
 
 def coarsest(*dtypes: str) -> str:

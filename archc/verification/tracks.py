@@ -4,13 +4,21 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import inf
+from typing import Protocol
 
 import numpy as np
 
 from archc.runtime.model import Model, State
+from archc.runtime.runner import Memory, Runner
 from archc.verification.cases import Case
 
 Logits = dict[int, np.ndarray]  # by position
+
+
+class MadeUp(Protocol):
+    """What a row holds of the tokens that were jumped over."""
+
+    def fill(self, runner: Runner, memory: Memory, row: int) -> None: ...
 
 
 @dataclass(eq=False)
@@ -20,23 +28,41 @@ class Track:
     case: Case
     row: int
     tokens: np.ndarray
+    start: int = 0  # the first token's position
+    made_up: MadeUp | None = None
     fed: int = 0  # tokens that the graph under test has seen
     replayed: int = 0  # tokens that the reference has seen
     taps: dict[str, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))  # of those in between
     logits: Logits = field(default_factory=dict)
-    expected: Logits = field(default_factory=dict)  # by the reference, restarted at each layer from the taps
+    expected: Logits = field(default_factory=dict)  # by the reference, restarted at each block from the taps
     end_to_end: Logits = field(default_factory=dict)  # by the reference on its own residuals
-    ties: set[int] = field(default_factory=set)  # positions where rounding could flip one of the reference's choices
+    gaps: dict[int, float] = field(default_factory=dict)  # by position, the narrowest win of a reference's choice
     first_flip: float = inf  # the position of the first choice that was not the reference's
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
 
 
 def tracks_of(case: Case, vocab: int, seed: int) -> list[Track]:
-    return [Track(case, row, tokens) for row, tokens in enumerate(case.prompts(vocab, seed))]
+    prompts = case.prompts(vocab, seed)
+    starts = case.starts or (0,) * len(prompts)
+    return [Track(case, row, *it) for row, it in enumerate(zip(prompts, starts, strict=True))]
 
 
-def calls(model: Model, tracks: list[Track]) -> Iterator[tuple[list[np.ndarray], State]]:
+def begin(model: Model, tracks: list[Track]) -> State:
+    """The state before the first call of the tracks' case."""
+    state = model.new_state(max(tracks[0].case.slots, default=len(tracks) - 1) + 1)
+    for track in tracks:
+        if track.made_up:
+            track.made_up.fill(model.runner, state.memory, track.row)
+            state.assume(track.row, track.start)
+    return state
+
+
+def calls(model: Model, tracks: list[Track], state: State) -> Iterator[tuple[list[np.ndarray], State]]:
     """The new tokens and the state for each call of the tracks' case. The caller makes the call."""
-    state, done = model.new_state(len(tracks)), np.zeros(len(tracks), int)
+    done = np.zeros(len(tracks), int)
     for call in tracks[0].case.calls:
         if call.kind == "feed":
             yield [track.tokens[at : at + n] for track, at, n in zip(tracks, done, call.lengths, strict=True)], state
@@ -55,26 +81,28 @@ def record(model: Model, tracks: list[Track], rows: list[np.ndarray], state: Sta
 
     Those are the last token's and, if there is a `stride`, those at its multiples and the first that are not finite.
     """
-    outputs = model.step(rows, state, all_logits=stride is not None)
+    outputs = model.step(rows, state, all_logits=stride is not None, slots=tracks[0].case.slots or None)
     for track, length in zip(tracks, map(len, rows), strict=True):
         if not length:
             continue
         for name in model.runner.signature.taps:
             track.taps[name].append(outputs[name][track.row, :length].copy())
-        logits = outputs["logits"][track.row, :length]
+        logits, first = outputs["logits"][track.row, :length], track.start + track.fed
         if stride:
             broken = np.flatnonzero(~np.isfinite(logits).all(-1))[:1].tolist()
             for index in (*range(-track.fed % stride, length, stride), *broken):
-                track.logits[track.fed + index] = logits[index].copy()
+                track.logits[first + index] = logits[index].copy()
         track.fed += length
-        track.logits[track.fed - 1] = logits[-1].copy()
+        track.logits[first + length - 1] = logits[-1].copy()
 
 
 def last_logits(model: Model, tracks: list[Track]) -> list[Logits]:
-    """Each row's logits at the end of each call, got as a user gets them."""
+    """Each row's logits at the end of each call. The calls are those that `record` makes, so they round alike."""
     logits: list[Logits] = [{} for _ in tracks]
-    for rows, state in calls(model, tracks):
-        for row, last in enumerate(model(rows, state)):
+    ends = np.array([track.start for track in tracks])
+    for rows, state in calls(model, tracks, begin(model, tracks)):
+        ends += list(map(len, rows))
+        for row, (last,) in enumerate(model.step(rows, state, slots=tracks[0].case.slots or None)["logits"]):
             if len(rows[row]):
-                logits[row][int(state.past[row]) - 1] = last
+                logits[row][int(ends[row]) - 1] = last.copy()
     return logits

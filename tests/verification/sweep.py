@@ -33,8 +33,8 @@ def main():
                 options = {"folder": Path(folder, name), "target": given.target, "cache_dtype": given.cache_dtype}
                 reports = [verified(name, dtype, seed, **options) for seed in range(given.seeds)]
             worst = ", ".join(f"{check} {max(it.worst[check] for it in reports):.2g}" for check in reports[0].worst)
-            passed, outliers = sum(it.passed for it in reports), sum(it.outliers for it in reports)
-            print(f"{name} {dtype}: {passed} of {len(reports)} passed, {outliers} outliers; {worst}", flush=True)
+            passed, widened = sum(it.passed for it in reports), sum(bool(it.widened) for it in reports)
+            print(f"{name} {dtype}: {passed} of {len(reports)} passed, {widened} widened; {worst}", flush=True)
             for seed, report in enumerate(reports):
                 if not report.passed:
                     alarms += 1

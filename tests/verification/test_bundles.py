@@ -3,10 +3,12 @@ import re
 import shlex
 import shutil
 from dataclasses import replace
+from importlib.metadata import version
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import archc
@@ -25,7 +27,7 @@ def sound(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
-    return plant(FAULTS["window one too short"], tmp_path_factory.mktemp("with space"), pytest.MonkeyPatch())
+    return plant(FAULTS["window one too short"], tmp_path_factory.mktemp("with space"))
 
 
 @pytest.fixture(scope="module")
@@ -64,13 +66,48 @@ def test_files_for_ci(faulty, tmp_path, capsys):
     junit, html = tmp_path / "new" / "verify.xml", tmp_path / "verify.html"
     status, out, _ = cli(capsys, "verify", faulty, "--json", "--junit", junit, "--report", html)
     document, suite = json.loads(out), ElementTree.parse(junit).find("testsuite")
-    failed = {test.get("name") for test in suite if test.find("failure") is not None}
+    failed = {test.get("name") for test in suite.iter("testcase") if test.find("failure") is not None}
     assert status == 1
     assert failed == {mismatch["case"] for mismatch in document["mismatches"]}
     assert "length-23" in {test.get("name") for test in suite}
-    assert (int(suite.get("tests")), int(suite.get("failures"))) == (len(suite), len(failed))
+    assert (int(suite.get("tests")), int(suite.get("failures"))) == (len(suite.findall("testcase")), len(failed))
     assert "layer 1, position 23" in html.read_text()
     assert not re.search(r"<script|<link|\bsrc=|url\(", html.read_text())
+
+
+def test_reports_say_what_was_checked_and_by_which_archc(checkpoint, tmp_path):
+    bundle = built(checkpoint, tmp_path)
+    report, manifest = archc.verify(bundle, cases="split"), json.loads((bundle / "manifest.json").read_text())
+    for output in (report.summary(), report.json(), report.junit(), page(report)):
+        assert all(it in output for it in (manifest["name"], version("archc"), manifest["weights"]["fingerprint"]))
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "cause"),
+    [
+        (["--case", "splt"], 2, "there is no case"),
+        (["--seed", "x"], 2, "valid int"),
+        (["--qick"], 2, "--qick"),
+        (["--device", "cuda"], 3, "GPU"),
+    ],
+)
+def test_a_run_that_cannot_check_leaves_no_green_file(sound, flags, status, cause, tmp_path, capsys):
+    if status == 3 and torch.cuda.is_available():
+        pytest.skip("this machine has a GPU")
+    junit, html = tmp_path / "verify.xml", tmp_path / "verify.html"
+    assert cli(capsys, "verify", sound, "--case", "split", "--junit", junit, "--report", html)[0] == 0
+    assert cli(capsys, "verify", sound, *flags, "--junit", junit, f"--report={html}")[0] == status
+    suite = ElementTree.parse(junit).find("testsuite")
+    assert (suite.get("tests"), suite.get("errors")) == ("1", "1")
+    assert cause in suite.find("testcase/error").get("message")
+    assert "NOT VERIFIED" in html.read_text()
+
+
+def test_tokens_sets_the_length_of_the_long_cases(sound):
+    report = archc.verify(sound, tokens=np.int64(21))
+    assert report.passed
+    assert report.cases["one-shot"] == report.cases["split"] == [21]
+    assert max(map(max, report.cases.values())) == 21
 
 
 def test_names_stay_text_and_an_infinite_error_stays_json(faulty):
@@ -115,7 +152,10 @@ def test_the_pytest_helper(sound, faulty, tmp_path):
         (["--against", "jax"], "the only choice is transformers"),
         (["--against", "transformers"], "was built from a seed"),
         (["--source", "."], "--source is for an ONNX file"),
-        (["--seed", "-1"], "must not be negative"),
+        (["--seed", "-1"], "`seed` must be a whole number, at least 0"),
+        (["--tokens", "41"], "--tokens must be at most 40"),
+        (["--text", "absent.txt"], "--text needs a tokenizer"),
+        (["--max-kl", "-1"], "`max_kl` must be a number, at least 0"),
         (["--report", "."], "is a folder"),
     ],
 )

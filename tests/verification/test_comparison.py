@@ -1,45 +1,51 @@
-"""The verifier's judgement, on eager runners that are wrong in ways that no compiled graph is made to be."""
+"""The verifier's judgement, on bundles whose outputs are edited in ways that no compiled graph is made to be."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import archc
 from archc import blocks as b
-from archc.graph.eager import Eager
-from archc.graph.lower import lower, signature
-from archc.options import Options
+from archc import grammar
 from archc.runtime.memory import HostMemory
-from archc.verification import plan
-from archc.verification.comparison import Comparison
-from archc.verification.rounded import Rounded
-from archc.verification.tolerances import TOLERANCES
-from archc.weights.source import Seeded
+from archc.verification import plan, subjects
+from archc.verification.tolerances import CEILINGS, SHIPPED, TOLERANCES
 from tests.building import ROOT
 from tests.zoo import DSA, GQA, MLP, model
 
 SPEC = model((b.Gqa(**GQA, index=DSA), MLP), (b.Kda(heads=2, head_dim=8), b.Moe(experts=6, active=2, width=20)))
+SHARP = model(*[(b.Gqa(**GQA, qk_norm=True, scale=12.0), MLP)] * 2)  # its large scores amplify rounding
 SELECTION, RESIDUAL = "tap.layers.0.mixer.index.selection", "tap.layers.1.residual"
 
 
-def verified(spec=SPEC, dtype="float32", *, change=lambda outputs, inputs, taps: None, cases=("split",), context=48):
-    """The report on a runner that rounds as a build does, and whose outputs `change` edits."""
-    options = Options(dtype=dtype, cache_dtype=dtype, max_context=context)
+@pytest.fixture(scope="module")
+def verified(tmp_path_factory):
+    """The report on a real bundle, whose outputs `change` edits."""
+    bundles, open_runner = {}, subjects.open_runner
 
-    def open_runner(taps):
-        graph = lower(spec, options)
-        runner = Rounded(Eager(graph, Seeded(0)), signature(graph), dtype, context)
+    def verify(spec=SPEC, dtype="float32", *, change=lambda outputs, inputs, taps: None, cases=("split",), context=48):
+        if (key := (spec, dtype, context)) not in bundles:
+            (source := tmp_path_factory.mktemp("built") / "model.arch").write_text(grammar.render(spec))
+            flags = {"size": "full", "dtype": dtype, "max_context": context, "verify": False}
+            bundles[key] = archc.build(source, source.with_name("bundle"), target="onnx", **flags)
 
-        def step(inputs, memory):
-            change(outputs := Rounded.step(runner, inputs, memory), inputs, taps)
-            return outputs
+        def edited(bundle, taps=False, **options):
+            runner = open_runner(bundle, taps=taps, **options)
+            step = runner.step
 
-        runner.step = step
-        return runner
+            def changed(inputs, memory):
+                change(outputs := step(inputs, memory), inputs, taps)
+                return outputs
 
-    comparison = Comparison(spec, Seeded(0), options, cases=cases)
-    comparison.check_bundle(open_runner)
-    return comparison.report()
+            runner.step = changed
+            return runner
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(subjects, "open_runner", edited)
+            return archc.verify(bundles[key], cases=cases)
+
+    return verify
 
 
 def at(position, name, edit):
@@ -56,7 +62,7 @@ def first(report):
     return report.mismatches[0].check, report.mismatches[0].layer, report.mismatches[0].position
 
 
-def test_near_ties_that_rounding_flips_are_counted_and_followed():
+def test_near_ties_that_rounding_flips_are_counted_and_followed(verified):
     report = verified(dtype="bfloat16", cases=(), context=96)
     assert report.passed
     assert 0 < report.flips < report.choices / 20
@@ -66,10 +72,14 @@ def test_near_ties_that_rounding_flips_are_counted_and_followed():
 def test_the_manual_has_the_table_of_tolerances():
     manual = (ROOT / "docs" / "verify.md").read_text()
     for precision, limits in TOLERANCES.items():
-        assert f"| `{precision}` | {' | '.join(map(str, limits))} |" in manual
+        cells = [
+            f"{limit:g} to {ceiling:g}" if ceiling > limit else f"{limit:g}"
+            for limit, ceiling in zip(limits, CEILINGS[precision], strict=True)
+        ]
+        assert f"| `{precision}` | {' | '.join(cells)} | {SHIPPED.get(precision, 'as `--dtype`')} |" in manual
 
 
-def test_the_order_of_a_choice_is_free():
+def test_the_order_of_a_choice_is_free(verified):
     report = verified(change=at(4, SELECTION, np.ndarray.sort))
     assert (report.passed, report.flips) == (True, 0)
 
@@ -79,7 +89,7 @@ def test_the_order_of_a_choice_is_free():
     [lambda ids: ids[1], lambda _: -1, lambda _: 31, lambda _: 10**6, lambda _: -7],
     ids=["repeated", "missing", "future", "far", "negative"],
 )
-def test_a_selection_that_no_scores_allow_fails(entry):
+def test_a_selection_that_no_scores_allow_fails(entry, verified):
     report = verified(dtype="bfloat16", change=at(30, SELECTION, lambda ids: ids.put(0, entry(ids))))
     assert first(report) == ("selection", 0, 30)
     assert "an entry is repeated, missing or not allowed" in report.summary()
@@ -87,14 +97,16 @@ def test_a_selection_that_no_scores_allow_fails(entry):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize(("name", "check", "layer"), [(RESIDUAL, "residual", 1), ("logits", "head", 2)])
-def test_one_value_that_is_not_finite_fails_even_where_logits_are_not_sampled(name, check, layer, value, monkeypatch):
+def test_one_value_that_is_not_finite_fails_even_where_logits_are_not_sampled(
+    name, check, layer, value, monkeypatch, verified
+):
     monkeypatch.setattr(plan, "LOGITS", 1)
     report = verified(dtype="bfloat16", change=at(17, name, lambda values: values.put(3, value)))
     assert first(report) == (check, layer, 17)
     assert "NaN or infinite" in report.summary()
 
 
-def test_a_fault_that_taps_hide_is_found_in_the_shipped_graph():
+def test_a_fault_that_taps_hide_is_found_in_the_shipped_graph(verified):
     def change(outputs, inputs, taps):
         if not taps:
             outputs["logits"] = np.roll(outputs["logits"], 1, axis=0)
@@ -107,43 +119,68 @@ def test_a_fault_that_taps_hide_is_found_in_the_shipped_graph():
     ("method", "broken", "case"),
     [("copy", lambda memory, past: memory, "resumed"), ("clear", lambda memory, row: None, "reset")],
 )
-def test_state_that_is_not_really_copied_or_cleared_fails(method, broken, case, monkeypatch):
+def test_state_that_is_not_really_copied_or_cleared_fails(method, broken, case, monkeypatch, verified):
     monkeypatch.setattr(HostMemory, method, broken)
     report = verified(cases=["split", "resumed", "reset"])
     assert {mismatch.case for mismatch in report.mismatches} == {case}
     assert report.mismatches[0].layer == 1
 
 
-def test_a_model_that_amplifies_rounding_is_no_alarm_and_its_faults_still_are():
-    spec = model(*[(b.Gqa(**GQA, qk_norm=True, scale=8.0), MLP)] * 4)
-    report = verified(spec, "bfloat16", cases=["one-shot"])
-    assert report.passed
-    assert report.worst["residual"] > report.tolerance.layer and report.worst["logits"] > report.tolerance.logits
-    assert "since the model amplifies rounding" in report.summary()
-    assert first(verified(spec, "bfloat16", change=at(9, RESIDUAL, lambda x: np.negative(x, out=x))))[1:] == (1, 9)
+def nudged(share):
+    """Move a vector by this share of its length."""
 
-
-def test_a_lone_outlier_is_counted_but_one_that_comes_back_fails():
     def nudge(x):
-        x += 3e-4 * np.linalg.norm(x) / np.sqrt(len(x))
+        x += share * np.linalg.norm(x) / np.sqrt(len(x))
 
+    return nudge
+
+
+def test_a_model_that_amplifies_rounding_is_no_alarm_and_its_faults_still_are(verified):
+    report = verified(SHARP, "bfloat16", cases=())
+    assert report.passed
+    assert report.worst["residual"] > report.tolerance.layer
+    assert "since the model amplifies rounding" in report.summary()
+    assert max(report.widened.values()) <= CEILINGS["bfloat16"].layer
+    wrong = verified(SHARP, "bfloat16", change=at(9, "tap.layers.1.mixer.residual", nudged(0.3)))
+    assert (first(wrong), wrong.mismatches[0].remedy) == (("residual", 1, 9), None)
+
+
+def test_a_few_sensitive_tokens_do_not_excuse_an_error_at_all_of_them(verified):
+    def change(outputs, inputs, taps):
+        if taps:
+            outputs["tap.layers.1.mixer.residual"] *= 1.04
+
+    report = verified(SHARP, "bfloat16", change=change, cases=())
+    assert first(report)[:2] == ("residual", 1)
+    assert report.mismatches[0].worst < CEILINGS["bfloat16"].layer
+
+
+def test_one_wrong_token_in_one_case_fails(verified):
     def only_in_one_shot(outputs, inputs, taps):
         if inputs["input_ids"].shape == (1, 24):
-            at(9, "logits", nudge)(outputs, inputs, taps)
+            at(9, "logits", nudged(3e-4))(outputs, inputs, taps)
 
-    lone = verified(change=only_in_one_shot, cases=(), context=24)
-    assert (lone.passed, lone.outliers) == (True, 1)
-    assert first(verified(change=at(9, "logits", nudge), cases=(), context=24)) == ("head", 2, 9)
+    assert first(verified(change=only_in_one_shot, cases=(), context=24)) == ("head", 2, 9)
 
 
-def test_little_memory_changes_nothing_but_the_number_of_calls(monkeypatch):
+@pytest.mark.parametrize("spoil", [lambda x: x * 0, lambda x: x * 1.04], ids=["zero", "4% off"])
+@pytest.mark.parametrize("spec", [SPEC, SHARP], ids=["near-ties", "sharp"])
+def test_neither_rounding_nor_near_ties_excuse_the_shipped_graph(spec, spoil, verified):
+    def change(outputs, inputs, taps):
+        if not taps and inputs["past"][0] == 30:
+            outputs["logits"] = spoil(outputs["logits"])
+
+    assert first(verified(spec, "bfloat16", change=change, cases=["token-by-token"])) == ("shipped", None, 30)
+
+
+def test_little_memory_changes_nothing_but_the_number_of_calls(monkeypatch, verified):
     monkeypatch.setattr(plan, "MEMORY", 1)
     assert verified(cases=["one-shot", "ragged", "resumed", "reset"]).passed
     assert first(verified(change=at(41, RESIDUAL, lambda x: x.put(0, 9)))) == ("residual", 1, 41)
 
 
 @pytest.mark.parametrize("context", [1, 2, 3, 5])
-def test_the_shortest_contexts(context):
+def test_the_shortest_contexts(context, verified):
     report = verified(replace(SPEC, layers=SPEC.layers[:1]), cases=(), context=context)
     assert report.passed
     assert max(map(max, report.cases.values())) == context

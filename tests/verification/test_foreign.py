@@ -1,5 +1,6 @@
 """Other tools' graphs, here small ones of transformers' Llama that are traced with each tool's interface."""
 
+import json
 import shutil
 
 import onnx
@@ -8,7 +9,7 @@ import torch
 
 import archc
 from tests.building import cli
-from tests.oracle import tiny, write_checkpoint
+from tests.oracle import tiny, write_checkpoint, write_config
 
 LAYERS = 2
 NAMES = [(layer, kind) for layer in range(LAYERS) for kind in ("key", "value")]
@@ -35,6 +36,8 @@ class Traceable(torch.nn.Module):
             position_ids = position_ids - position_ids[:, :1]
         elif self.fault == "a table too short":
             position_ids = torch.arange(50)[position_ids]
+        elif self.fault == "positions that stop at 511":
+            position_ids = position_ids.clamp(max=511)
         body = self.model.model
         x = body.embed_tokens(input_ids)
         given = {
@@ -109,6 +112,24 @@ def test_a_wrong_graph_fails_at_its_first_wrong_position(llama, fault, position,
     report = archc.verify(export(tmp_path / "model.onnx", llama[1], fault), source=llama[0])
     assert report.mismatches[0].position == position
     assert note in report.summary()
+
+
+@pytest.mark.parametrize("quick", [False, True])
+def test_a_graph_is_checked_at_its_last_positions(llama, quick, tmp_path):
+    folder = shutil.copytree(llama[0], tmp_path / "long")
+    write_config(folder, json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 131072})
+    right = archc.verify(export(tmp_path / "right.onnx", llama[1]), source=folder, quick=quick, tokens=40)
+    assert (right.passed, right.jumps) == (True, [131064]), right.summary()
+    stuck = export(tmp_path / "stuck.onnx", llama[1], "positions that stop at 511")
+    report = archc.verify(stuck, source=folder, quick=quick, tokens=40)
+    assert {(it.case, it.position) for it in report.mismatches} == {("far", 131064)}
+
+
+def test_a_window_keeps_its_place_in_a_made_up_past(tmp_path):
+    config = tiny("llama3", without=["rope_scaling"], num_hidden_layers=LAYERS, max_position_embeddings=1000)
+    model = write_checkpoint(tmp_path, config | {"model_type": "mistral", "sliding_window": 40})
+    report = archc.verify(export(tmp_path / "model.onnx", model, "a window that the model lacks"), source=tmp_path)
+    assert (report.passed, report.jumps) == (True, [992]), report.summary()
 
 
 def test_what_cannot_be_checked_is_refused(llama, tmp_path):

@@ -1,17 +1,92 @@
+import json
+import shutil
+from itertools import product
+
 import pytest
+from safetensors.torch import load_file, save_file
 
 import archc
-from tests.verification.faults import FAULTS, LAYER, plant
+from archc.sources import find_weights
+from tests.verification.faults import FAULTS, LAYER, RELEASED, build_with, plant
+
+PRECISIONS = {
+    "float32": {"dtype": "float32"},
+    "float16": {"dtype": "float16"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "float8": {"dtype": "bfloat16", "cache_dtype": "float8"},
+    "int8": {"dtype": "bfloat16", "quantize": "int8"},
+    "int4": {"dtype": "bfloat16", "quantize": "int4", "cache_dtype": "float8"},
+}
+ALWAYS = ("zeroed attention", "window one too short", "attention that stops at 90% of the context")
+ON_SMOLLM2 = (
+    *ALWAYS,
+    "zeroed feed-forward",
+    "wrong RoPE pairing",
+    "RoPE turned backwards",
+    "scores scaled by half",
+    "key heads in the wrong order",
+    "norm weight ignored",
+)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_found_in_its_layer_alone(name, dtype, tmp_path, monkeypatch):
-    fault = FAULTS[name]
-    report = archc.verify(plant(fault, tmp_path, monkeypatch, dtype=dtype))
-    assert not report.passed
+def pairs(names, quick):
+    """Every fault in every precision; those that are not `quick` run with --sweep."""
+    every = product(names, PRECISIONS)
+    return [pytest.param(*it, marks=() if quick(*it) else pytest.mark.sweep) for it in every]
+
+
+def assert_found(report, fault):
     assert {mismatch.layer for mismatch in report.mismatches} - {None} == {LAYER}
-    first = report.mismatches[0]
-    assert (first.layer, first.check) == (LAYER, fault.check)
-    if fault.position is not None:  # in 16 bits the first tokens may be within the tolerance
-        assert first.position == fault.position if dtype == "float32" else first.position >= fault.position
+    assert (report.mismatches[0].layer, report.mismatches[0].check) == (LAYER, fault.check)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"), pairs(FAULTS, lambda _, precision: precision in ("float32", "bfloat16"))
+)
+def test_a_planted_fault_is_found_in_its_layer_alone(name, precision, tmp_path):
+    fault = FAULTS[name]
+    report = archc.verify(plant(fault, tmp_path, **PRECISIONS[precision]))
+    assert_found(report, fault)
+    if fault.position is not None:  # in fewer bits the first tokens may be within the tolerance
+        first = report.mismatches[0].position
+        assert first == fault.position if precision == "float32" else first >= fault.position
+
+
+@pytest.mark.parametrize(("name", "precision"), pairs(FAULTS, lambda name, it: name in ALWAYS or it == "int4"))
+def test_a_fault_is_found_at_released_sizes_by_a_few_hundred_tokens(name, precision, tmp_path):
+    bundle = plant(FAULTS[name], tmp_path, RELEASED, **PRECISIONS[precision])
+    assert_found(archc.verify(bundle, tokens=48, cases=["split", "ragged", "far"]), FAULTS[name])
+
+
+@pytest.fixture(scope="module")
+def smollm2(tmp_path_factory):
+    """The first layers of a trained model, with a window that it can get wrong."""
+    try:
+        whole = find_weights("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except archc.ArchcError as error:
+        pytest.skip(str(error))
+    folder = shutil.copytree(whole, tmp_path_factory.mktemp("smol") / "smol", ignore=shutil.ignore_patterns("model.*"))
+    tensors = load_file(whole / "model.safetensors").items()
+    save_file(
+        {key: it for key, it in tensors if "layers" not in key or int(key.split(".")[2]) < 3},
+        folder / "model.safetensors",
+    )
+    config = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 3}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(("name", "precision"), pairs(ON_SMOLLM2, lambda _, precision: precision == "float8"))
+def test_a_fault_is_found_in_a_trained_model(name, precision, smollm2, tmp_path):
+    window = ["attention.window=1024"] if "window" in name else []
+    bundle = build_with(FAULTS[name].edit, smollm2, tmp_path, target="onnxruntime", set=window, **PRECISIONS[precision])
+    assert_found(archc.verify(bundle, tokens=48, cases=["text", "far"]), FAULTS[name])
+
+
+@pytest.mark.parametrize(
+    "precision", [pytest.param(it, marks=() if it == "int4" else pytest.mark.sweep) for it in PRECISIONS]
+)
+def test_the_trained_model_passes_without_a_fault(precision, smollm2, tmp_path):
+    bundle = archc.build(smollm2, tmp_path / "bundle", verify=False, **PRECISIONS[precision])
+    report = archc.verify(bundle, tokens=48, cases=["text", "far"])
+    assert report.passed, report.summary()

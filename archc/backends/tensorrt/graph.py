@@ -55,6 +55,10 @@ class EngineWriter(StandardWriter):
     def held_as(self, dtype: str) -> str:
         return "int8" if dtype == "float8" else dtype  # TensorRT has no float8 before SM 89, and no uint8 in a plugin
 
+    def translate(self, node: Any, arguments: dict[str, Any]) -> gs.Tensor | list[gs.Tensor]:
+        self.scope.dialect = replace(self.scope.dialect, products=node.meta["place"].within(self.job.options).dtype)
+        return super().translate(node, arguments)
+
     def operand(self, operand: fx.Node, user: fx.Node) -> Any:
         storage = operand.meta.get("storage")
         if storage not in FORMATS or user not in self._plugins:

@@ -47,6 +47,7 @@ class Compressed(Mixer):
             yield Problem("index", "cannot have a `pool` or an `eps` here, where its keys are made as the entries are")
 
     def boundaries(self) -> Iterator[Boundary]:
+        yield from self.rope.boundaries() if self.rope else ()
         yield Boundary("window", self.window)
         if self.rate:
             yield Boundary("compression rate", self.rate)

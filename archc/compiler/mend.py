@@ -1,0 +1,107 @@
+"""Keeping a model within its tolerances: scales for a float8 cache, and wider types for sensitive blocks."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import isfinite
+
+from archc.compiler.progress import Progress
+from archc.compiler.subject import Subject
+from archc.options import Options
+from archc.verification.quality import checkpoint_encoder, sample_text
+from archc.verification.report import BlockResult, Report
+from archc.verification.simulation import Simulation
+from archc.verification.tolerances import CEILINGS, TOLERANCES
+
+ROUNDS = 6  # of mending and checking again, in one build
+MARGIN = 0.5  # of the verifier's limits, so that a longer check on other tokens passes too
+
+
+@dataclass
+class Mender:
+    """Each method gives the same options if it finds nothing to change, and otherwise says what it changed."""
+
+    subject: Subject
+    cuts: Sequence[int]
+    progress: Progress
+    rounds: int = 0
+
+    def scaled(self, options: Options) -> Options:
+        if scales := self._simulation.cache_scales(options):
+            self.progress.say(f"scaled {len(scales)} of the caches to fit the range of float8")
+        return replace(options, cache_scales=scales)
+
+    def rehearsed(self, options: Options) -> Options:
+        """Mended by what the reference shows when it rounds as the build will."""
+        while options.dtype != "float32" or options.cache_dtype != "float32":
+            if (mended := self.mended(self._simulation.report(options), options)) == options:
+                break
+            options = mended
+        return options
+
+    def mended(self, report: Report, options: Options) -> Options:
+        """A failure that rounding does not explain is a fault, which a wider type could only hide."""
+        if self.rounds == ROUNDS or (report.mismatches and not report.mismatches[0].remedy):
+            return options
+        caches, blocks = set(options.wide_caches), set(options.wide_blocks)
+        for block in _sensitive(report, options):
+            if block.precision != "float32":
+                (blocks if block.precision == options.dtype else caches).update([block.scope, *block.borrows])
+        order = [block.scope for block in report.blocks]
+        wide_caches, wide_blocks = (tuple(it for it in order if it in chosen) for chosen in (caches - blocks, blocks))
+        if new := [it for it in wide_caches if it not in options.wide_caches]:
+            self.progress.say(
+                f"mending: a {options.cache_dtype} cache is too coarse, so it is {options.dtype} in {_listed(new)}"
+            )
+        if new := [it for it in wide_blocks if it not in options.wide_blocks]:
+            self.progress.say(
+                f"mending: {options.dtype} is too coarse, so products and caches are float32 in {_listed(new)}"
+            )
+        mended = replace(options, wide_caches=wide_caches, wide_blocks=wide_blocks)
+        self.rounds += mended != options
+        return mended
+
+    @cached_property
+    def _simulation(self) -> Simulation:
+        model, folder = self.subject.model, self.subject.folder
+        sample = sample_text(checkpoint_encoder(folder) if folder else None, model.vocab)
+        return Simulation(model, self.subject.source, self.cuts, sample, self.progress.status)
+
+
+def _sensitive(report: Report, options: Options) -> Iterator[BlockResult]:
+    sound = []
+    for block in report.blocks:
+        if (
+            block.failed
+            or block.worst > MARGIN * CEILINGS[block.precision].layer
+            or block.typical > MARGIN * TOLERANCES[block.precision].layer
+        ):
+            yield block
+            if not isfinite(block.worst):
+                return  # what follows it says nothing
+        else:
+            sound.append(block)
+    # Errors that are each small can add up, or be amplified by later layers. They add as squares, so the noisiest
+    # blocks are taken until those that are left would bring the logits well within their limit.
+    drift, limit = report.typical.get("logits", 0.0), MARGIN * report.tolerance.logits
+    if drift > limit:
+        left = sum(block.typical**2 for block in sound)
+        allowed = sum(block.typical**2 for block in report.blocks) * (MARGIN * limit / drift) ** 2
+        for block in sorted(sound, key=lambda block: -block.typical):
+            if left > allowed and block.scope not in options.wide_blocks:
+                left -= block.typical**2
+                yield block
+
+
+def _listed(scopes: list[str]) -> str:
+    """Such as "the mixer of layers 0, 3; the head"."""
+    layers: dict[str, list[str]] = {}
+    for scope in scopes:
+        match = re.fullmatch(r"layers\.(\d+)\.?(.*)", scope)
+        part = (match[2] or "own weights") if match else "head" if scope == "final" else scope
+        layers.setdefault(part, []).extend([match[1]] if match else [])
+    return "; ".join(
+        f"the {part}" + (f" of layer{'s' * (len(numbers) > 1)} {', '.join(numbers)}" if numbers else "")
+        for part, numbers in layers.items()
+    )
