@@ -192,6 +192,11 @@ class HostMemory(AddressedMemory):
     def like(self, tensors: Mapping[str, State]) -> Self:
         return type(self)(tensors, self.batch)
 
+    def copy(self, past: Sequence[int]) -> Self:
+        other = super().copy(past)
+        other._looked = dict(enumerate(past))  # `copy_from` has given it its huge pages
+        return other
+
     def prepare(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
         """Any address can be touched as it is. This only speeds up long rows, whose reads would miss the TLB."""
         for row, end in zip(rows, tokens, strict=False):  # the graph refuses inputs that disagree

@@ -22,8 +22,4 @@ class Runtime(Engine):
         self.marked = self.state.copy()
 
     def rewind(self) -> None:
-        if self.marked.past.any():
-            self.state = self.marked.copy()
-        else:  # in place, as the peers do: new memory would add page faults to a short run
-            for row in range(self.workload.batch):
-                self.state.reset(row)
+        self.state = self.marked.copy()
