@@ -8,7 +8,6 @@ import numpy as np
 from archc.ir.signature import SLOTS
 from archc.runtime.runner import Arrays
 
-CHUNKS_IN_A_CALL = 4  # bounds a call's padded tokens, and so the memory of its activations
 SPARE_SHARE = 16  # a call is worth chunk / 16 tokens of padding, since it has to read the weights again
 SPARE_TOKENS = 32  # the same, for the idle rows between those of one call
 
@@ -36,12 +35,12 @@ def chunks(feeds: Sequence[Feed], size: int) -> Iterator[list[Feed]]:
         yield pieces
 
 
-def plan(feeds: Sequence[Feed], chunk: int) -> list[list[Feed]]:
-    """The rows of each call, in ascending order of slot."""
-    return [group for pieces in chunks(feeds, chunk) for group in _grouped(pieces, chunk)]
+def plan(feeds: Sequence[Feed], chunk: int, full_rows: int) -> list[list[Feed]]:
+    """The rows of each call, in ascending order of slot. A call has room for `full_rows` whole chunks."""
+    return [group for pieces in chunks(feeds, chunk) for group in _grouped(pieces, chunk, full_rows * chunk)]
 
 
-def _grouped(pieces: list[Feed], chunk: int) -> list[list[Feed]]:
+def _grouped(pieces: list[Feed], chunk: int, room: int) -> list[list[Feed]]:
     """Take rows from the longest down, and begin a new call when the padding would cost more than one."""
     if len(pieces) == 1:
         return [pieces]
@@ -53,7 +52,7 @@ def _grouped(pieces: list[Feed], chunk: int) -> list[list[Feed]]:
         if (
             groups
             and rows * longest - tokens <= chunk // SPARE_SHARE + tokens // SPARE_SHARE
-            and rows * longest <= CHUNKS_IN_A_CALL * chunk
+            and rows * longest <= room
             and rows * most_wanted <= chunk
         ):
             groups[-1].append(piece)

@@ -177,8 +177,9 @@ class RingMemory(Held, Memory):
 class RingRunner(Held, Runner):
     def __init__(self, ring: Ring, number: int) -> None:
         super().__init__(ring, number)
-        self.signature, self.chunk = ring.stage.whole.signature, ring.stage.held[number].chunk
-        self.most_tokens = ring.stage.held[number].most_tokens
+        own = ring.stage.held[number]
+        self.signature, self.chunk = ring.stage.whole.signature, own.chunk
+        self.most_tokens, self.full_rows = own.most_tokens, own.full_rows
 
     def allocate(self, batch: int) -> RingMemory:
         return RingMemory(self.ring, self.ring.make("allocate", runner=self.number, batch=int(batch)), batch)

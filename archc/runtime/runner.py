@@ -21,6 +21,7 @@ class Runner(ABC):
 
     signature: Signature
     chunk = 512  # tokens of a row that go through the graph at once
+    full_rows = 1  # a call's padded tokens fill at most this many chunks, which bounds the memory of its activations
     most_tokens: int | None = None  # of a row in one step, where the target has a limit
 
     def allocate(self, batch: int) -> Memory:

@@ -39,6 +39,7 @@ def save_state(state: "State", path: str) -> None:
     try:
         with TemporaryDirectory(prefix=".state-", dir=target.parent) as folder:
             library.numpy.save_file(tensors, partial := Path(folder, "partial"), metadata)
+            partial.chmod(0o600)  # it holds a conversation
             partial.replace(target)
     except (OSError, library.SafetensorError) as error:
         reason = (error.strerror or str(error)).lower() if isinstance(error, OSError) else error

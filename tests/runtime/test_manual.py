@@ -25,3 +25,10 @@ def test_the_first_python_example_runs(tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(EXAMPLES)
     exec(snippets("python.md")[0], names := {})
     assert (names["saved"].past.tolist(), names["state"].past.tolist()) == ([5, 3], [5, 0])
+
+
+def test_the_state_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(EXAMPLES)
+    exec(snippets("state.md")[0], names := {})
+    assert [names["state"].tokens(row).tolist() for row in (0, 3, 40)] == [[5, 6, 7], [5, 6, 7, 1], [8]]

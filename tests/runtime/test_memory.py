@@ -51,7 +51,7 @@ def test_64_rows_at_128k_take_the_memory_of_their_tokens(target, tmp_path):
     before = anonymous()
     model(np.ones((64, 100), int), state := model.new_state(64))
     assert sum(map(state.nbytes, range(64))) == held
-    assert held <= anonymous() - before < held + 300e6  # the rest is activations
+    assert held <= anonymous() - before < held + 100e6  # the rest is activations
 
     before = anonymous()
     copy = state.copy()
