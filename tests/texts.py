@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import archc
+from archc.runtime.generation.job import Job
 from tests.building import tiny, tiny_source
 
 TEMPLATE = (
@@ -13,6 +15,7 @@ TEMPLATE = (
     "{% generation %}{{ m.content }}{%- endgeneration %}{{ eos_token }}{% endfor %}bot:"
 )
 START, END = 256, 257
+EXTEND = Job.extend
 
 WEATHER = {
     "type": "function",
@@ -60,3 +63,15 @@ def chatting(folder, **flags):
     write(folder, generation_config={"eos_token_id": [259], "top_k": 40})
     save_file(archc.module(tiny_source(folder)).state_dict(), folder / "model.safetensors")
     return tiny(folder, weights=folder / "model.safetensors", **flags)
+
+
+def script(monkeypatch, tokens):
+    """Make every model want these tokens. Returns a list that gets the job of each."""
+    wanted, jobs = iter(tokens), []
+
+    def scripted(job, logits):
+        jobs.append(job)
+        return EXTEND(job, 100 * np.eye(len(logits), dtype=np.float32)[next(wanted)])
+
+    monkeypatch.setattr(Job, "extend", scripted)
+    return jobs

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -133,3 +134,7 @@ class Scanner:
         sure = len(text) if last else next(starts, len(text))
         self.held = text[sure:]
         return text[:sure], None
+
+
+def common_start(first: str, second: str) -> str:
+    return commonprefix([first, second])  # noqa: RUF071, since these are not paths

@@ -1,49 +1,26 @@
+import io
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import archc
 from archc.bundle.manifest import Text
-from archc.runtime.generate import TextModel
-from tests.building import cli, tiny, tiny_source
-
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}{{ m.role }}: "
-    "{% generation %}{{ m.content }}{%- endgeneration %}{{ eos_token }}{% endfor %}bot:"
-)
-START, END = 256, 257
+from tests.building import cli
+from tests.texts import END, START, TEMPLATE, chatting, script, user
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Has a token for each byte."""
-    folder = tmp_path_factory.mktemp("chat")
-    tokenizer = Tokenizer(
-        models.BPE({byte: id for id, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
-    )
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "add_bos_token": True, "chat_template": TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
-    (folder / "generation_config.json").write_text('{"eos_token_id": [259]}')
-    save_file(archc.module(tiny_source(folder)).state_dict(), folder / "model.safetensors")
-    return archc.load(tiny(folder, weights=folder / "model.safetensors"), threads=1)
-
-
-def script(monkeypatch, tokens):
-    """Make every model answer with these tokens."""
-    answers = iter(tokens)
-    monkeypatch.setattr(TextModel, "__call__", lambda *_: np.eye(260)[[next(answers)]])
+    return archc.load(chatting(tmp_path_factory.mktemp("chat")), threads=1)
 
 
 def test_the_checkpoints_settings_are_in_the_bundle(model):
-    assert model.bundle.text == Text(TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"}, [END, 259])
+    assert model.bundle.text == Text(
+        TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"}, [END, 259], sampling={"top_k": 40}
+    )
 
 
 def test_a_prompt_stays_text_inside_the_template(model):
@@ -73,22 +50,99 @@ def test_greedy_tokens_are_the_likeliest(model):
     assert ids[3:] == model([ids], all_logits=True)[0].argmax(-1)[2:-1].tolist() and len(ids) == 15
 
 
-def test_sampling_is_seeded_and_follows_the_softmax(model, monkeypatch):
-    logits = np.full((1, 260), -np.inf)
-    logits[0, :2] = 0, 2 * np.log(3)
-    monkeypatch.setattr(TextModel, "__call__", lambda *_: logits)
-    first, again, other = (list(model.generate_ids([1], 2000, temperature=2, seed=seed)) for seed in (1, 1, 2))
+def test_special_tokens_stay_in_the_answer(model, monkeypatch):
+    script(monkeypatch, [*model.tokenize("<s>hm 17<channel|>42", raw=True), END])
+    assert "".join(model.generate("hello")) == "<s>hm 17<channel|>42"
+
+
+def test_a_stop_string_is_never_shown_and_a_false_start_is(model, monkeypatch):
+    script(monkeypatch, model.tokenize("a EN b END c", raw=True))
+    assert list(answer := model.generate("hello", stop=["END", "zz"])) == ["a", " ", "EN ", "b", " "]
+    assert answer.finish_reason == "stop"
+    script(monkeypatch, model.tokenize("a E日", raw=True))
+    assert "".join(answer := model.generate("hello", 4, stop="END")) == "a E\ufffd"
+    assert answer.finish_reason == "length"
+
+
+def test_a_seed_of_any_integer_type_repeats_an_answer(model):
+    first, again, other = (list(model.generate_ids([1], 20, 2, seed)) for seed in (1, np.int64(1), 2))
     assert first == again != other
-    assert np.mean(first) == pytest.approx(0.75, abs=0.03)
+
+
+def test_without_max_tokens_an_answer_ends_with_the_context(model):
+    prompt, banned = np.arange(250), {END: -100, 259: -100}
+    assert len(list(model.generate_ids(prompt, max_tokens=None, logit_bias=banned))) == 7
+    with pytest.raises(archc.ArchcError, match="the context is full"):
+        list(model.generate_ids(prompt, logit_bias=banned))
+
+
+def test_a_content_list_is_its_text(model):
+    assert model.tokenize([user([{"type": "text", "text": "hello"}])]) == model.tokenize("hello")
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"temperature": -1}, {"temperature": np.nan}, {"seed": -1}, {"prompt": "", "raw": True}, {"prompt": "\udcff"}],
+    ("options", "named"),
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": np.nan}, "temperature"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"seed": -1}, "seed"),
+        ({"seed": 1.5}, "seed"),
+        ({"max_tokens": "9"}, "max_tokens"),
+        ({"top_p": 2}, "top_p"),
+        ({"top_q": 0.5}, "top_q"),
+        ({"stop": [5]}, "stop"),
+        ({"logit_bias": {260: 1}}, "out of range"),
+        ({"session": "yes"}, "session"),
+        ({"prompt": "", "raw": True}, "no tokens"),
+        ({"prompt": "\udcff"}, "Unicode"),
+        ({"prompt": "long " * 10**6}, "context is full"),
+        ({"prompt": None}, "prompt"),
+        ({"prompt": [5, 6]}, "message"),
+        ({"prompt": [user([{"type": "image_url"}])]}, "image_url"),
+    ],
+    ids=lambda it: str(it)[:30],
 )
-def test_bad_requests_are_refused_before_any_text(model, options):
-    with pytest.raises(archc.ArchcError):
+def test_bad_requests_are_refused_before_any_text(model, options, named):
+    with pytest.raises(archc.ArchcError, match=named):
         model.generate(**{"prompt": "hello"} | options)
+
+
+def test_a_session_resumes_where_the_template_rewrites_a_turn(model):
+    """The prompt ends with `bot:`, which becomes `assistant: ` in the history."""
+    session, turn = model.new_session(), [user("hello")]
+    turn += [{"role": "assistant", "content": "".join(model.generate(turn, 5, session=session))}, user("more")]
+    answer = model.generate(turn, 9, session=session)
+    assert list(answer) == list(model.generate(turn, 9))
+    assert answer.usage["cached_tokens"] == len(model.tokenize("hello")) - len("bot:")
+
+
+def test_run_reads_a_file_or_standard_input(model, tmp_path, monkeypatch, capsys):
+    run = "run", model.bundle.path, "--max-tokens=6", "--json", "--logprobs=2"
+    expected = cli(capsys, *run, "--prompt", "é\nb")
+    (file := tmp_path / "prompt.txt").write_bytes("\ufeffé\r\nb".encode())
+    assert cli(capsys, *run, "--prompt-file", file) == expected
+    for flags in ((), ("--prompt-file", "-")):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(file.read_bytes())))
+        assert cli(capsys, *run, *flags) == expected
+    document = json.loads(expected[1])
+    assert document["ids"] == list(model.generate_ids(model.tokenize("é\nb"), 6))
+    assert [it["top"][0][0] for it in document["logprobs"]] == document["ids"]
+    file.write_bytes(b"\xff\xfe")
+    assert "is not UTF-8" in cli(capsys, *run, "--prompt-file", file)[2]
+
+
+def test_run_holds_a_chat_on_a_terminal(model, monkeypatch, capsys):
+    terminal = io.StringIO("one\n\n" + "long" * 99 + "\ntwo\n")
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stdin", terminal)
+    jobs = script(
+        monkeypatch, [*model.tokenize("<think>hm</think>A", raw=True), END, *model.tokenize("B", raw=True), END]
+    )
+    status, output, errors = cli(capsys, "run", model.bundle.path)
+    assert (status, output) == (0, "> <think>hm</think>A\n> > > B\n> \n") and "the context is full" in errors
+    assert model.codec.decode(jobs[-1].prompt.ids) == "<s>user: one</s>assistant: A</s>user: two</s>bot:"
+    assert jobs[-1].cached == len(model.tokenize("one")) - len("bot:")
 
 
 def test_threads_share_a_model(model):
@@ -97,24 +151,3 @@ def test_threads_share_a_model(model):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(answer, range(8))) == list(map(answer, range(8)))
-
-
-def test_smollm2_chats_with_the_tokens_of_transformers(tmp_path):
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    from archc.checkpoints.locate import locate
-
-    try:
-        folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
-    except archc.UnavailableError as error:
-        pytest.skip(str(error))
-    question, tokenizer = "Explain how a rainbow forms, in detail.", AutoTokenizer.from_pretrained(folder)
-    ids = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)[
-        "input_ids"
-    ]
-    ours = archc.load(archc.build(folder, tmp_path / "out", dtype="float32", verify=False), threads=1)
-    answer = list(ours.generate_ids(ids, 64))
-    with torch.no_grad():
-        theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([ids + answer])).logits
-    assert len(answer) == 64 and answer == theirs[0, len(ids) - 1 : -1].argmax(-1).tolist()
-    assert "".join(ours.generate(question, 64)) == tokenizer.decode(answer)

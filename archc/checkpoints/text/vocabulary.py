@@ -63,7 +63,7 @@ def _set_prefix_space(tokenizer: Tokenizer, settings: dict[str, Any], model_type
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         tokenizer.decoder = decoders.Sequence(steps if space is False else [*steps, decoders.Strip(" ", left=1)])
     elif kind in ("GPT2Tokenizer", "Qwen2Tokenizer") and space is not None:
-        whole = tokenizer.pre_tokenizer
-        for step in whole if isinstance(whole, pre_tokenizers.Sequence) else [whole]:
+        whole: Any = tokenizer.pre_tokenizer
+        for step in whole if hasattr(whole, "__getitem__") else [whole]:
             if isinstance(step, pre_tokenizers.ByteLevel):
                 step.add_prefix_space = space

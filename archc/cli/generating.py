@@ -1,0 +1,36 @@
+"""What `archc run` and `archc serve` share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+import archc
+
+if TYPE_CHECKING:
+    from archc.runtime.generate import TextModel
+    from archc.runtime.generation.engine import Engine
+
+DraftBundle = Annotated[
+    Path | None, Option(metavar="DIR", help="A smaller bundle with the same tokenizer, which guesses tokens ahead.")
+]
+NoSpeculation = Annotated[bool, Option("--no-speculation", help="Decode one token a step, without guessing.")]
+
+
+def open_session(
+    bundle: Path,
+    draft: Path | None,
+    no_speculation: bool,
+    chat_template: Path | None,
+    threads: int | None,
+    device: str | None,
+    **sizes: int,
+) -> tuple["TextModel", "Engine"]:
+    from archc.runtime.chat import read_template
+
+    template = None if chat_template is None else read_template(chat_template)
+    model = archc.load(bundle, threads=threads, device=device)
+    if template is not None:
+        model.codec = model.codec.with_template(template)
+    drafter = None if draft is None else archc.load(draft, threads=threads, device=device)
+    return model, model.new_session(draft=drafter, speculate=not no_speculation, **sizes)

@@ -1,0 +1,1 @@
+"""The generation loop under `generate`, `archc run` and `archc serve`, for every target."""

@@ -1,0 +1,173 @@
+"""Continuous batching: each step decodes every answer under way, and reads some more of the new prompts."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from archc.runtime.generation.job import Job, Piece
+from archc.runtime.generation.rows import Rows, common_length
+from archc.runtime.generation.speculation import Draft, Ledger, guess
+from archc.runtime.model import Model
+
+PREFIX_MEMORY = 4 * 2**30  # the default budget of `Rows`
+SHARED_PREFILL = 256  # prompt tokens in a step that answers are waiting for
+MOST_LOGITS = 2**24  # of a prompt that is being scored, in one step
+MOST_SPECULATING = 4  # with more answers than this, a step has no arithmetic to spare for guesses
+WORTH_WAITING = 64  # a prompt waits for another that is computing this many of its tokens
+SNAPSHOT_GAP = 8  # a snapshot this close after another saves less than it costs
+
+
+@dataclass(eq=False)
+class Running:
+    """A job in its row."""
+
+    job: Job
+    row: int
+    prompt: np.ndarray
+    marks: set[int]  # lengths at which to take a snapshot
+    last: int | None = None  # the newest token of the answer, which the row has yet to see
+    ledger: Ledger = field(default_factory=Ledger)
+
+
+class Engine:
+    """Runs jobs on `rows` rows of one state. One thread uses it."""
+
+    def __init__(
+        self, model: Model, rows: int = 1, prefix_memory: int = 0, speculate: bool = True, draft: Draft | None = None
+    ) -> None:
+        self.model, self.speculate, self.draft = model, speculate, draft
+        self.rows = Rows(model, rows, prefix_memory)
+        self.waiting: list[Job] = []
+        self.running: list[Running] = []
+
+    def jobs(self) -> list[Job]:
+        return [*(it.job for it in self.running), *self.waiting]
+
+    def step(self) -> list[Piece]:
+        """Advance the jobs. A cancelled one is dropped without a last piece."""
+        for it in [it for it in self.running if it.job.cancelled]:
+            self._end(it)
+        self.waiting = [job for job in self.waiting if not job.cancelled]
+        try:
+            self._admit()
+            return self._advance()
+        except BaseException:  # any row may be half advanced
+            self.running = []
+            self.rows.discard_all()
+            raise
+
+    def _admit(self) -> None:
+        for job in list(self.waiting):
+            if not self.rows.idle:
+                return
+            prompt = np.array(job.prompt.ids, np.int32)
+            # The last token is always computed, since its logits give the answer's first.
+            reusable = prompt[: 0 if job.score_prompt else -1]
+            if self._being_computed(reusable):
+                continue
+            self.waiting.remove(job)
+            turn_end = len(prompt) if job.prompt.turn_end is None else job.prompt.turn_end
+            row, shared = self.rows.take(reusable, min(turn_end, len(prompt) - 1))
+            job.cached = int(self.rows.state.past[row])
+            marks = {job.cached, turn_end, len(prompt)} - {0}
+            for mark in (shared, job.prompt.last_message, len(prompt) - 1):
+                if not any(0 <= mark - other < SNAPSHOT_GAP for other in marks):
+                    marks.add(mark)
+            self.running.append(Running(job, row, prompt, marks if self.rows.takes_snapshots else set()))
+            self.rows.snapshot(row)
+
+    def _being_computed(self, prefix: np.ndarray) -> bool:
+        """Whether a running job is on its way through a long part of this prefix. If so, it will keep that part."""
+        for it in self.running if self.rows.budget else ():
+            if it.last is None and (shared := common_length(it.prompt, prefix)) >= WORTH_WAITING:
+                if self.rows.takes_snapshots:
+                    it.marks.add(shared)
+                if self._past(it) < shared:
+                    return True
+        return False
+
+    def _advance(self) -> list[Piece]:
+        decoding = [it for it in self.running if it.last is not None]
+        chunks = self._chunks(SHARED_PREFILL if decoding else self.model.chunk)
+        guessing = self.speculate and not chunks and len(decoding) <= MOST_SPECULATING
+        guesses = {it: self._guess(it) if guessing else [] for it in decoding}
+        feeds = {it: [it.last, *ids] for it, ids in guesses.items()} | chunks
+        if not feeds:
+            return []
+        every_logits = self.model(
+            list(feeds.values()),
+            self.rows.state,
+            rows=[it.row for it in feeds],
+            last=[self._logits_wanted(it, len(ids)) for it, ids in feeds.items()],
+            rewindable=any(guesses.values()),
+        )
+        pieces, wrong = list[Piece](), dict[int, int]()
+        for it, logits in zip(feeds, every_logits, strict=True):
+            try:
+                new = self._decoded(it, logits, guesses[it]) if it in guesses else self._prefilled(it, logits)
+            except Exception as error:  # this job's own logits or grammar; the others go on
+                new = [Piece(it.job, finish="error", error=error)]
+            if it in guesses:
+                it.ledger.settle(len(guesses[it]), len(new) - 1, len(decoding))
+                wrong[it.row] = len(logits) - len(new)
+            pieces += new
+        if wrong := {row: count for row, count in wrong.items() if count}:
+            self.rows.state.rewind(list(wrong.values()), rows=list(wrong))
+        finishes = {piece.job: piece.finish for piece in pieces}
+        for it in feeds:
+            if finish := finishes.get(it.job):
+                self._end(it, sound=finish != "error")
+        return pieces
+
+    def _chunks(self, budget: int) -> dict[Running, np.ndarray]:
+        """The next tokens of the prompts. The oldest prompt is sure of half the budget; then short ones go first."""
+        wanted = {}
+        for it in self.running:
+            if it.last is None:
+                past = self._past(it)
+                count = min([len(it.prompt), *(mark for mark in it.marks if mark > past)]) - past
+                wanted[it] = min(count, max(MOST_LOGITS // self.model.vocab, 1)) if it.job.score_prompt else count
+        given = dict.fromkeys(wanted, 0)
+        shortest_first = sorted(wanted, key=lambda it: len(it.prompt) - self._past(it))
+        for it, most in [*((it, budget // 2) for it in list(wanted)[:1]), *((it, budget) for it in shortest_first)]:
+            given[it] += min(wanted[it] - given[it], most, budget - sum(given.values()))
+        return {it: it.prompt[self._past(it) :][:count] for it, count in given.items() if count}
+
+    def _guess(self, it: Running) -> list[int]:
+        tokens = np.append(self.rows.state.tokens(it.row), it.last or 0)
+        return guess(it.row, tokens, it.job.max_tokens - it.job.generated - 1, it.ledger, self.draft, self.model.vocab)
+
+    def _logits_wanted(self, it: Running, fed: int) -> int:
+        if it.last is not None or it.job.score_prompt:
+            return fed
+        return int(self._past(it) + fed == len(it.prompt))
+
+    def _prefilled(self, it: Running, logits: np.ndarray) -> list[Piece]:
+        job, past = it.job, self._past(it)
+        if past in it.marks:
+            self.rows.snapshot(it.row)
+        if job.score_prompt:
+            job.prompt_scores += map(job.sampler.score, logits, job.prompt.ids[past - len(logits) + 1 : past + 1])
+        if past < len(it.prompt):
+            return []
+        return self._decoded(it, logits[-1:], []) if job.max_tokens else [Piece(job, finish="length")]
+
+    def _decoded(self, it: Running, logits: np.ndarray, guesses: list[int]) -> list[Piece]:
+        """A piece for each row of logits, up to the first token that was not guessed."""
+        pieces = []
+        for scores, guessed in zip(logits, [*guesses, None], strict=True):
+            pieces.append(piece := it.job.extend(scores))
+            if piece.finish or piece.token is None:
+                break
+            it.last = piece.token.id
+            if it.last != guessed:
+                break
+            it.job.speculated += 1
+        return pieces
+
+    def _end(self, it: Running, *, sound: bool = True) -> None:
+        self.running.remove(it)
+        self.rows.release(it.row) if sound else self.rows.discard(it.row)
+
+    def _past(self, it: Running) -> int:
+        return int(self.rows.state.past[it.row])

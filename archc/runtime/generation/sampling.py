@@ -1,0 +1,160 @@
+"""Choosing a token from logits. Nothing else in generation reads a logit."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from math import isfinite
+from typing import Protocol
+
+import numpy as np
+
+from archc import arguments
+from archc.errors import ArchcError
+
+COLDEST = 1e-6  # a lower temperature is greedy
+BLOCK = 512  # a draw first picks a block of this many tokens, since a running sum of them all is slow
+
+
+@dataclass
+class Sampling:
+    """The defaults are greedy. The filters apply in this order, after the penalties, as in transformers."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # scales the logits of the tokens in the prompt or the answer
+    presence_penalty: float = 0.0  # taken once from the logit of each token in the answer
+    frequency_penalty: float = 0.0  # taken once for each time that it is there
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    logprobs: int | None = None  # report each token's log-probability, and this many of the likeliest tokens
+
+    def __post_init__(self) -> None:
+        self.temperature = arguments.real("temperature", self.temperature, 0, 1e6)
+        self.top_k = max(arguments.integer("top_k", self.top_k, -1), 0)
+        self.top_p = arguments.real("top_p", self.top_p, 0, 1)
+        self.min_p = arguments.real("min_p", self.min_p, 0, 1)
+        self.repetition_penalty = arguments.real("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        self.presence_penalty = arguments.real("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = arguments.real("frequency_penalty", self.frequency_penalty, -2, 2)
+        if not isinstance(self.logit_bias, Mapping):
+            raise arguments.wrong("logit_bias", "a dict from token ids to numbers", self.logit_bias)
+        self.logit_bias = {
+            arguments.integer("logit_bias", id, 0): arguments.real("logit_bias", bias, -100, 100)
+            for id, bias in self.logit_bias.items()
+        }
+        self.seed = None if self.seed is None else arguments.integer("seed", self.seed, 0)
+        self.logprobs = None if self.logprobs is None else arguments.integer("logprobs", self.logprobs, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """Log-probabilities are the model's own, before any penalty, temperature or filter."""
+
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest ids with their log-probabilities, best first
+
+
+class Constraint(Protocol):
+    """Limits the answer, as a grammar does."""
+
+    def allowed(self) -> np.ndarray:
+        """For each token, whether it may come next."""
+
+    def accept(self, id: int) -> None: ...
+
+    def is_complete(self) -> bool:
+        """Whether nothing more can follow."""
+
+
+class Sampler:
+    """Chooses the tokens of one answer.
+
+    Each choice takes one random number, so a seed gives the same answer whatever was batched or speculated.
+    """
+
+    def __init__(self, settings: Sampling, prompt: Iterable[int], constraint: Constraint | None = None) -> None:
+        self.settings, self.constraint = settings, constraint
+        self._random = np.random.default_rng(settings.seed)
+        self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
+        self._counts = Counter[int]()
+
+    def choose(self, logits: np.ndarray) -> Token:
+        """The next token, from its logits [vocab]."""
+        scores = self._adjusted(logits)
+        id = _likeliest(scores)
+        if self.settings.temperature >= COLDEST:
+            id = self._draw(scores, scores[id])
+        self._seen.add(id)
+        self._counts[id] += 1
+        if self.constraint:
+            self.constraint.accept(id)
+        return self.score(logits, id)
+
+    def score(self, logits: np.ndarray, id: int) -> Token:
+        """A given token, with the log-probabilities that the settings ask for."""
+        if (count := self.settings.logprobs) is None:
+            return Token(id)
+        shifted = logits - logits[_likeliest(logits)]
+        logprobs = shifted - np.log(np.exp(shifted).sum())
+        top = _largest(logprobs, count) if count else np.empty(0, int)
+        top = top[np.argsort(-logprobs[top], kind="stable")][:count]
+        return Token(id, float(logprobs[id]), tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True)))
+
+    def _adjusted(self, logits: np.ndarray) -> np.ndarray:
+        settings, scores = self.settings, logits.copy()
+        if settings.logit_bias:
+            scores[list(settings.logit_bias)] += list(settings.logit_bias.values())
+        if (penalty := settings.repetition_penalty) != 1:
+            seen = np.fromiter(self._seen, int)
+            scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
+        if settings.presence_penalty or settings.frequency_penalty:
+            ids, counts = np.fromiter(self._counts, int), np.fromiter(self._counts.values(), int)
+            scores[ids] -= settings.presence_penalty + settings.frequency_penalty * counts
+        return np.where(self.constraint.allowed(), scores, -np.inf) if self.constraint else scores
+
+    def _draw(self, scores: np.ndarray, best: float) -> int:
+        settings = self.settings
+        ids = _largest(scores, settings.top_k) if settings.top_k else None
+        # Probabilities, but for a common factor: the likeliest is 1. The floor keeps slow denormal numbers out.
+        exponents = ((scores if ids is None else scores[ids]) - best) / settings.temperature
+        weights = np.exp(np.maximum(exponents, -80)) * (exponents > -80)
+        if least := max(settings.min_p, _least_in_nucleus(weights, settings.top_p)):
+            weights *= weights >= least
+        block, rest = _locate(np.add.reduceat(weights, range(0, len(weights), BLOCK)), self._random.random())
+        index = block * BLOCK + _locate(weights[block * BLOCK :][:BLOCK], rest)[0]
+        return index if ids is None else int(ids[index])
+
+
+def _likeliest(scores: np.ndarray) -> int:
+    id = int(scores.argmax())  # a NaN counts as the greatest
+    if not isfinite(scores[id]):
+        raise ArchcError("the model's logits are not finite; check the bundle with `archc verify`")
+    return id
+
+
+def _largest(scores: np.ndarray, count: int) -> np.ndarray:
+    """The ids of the `count` largest scores, and of any that tie with the last of them."""
+    count = min(count, len(scores))
+    return np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+
+
+def _least_in_nucleus(weights: np.ndarray, top_p: float) -> float:
+    """The smallest weight among the fewest tokens that hold `top_p` of the total."""
+    if top_p == 1:
+        return 0.0
+    total = float(weights.sum())
+    # The tokens under this bound cannot add up to the share that is cut, so they need no sorting.
+    heavy = np.sort(weights[weights >= min((1 - top_p) * total / len(weights), 1)])[::-1]
+    return float(heavy[min(int(heavy.cumsum(dtype=np.float64).searchsorted(top_p * total)), len(heavy) - 1)])
+
+
+def _locate(weights: np.ndarray, fraction: float) -> tuple[int, float]:
+    """With the weights laid end to end: the one that holds this fraction of the way, and how far into it that is."""
+    ends = weights.cumsum(dtype=np.float64)
+    point = min(fraction * ends[-1], np.nextafter(ends[-1], 0))
+    index = int(np.searchsorted(ends, point, side="right"))
+    start = ends[index - 1] if index else 0.0
+    return index, (point - start) / (ends[index] - start)

@@ -1,0 +1,84 @@
+"""Guessing the next few tokens, so that one step of the model can check them all.
+
+The sampler chooses every token from the model's own logits, and a guess is kept only where it equals that choice.
+So guesses change the speed and never the answer. Costs are estimated, in plain decoding steps, and not timed: the same
+request then makes the same calls, and rounds the same way.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from archc.runtime.model import Model
+
+MOST_GUESSES = 15  # a rewindable call takes 16 tokens a row, and the first is not a guess
+SHORTEST_MATCH, STRONG_MATCH, LONGEST_MATCH = 2, 4, 8  # tokens at the end of the text that also occur earlier
+TOKEN_COST = 0.1  # of one more token in a step
+ALLOWANCE = 0.02  # what wrong guesses may cost for each token of the answer
+MOST_CREDIT, OVERDRAFT = 8.0, 2.0  # only a strong match may use the overdraft
+
+
+@dataclass
+class Ledger:
+    """What guessing has saved one answer. It pauses while that is negative."""
+
+    credit: float = 1.0
+    draft_length: int = 3
+
+    def settle(self, guessed: int, right: int, rows: int) -> None:
+        """After a step of `rows` rows. Each of them waited for these guesses."""
+        self.credit = min(self.credit + right + ALLOWANCE - TOKEN_COST * guessed * rows, MOST_CREDIT)
+        if guessed:
+            self.draft_length = min(self.draft_length + 1, MOST_GUESSES) if right == guessed else right + 1
+
+
+def look_up(tokens: np.ndarray) -> tuple[int, np.ndarray]:
+    """The length of the longest ending that also occurs earlier, and all that followed its latest occurrence."""
+    ends, length = np.arange(1, len(tokens)), 0  # each candidate occurrence stops before tokens[end]
+    while length < min(LONGEST_MATCH, len(tokens)):
+        longer = ends[ends > length]
+        longer = longer[tokens[longer - length - 1] == tokens[-length - 1]]
+        if not len(longer):
+            break
+        ends, length = longer, length + 1
+    return length, tokens[ends[-1] :] if length else tokens[:0]
+
+
+class Draft:
+    """A smaller model with the same tokenizer. `cost` is that of its step. It follows up to `rows` answers."""
+
+    def __init__(self, model: Model, cost: float, rows: int) -> None:
+        self.model, self.cost = model, cost
+        self._state = model.new_state(rows)
+
+    def guess(self, row: int, tokens: np.ndarray, count: int, vocab: int) -> list[int]:
+        """Its likeliest continuation. While it is still reading a long prompt, a chunk a step, it has none."""
+        model, state = self.model, self._state
+        if len(tokens) + count > model.max_context or tokens.max() >= model.vocab:
+            return []
+        if len(held := state.tokens(row)) >= len(tokens) or not np.array_equal(held, tokens[: len(held)]):
+            state.reset(row)
+        logits = model([tokens[state.past[row] :][: model.chunk]], state, rows=[row])
+        if state.past[row] < len(tokens):
+            return []
+        snapshot = state.snapshot(row)
+        guesses = [int(logits[0, :vocab].argmax())]
+        while len(guesses) < count:
+            guesses.append(int(model([guesses[-1:]], state, rows=[row])[0, :vocab].argmax()))
+        state.restore(row, snapshot)
+        return guesses
+
+
+def guess(row: int, tokens: np.ndarray, room: int, ledger: Ledger, draft: Draft | None, vocab: int) -> list[int]:
+    """Up to `room` tokens that may follow `tokens`."""
+    if room < 1 or ledger.credit <= -OVERDRAFT:
+        return []
+    length, following = look_up(tokens)
+    if length >= STRONG_MATCH or (length >= SHORTEST_MATCH and ledger.credit > 0 and not draft):
+        count = 2 * length if length >= STRONG_MATCH else length
+        return np.resize(following, min(count, room, MOST_GUESSES)).tolist()  # repeated, if it reaches the end
+    if draft and ledger.credit > 0:
+        guesses = draft.guess(row, tokens, min(ledger.draft_length, room), vocab)
+        ledger.credit -= draft.cost * len(guesses)
+        return guesses
+    return []
