@@ -16,6 +16,7 @@ from archc.cli.common import complain
 from archc.cli.cost import cost
 from archc.cli.import_ import import_
 from archc.cli.run import run
+from archc.cli.serve import serve
 from archc.cli.verify import VerifyCommand, verify
 from archc.errors import ArchcError, UnavailableError, describe, not_installed
 
@@ -28,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _command in (check, import_, cost, build, verify, run, bench):
+for _command in (check, import_, cost, build, verify, run, serve, bench):
     app.command(_command.__name__.rstrip("_"), cls=VerifyCommand if _command is verify else None)(_command)
 
 

@@ -1,0 +1,116 @@
+"""What an answer may be, as a grammar in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from archc.runtime.reply import Markup
+from archc.server.call_format import DIGITS, KEY, CallFormat, Schemas, alternatives, listed, types_of
+from archc.server.schemas import RequestError
+
+# With free whitespace, a model that the grammar keeps from what it wanted to write can pad without end.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+STRING_LIMITS = ("pattern", "format", "minLength", "maxLength")
+
+
+class Grammar:
+    """Each method adds rules, and returns the expression that matches its part."""
+
+    def __init__(self, *, strict: bool = True) -> None:
+        """Unless `strict`, a keyword of a schema that cannot be enforced is passed over, and not refused."""
+        self._strict = strict
+        self._rules = [r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/"]
+
+    def source(self, answers: Sequence[str], markup: Markup | None = None, *, reasoning: bool = False) -> str:
+        """One of `answers`. With `markup`, reasoning may come first, and must end if the prompt has begun it."""
+        start = f"({' | '.join(answers)})"
+        if markup:
+            lead = _quoted(markup.answer_starts[0]) if markup.answer_starts else "SPACE?"
+            thought = f"{self._until(markup.end)} {lead}"
+            start = f"{thought} {start}" if reasoning else f"({_quoted(markup.start)} {thought})? {start}"
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def json(self, schema: Any) -> str:
+        options = LAYOUT | {"lenient": not self._strict, "coerce_one_of": not self._strict}
+        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+
+    def calls(self, format: CallFormat, schemas: Schemas, *, several: bool, optional: bool) -> str:
+        """Calls of these tools. If they are `optional`, any text may come before them, or in their place."""
+        index = len(self._rules)
+        self._rules.append("")  # filled in below, since it refers to itself
+
+        def ending(closing: str, between: str | None) -> str:
+            more = f" | {_fixed(between)} rule{index}" if several and between is not None else ""
+            return f"({_fixed(closing)}{more})"
+
+        options = []
+        for name, schema in schemas.items():
+            arguments = self._tagged(format, schema) if format.tags else self.json(schema)
+            if arguments:
+                end = ending(format.closing, format.between)
+                options.append(f"{_quoted(name)} {_fixed(format.after_name)} {arguments} {end}")
+            if format.tags and not (arguments and schema.get("required")):
+                options.append(f"{_quoted(name)} {ending(format.bare_closing, format.bare_between)}")
+        self._rules[index] = f"rule{index}: {' | '.join(options)}"
+        if not optional:
+            return f"{_fixed(format.opening)} rule{index}"
+        return f"TEXT | {self._until(format.trigger)} {_fixed(format.opening[len(format.trigger) :])} rule{index}"
+
+    def _tagged(self, format: CallFormat, schema: dict[str, Any]) -> str:
+        """At least one argument, in the schema's order. Built from the last back, as those from each on."""
+        if is_composed(schema):
+            raise RequestError("this model needs each tool's arguments listed in its `properties`", "tools")
+        first = rest = ""
+        for key, value in reversed(schema.get("properties", {}).items()):
+            argument = self._rule(f"{_quoted(key)} ({self._value(format, key, value, schema)})")
+            optional = key not in schema.get("required", ())
+            first = self._rule(f"{argument} {rest}" + (f" | {first}" if optional and first else ""))
+            rest = self._rule(f"({_fixed(format.separator)} {argument}){'?' * optional} {rest}")
+        return first
+
+    def _value(self, format: CallFormat, key: str, schema: Any, root: dict[str, Any]) -> str:
+        definitions = {section: root[section] for section in ("$defs", "definitions") if section in root}
+        schema = schema if isinstance(schema, dict) else {}
+        plain = alternatives(schema, root)
+        types, options = types_of(plain), []
+        tags = {type: tuple(it.replace(KEY, key) for it in format.tags[type]) for type in types}
+        if "string" in types:
+            before, after = tags.pop("string")
+            strings = [it for it in plain if "string" in types_of([it])]
+            if all(listed(it) is not None for it in strings):
+                words = [word for it in strings for word in listed(it) or () if isinstance(word, str)]
+                options += [_quoted(before + word + after) for word in words]
+            elif self._strict and any(limit in it for it in strings for limit in STRING_LIMITS):
+                raise RequestError(
+                    f"this model writes strings bare, so the limits on `{key}` cannot be enforced; turn `strict` off",
+                    "tools",
+                )
+            else:
+                options.append(f"{_quoted(before)} {self._until(after)}")
+        for before, after in dict.fromkeys(tags.values()):
+            alike = [type for type in tags if tags[type] == (before, after)]
+            narrowed = schema if alike == types else {"allOf": [schema, {"type": alike}]}
+            options.append(f"{_quoted(before)} {self.json(narrowed | definitions)} {_quoted(after)}")
+        if not options:
+            raise RequestError(f"the schema of `{key}` allows no value", "tools")
+        return " | ".join(options)
+
+    def _until(self, marker: str) -> str:
+        return self._rule(f"TEXT {_quoted(marker)}", "[lazy]")
+
+    def _rule(self, expression: str, attributes: str = "") -> str:
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {expression}")
+        return name
+
+
+def is_composed(schema: dict[str, Any]) -> bool:
+    return any(keyword in schema for keyword in ("$ref", "allOf", "anyOf", "oneOf"))
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _fixed(text: str) -> str:
+    return " /[0-9]{1,9}/ ".join(map(_quoted, DIGITS.split(text)))

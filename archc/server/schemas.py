@@ -1,0 +1,144 @@
+"""The bodies of requests. A parameter that is not listed here is refused by name."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from archc.errors import ArchcError
+
+MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP, MOST_TOOLS = 16, 20, 32, 256, 128
+MOST_MESSAGES = 8192  # some templates take time that is quadratic in their number
+
+Count = Annotated[int, Field(ge=0)]
+Logprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
+Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
+
+
+class RequestError(ArchcError):
+    """A refusal, with its HTTP status and the parameter that caused it."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param, self.status = param, status
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        return {key: it for key, it in data.items() if it is not None} if isinstance(data, dict) else data
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as errors:
+            # Of a union's errors, the deepest is about the form that was meant.
+            error = max(errors.errors(include_input=False), key=lambda it: len(it["loc"]))
+        path = [str(it) for it in error["loc"] if isinstance(it, int) or not _names_a_type(it)]
+        if error["type"] == "extra_forbidden":
+            raise RequestError(f"the parameter `{'.'.join(path)[:200]}` is not implemented", path[0][:200])
+        subject = f"`{'.'.join(path)[:200]}`" if path else "the body"
+        raise RequestError(f"{subject} is not valid: {error['msg']}", path[0] if path else None)
+
+
+def _names_a_type(part: str) -> bool:
+    """pydantic puts the member of a union into an error's path."""
+    return part in ("str", "int", "constrained-str") or "[" in part
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+
+
+class Request(Strict):
+    """What both endpoints take. A sampling option that is None takes the bundle's default."""
+
+    model: str = ""  # there is only one, so any name means it
+    max_tokens: Count | None = None
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float] = {}
+    seed: int | None = None
+    ignore_eos: bool = False
+    return_token_ids: bool = False
+    user: str = ""  # a label, which changes no answer
+
+
+class CompletionRequest(Request):
+    prompt: str | list[int] | list[str] | list[list[int]]
+    max_tokens: Count = 16
+    echo: bool = False
+    logprobs: Logprobs | None = None
+    best_of: Literal[1] = 1
+
+
+class Function(Strict):
+    name: str = Field(pattern=r"^[\w.-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class Schema(Strict):
+    name: str = ""
+    description: str = ""
+    definition: dict[str, Any] = Field({}, alias="schema")
+    strict: bool = True  # the schema is enforced either way
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema | None = None
+
+
+class Loose(Strict):
+    """A part of the conversation. Clients send back whatever they were given, and the template may read any of it."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class CalledFunction(Loose):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class Call(Loose):
+    function: CalledFunction
+
+
+class Message(Loose):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
+    tool_calls: list[Call] | None = None
+
+
+class ChatRequest(Request):
+    messages: list[Message] = Field(min_length=1, max_length=MOST_MESSAGES)
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Logprobs | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS)
+    tool_choice: Tool | Literal["none", "auto", "required"] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+    store: Literal[False] = False

@@ -1,0 +1,156 @@
+"""What the two endpoints share: a model's defaults, and the form of a response."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from secrets import token_hex
+from threading import Lock
+from typing import Any
+
+from archc.errors import ArchcError
+from archc.runtime.generate import TextModel
+from archc.runtime.generation.job import Job, Piece, Prompt
+from archc.runtime.generation.sampling import Sampling
+from archc.runtime.text import Detokenizer
+from archc.server.call_format import CallFormat
+from archc.server.constraint import GrammarConstraint, Vocabulary
+from archc.server.learning import learn
+from archc.server.schemas import Request, RequestError
+
+Json = dict[str, Any]
+SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Service:
+    """Turns requests into jobs. Threads may share one."""
+
+    def __init__(self, model: TextModel, capacity: int) -> None:
+        self.model, self.capacity = model, capacity
+        self.defaults: Json = {"temperature": 1.0} | (model.bundle.text.sampling if model.bundle.text else {})
+        try:
+            Sampling(**self.defaults)
+        except ArchcError as error:
+            raise ArchcError(f"in the checkpoint's generation_config.json, {error}") from None
+        self._vocabulary: Vocabulary | None = None
+        self._lock, self._spellings = Lock(), dict[int, str]()
+
+    def vocabulary(self) -> Vocabulary:
+        with self._lock:  # it takes about a second, so it is made once, and only if needed
+            self._vocabulary = self._vocabulary or Vocabulary(self.model.codec, self.model.vocab)
+            return self._vocabulary
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        codec = self.model.codec
+        return learn(codec.template(tools=True), [it for id in codec.text.stop_ids if (it := codec.decode([id]))])
+
+    def spelling(self, id: int) -> str:
+        """One token's text. Decoded alone, it might lose a leading space."""
+        if not self.model.has_tokenizer:
+            return f"{id} "
+        if id not in self._spellings:
+            codec = self.model.codec
+            self._spellings[id] = codec.decode([*self._lead, id]).removeprefix(codec.decode(self._lead))
+        return self._spellings[id]
+
+    @cached_property
+    def _lead(self) -> list[int]:
+        return self.model.codec.encode_rendered(".")
+
+    def jobs(
+        self,
+        request: Request,
+        prompt: Prompt,
+        max_tokens: int | None,
+        logprobs: int | None,
+        *,
+        continues: bool,
+        grammar: tuple[str, str] | None = None,
+    ) -> list[Job]:
+        """One for each of the `n` choices. `grammar` has its source, and the parameter that asked for it."""
+        model, jobs = self.model, []
+        if request.stop and not model.has_tokenizer:
+            raise RequestError("`stop` needs a tokenizer, and this bundle has none", "stop")
+        settings = self.defaults | request.model_dump(include=SAMPLING, exclude_none=True)
+        settings |= {"logit_bias": {int(id): bias for id, bias in request.logit_bias.items()}, "logprobs": logprobs}
+        stop_ids = () if request.ignore_eos else model.stop_ids
+        for index in range(request.n):
+            job = model.new_job(
+                prompt,
+                Sampling(**settings, seed=None if request.seed is None else (request.seed + index) % 2**64),
+                max_tokens,
+                stop=request.stop,
+                constraint=grammar and GrammarConstraint(self.vocabulary(), grammar[0], stop_ids, grammar[1]),
+            )
+            job.stop_ids = stop_ids
+            if model.has_tokenizer:
+                job.detokenizer = Detokenizer(model.codec, prompt.ids if continues else ())
+            jobs.append(job)
+        return jobs
+
+
+class Choice(ABC):
+    """One job's part of a response."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @abstractmethod
+    def add(self, piece: Piece) -> Json:
+        """What this piece adds, as a streamed choice without its index."""
+
+    @abstractmethod
+    def whole(self, deltas: Sequence[Json]) -> Json:
+        """The choice that these make together, but for its finish reason."""
+
+
+class Exchange:
+    """A request's choices on their way to the client."""
+
+    def __init__(self, service: Service, request: Request, choices: Sequence[Choice], kinds: tuple[str, str]) -> None:
+        """`kinds` are OpenAI's names for the response, and for a chunk of it."""
+        self.request, self.jobs = request, [it.job for it in choices]
+        self._choices = {it.job: (index, it) for index, it in enumerate(choices)}
+        self._with_ids = request.return_token_ids or not service.model.has_tokenizer
+        self._head = {
+            "id": f"cmpl-{token_hex(12)}",
+            "object": kinds[request.stream],
+            "created": int(time.time()),
+            "model": service.model.bundle.name,
+        }
+
+    def delta(self, piece: Piece) -> Json:
+        index, choice = self._choices[piece.job]
+        ids = {"token_ids": [piece.token.id] if piece.token else []} if self._with_ids else {}
+        return {"index": index, "finish_reason": piece.finish} | choice.add(piece) | ids
+
+    def chunk(self, delta: Json | None) -> Json:
+        """None gives the last one, which has the usage."""
+        return self._head | ({"choices": [delta]} if delta else {"choices": [], "usage": self._usage()})
+
+    def whole(self, deltas: Sequence[Json]) -> Json:
+        groups: list[list[Json]] = [[] for _ in self.jobs]
+        for delta in deltas:
+            groups[delta["index"]].append(delta)
+        choices = []
+        for (index, choice), own in zip(self._choices.values(), groups, strict=True):
+            ids = {"token_ids": [id for it in own for id in it["token_ids"]]} if self._with_ids else {}
+            choices.append({"index": index, "finish_reason": own[-1]["finish_reason"]} | choice.whole(own) | ids)
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    def _usage(self) -> Json:
+        firsts = self.jobs[:: self.request.n]  # a prompt counts once, however many choices it has
+        prompt, completion = sum(len(it.prompt.ids) for it in firsts), sum(it.generated for it in self.jobs)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(it.cached for it in firsts)},
+            "completion_tokens_details": {"accepted_prediction_tokens": sum(it.speculated for it in self.jobs)},
+        }
+
+
+def finite(logprob: float | None) -> float | None:
+    return logprob and max(logprob, LOWEST_LOGPROB)

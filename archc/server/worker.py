@@ -1,0 +1,76 @@
+"""The thread that runs the engine, between the event loop and the model."""
+
+import asyncio
+import logging
+from collections.abc import Iterable, Sequence
+from queue import SimpleQueue
+from threading import Thread
+
+from archc.runtime.generation.engine import Engine
+from archc.runtime.generation.job import Job, Piece
+from archc.server.schemas import RequestError
+
+Pieces = asyncio.Queue[Piece | None]  # None says that the client has left
+
+
+def busy() -> RequestError:
+    return RequestError("the server's queue is full; try again later", status=429)
+
+
+class Worker:
+    """Holds at most `capacity` jobs, running or waiting. Its methods are called on the event loop."""
+
+    def __init__(self, engine: Engine, capacity: int) -> None:
+        self.engine, self.capacity = engine, capacity
+        self._inbox = SimpleQueue[Job | None]()
+        self._listeners: dict[Job, Pieces] = {}
+
+    def start(self) -> None:
+        self._thread = Thread(target=self._run, args=[asyncio.get_running_loop()], name="engine", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def submit(self, jobs: Sequence[Job]) -> Pieces:
+        if len(self._listeners) + len(jobs) > self.capacity:
+            raise busy()
+        pieces = Pieces()
+        for job in jobs:
+            self._listeners[job] = pieces
+            self._inbox.put(job)
+        return pieces
+
+    def cancel(self, jobs: Iterable[Job]) -> None:
+        """Free the rows of those that have not ended."""
+        for job in jobs:
+            if pieces := self._listeners.pop(job, None):
+                job.cancelled = True
+                pieces.put_nowait(None)
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        while self._receive():
+            before = self.engine.jobs()
+            try:
+                pieces = self.engine.step()
+            except Exception as error:
+                logging.getLogger(__name__).exception("a step of the model failed")
+                pieces = [Piece(job, finish="error", error=error) for job in before if job not in self.engine.waiting]
+            if pieces:
+                loop.call_soon_threadsafe(self._deliver, pieces)
+
+    def _receive(self) -> bool:
+        """Take in the new jobs, waiting for one if there is nothing else to do. False says to stop."""
+        while not (self._inbox.empty() and self.engine.jobs()):
+            if (job := self._inbox.get()) is None:
+                return False
+            self.engine.waiting.append(job)
+        return True
+
+    def _deliver(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            if listener := self._listeners.get(piece.job):
+                listener.put_nowait(piece)
+                if piece.finish:
+                    del self._listeners[piece.job]

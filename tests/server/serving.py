@@ -1,0 +1,79 @@
+"""Servers for tests, on a free port of loopback."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from threading import Thread
+from urllib.parse import urlsplit
+
+import uvicorn
+from openai import OpenAI
+
+from archc.server import listen
+from archc.server.app import Limits, create_app
+
+
+class Server:
+    def __init__(self, url, process=None):
+        self.port, self.process = urlsplit(url).port, process
+        self.openai = OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key="key", max_retries=0, timeout=120)
+
+    def send(self, path, body=None, **headers):
+        """Returns the connection, without waiting for the response."""
+        connection = HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def ask(self, path, body=None, **headers):
+        """The status and the JSON of the response."""
+        connection = self.send(path, body, **headers)
+        response = connection.getresponse()
+        result = response.status, json.loads(response.read())
+        connection.close()
+        return result
+
+    def wait_for(self, running, waiting=0):
+        for _ in range(3000):
+            if (health := self.ask("/health")[1]) == {"status": "ok", "running": running, "waiting": waiting}:
+                return
+            time.sleep(0.01)
+        raise AssertionError(health)
+
+
+@contextmanager
+def in_thread(model, rows=4, **limits):
+    """In this process, so that a test can reach into the model."""
+    app = create_app(model, model.new_session(rows=rows), Limits(**{"requests": 16, "body_bytes": 2**16} | limits))
+    with listen.bind("127.0.0.1", 0) as listener:
+        listener.listen()
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10))
+        (thread := Thread(target=server.run, args=[[listener]])).start()
+        try:
+            yield Server(listen.url_of(listener))
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextmanager
+def command(bundle, *flags):
+    """`archc serve`, in a process that cannot import the compiler's dependencies."""
+    code = (
+        "import sys; sys.modules.update(torch=None, numba=None, transformers=None); import archc.cli; archc.cli.main()"
+    )
+    arguments = [sys.executable, "-c", code, "serve", bundle, "--port=0", "--threads=1", *flags]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            lines = []
+            while not (line := process.stderr.readline()).startswith("serving"):
+                assert line, lines
+                lines.append(line)
+            yield Server(line.split()[-1], process)
+            process.terminate()
+            assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
+        finally:
+            process.kill()
