@@ -1,6 +1,6 @@
 """CHECKPOINT OUT: a bfloat16 GGUF, by llama.cpp's converter, which must be on the path with its `gguf-py`.
 
-The file has no vocabulary: the benchmark feeds token ids.
+The benchmarks feed token ids, so the file's vocabulary only numbers them. llama.cpp's server needs one.
 """
 
 import json
@@ -43,9 +43,19 @@ def unfused(tensors: Tensors) -> Tensors:
 
 
 def write_metadata(model: Any, vocab_only: bool, original: Any = base.TextModel.prepare_metadata) -> None:
-    with patch.object(model, "set_vocab", lambda: model.gguf_writer.add_tokenizer_model("none")):
+    with patch.object(model, "set_vocab", lambda: write_vocabulary(model.gguf_writer, model.hparams["vocab_size"])):
         original(model, vocab_only)
-    model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
+
+
+def write_vocabulary(writer: Any, size: int) -> None:
+    """SentencePiece's control and byte tokens, and then numbers."""
+    kind, fixed = gguf.TokenType, ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([*fixed, *(f"▁{id}" for id in range(len(fixed), size))])
+    writer.add_token_types(
+        [kind.UNKNOWN, *[kind.CONTROL] * 2, *[kind.BYTE] * 256, *[kind.NORMAL] * (size - len(fixed))]
+    )
+    writer.add_vocab_size(size)
 
 
 def write_experts(model: Any, layer: int, part: str, kind: Any) -> list[str]:
