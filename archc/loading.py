@@ -3,6 +3,7 @@
 from os import PathLike, environ
 from pathlib import Path
 
+from archc import arguments
 from archc.bundle import Bundle
 from archc.errors import ArchcError, UnavailableError, not_installed
 from archc.runtime.generate import TextModel
@@ -10,17 +11,21 @@ from archc.runtime.runner import Runner
 from archc.runtime.stages import Chain
 from archc.targets import TARGETS
 
+MOST_THREADS = 4096
+
 
 def load(path: str | PathLike[str], threads: int | None = None, device: str | None = None) -> TextModel:
     """A bundle, ready to run. It may hold native code, so load only one that you would run as a program."""
-    bundle = Bundle.open(path)
+    threads = None if threads is None else arguments.integer("threads", threads)
+    device = None if device is None else arguments.text("device", device)
+    bundle = Bundle.open(arguments.path("path", path))
     bundle.require_whole()
     return TextModel(open_runner(bundle, threads=threads, device=device), bundle)
 
 
 def open_runner(bundle: Bundle, *, taps: bool = False, threads: int | None = None, device: str | None = None) -> Runner:
-    if threads is not None and threads < 1:
-        raise ArchcError(f"threads must be at least 1, not {threads}")
+    if threads is not None and not 1 <= threads <= MOST_THREADS:
+        raise ArchcError(f"threads must be at least 1 and at most {MOST_THREADS:,}, not {threads}")
     if bundle.options.graph_only:
         raise UnavailableError(f"{bundle.path} was built with --graph-only, so it has no weights to run")
     if _under_torchrun() and bundle.stages:

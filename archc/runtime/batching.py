@@ -1,15 +1,17 @@
 """From rows of any lengths to calls of the graph: long rows are cut into chunks, and like lengths go together."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from archc.ir.signature import SLOTS
-from archc.runtime.runner import Arrays
+from archc.runtime.runner import Arrays, Runner
 
 SPARE_SHARE = 16  # a call is worth chunk / 16 tokens of padding, since it has to read the weights again
 SPARE_TOKENS = 32  # the same, for the idle rows between those of one call
+SHORT_PAST = 1024  # tokens that cost little to attend to beside a pass over the weights
 
 
 class Feed(NamedTuple):
@@ -35,9 +37,21 @@ def chunks(feeds: Sequence[Feed], size: int) -> Iterator[list[Feed]]:
         yield pieces
 
 
-def plan(feeds: Sequence[Feed], chunk: int, full_rows: int) -> list[list[Feed]]:
-    """The rows of each call, in ascending order of slot. A call has room for `full_rows` whole chunks."""
-    return [group for pieces in chunks(feeds, chunk) for group in _grouped(pieces, chunk, full_rows * chunk)]
+def plan(feeds: Sequence[Feed], chunk: int, runner: Runner) -> list[list[Feed]]:
+    """The rows of each call, in ascending order of slot."""
+    parts = chunks(feeds, chunk)
+    if runner.pads_past and len(feeds) > 1:
+        parts = (alike for pieces in parts for alike in _by_past(pieces))
+    return [group for pieces in parts for group in _grouped(pieces, chunk, runner.full_rows * chunk)]
+
+
+def _by_past(pieces: list[Feed]) -> Iterable[list[Feed]]:
+    """Rows whose contexts are short, and then those within a factor of two of one another."""
+    octaves = defaultdict[int, list[Feed]](list)
+    for piece in pieces:
+        if len(piece.ids):
+            octaves[(piece.past // SHORT_PAST).bit_length()].append(piece)
+    return octaves.values()
 
 
 def _grouped(pieces: list[Feed], chunk: int, room: int) -> list[list[Feed]]:

@@ -177,9 +177,8 @@ class RingMemory(Held, Memory):
 class RingRunner(Held, Runner):
     def __init__(self, ring: Ring, number: int) -> None:
         super().__init__(ring, number)
-        own = ring.stage.held[number]
-        self.signature, self.chunk = ring.stage.whole.signature, own.chunk
-        self.most_tokens, self.full_rows = own.most_tokens, own.full_rows
+        self.signature = ring.stage.whole.signature
+        self.cut_calls_as(ring.stage.held[number])
 
     def allocate(self, batch: int) -> RingMemory:
         return RingMemory(self.ring, self.ring.make("allocate", runner=self.number, batch=int(batch)), batch)

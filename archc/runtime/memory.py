@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -126,7 +126,7 @@ class Memory(ABC):
 class AddressedMemory(Memory):
     """Memory in this process, whose addresses a runner hands to its graph."""
 
-    _spare: Self | None = None
+    _spare: Any = None  # like this memory, for the tensors that a graph cannot update in place
 
     @abstractmethod
     def like(self, tensors: Mapping[str, State]) -> Self:

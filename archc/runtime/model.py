@@ -69,7 +69,7 @@ class Model:
 
     def run(self, feeds: Sequence[Feed], memory: Memory, targets: Any = ()) -> None:
         """Advance rows of `memory`, and write each feed's wanted logits to its array in `targets`."""
-        calls = plan(feeds, self.chunk, self.runner.full_rows)
+        calls = plan(feeds, self.chunk, self.runner)
         unfilled = {it.slot: target for it, target in zip(feeds, targets, strict=False)}
         for call, outputs in zip(calls, self.runner.steps(list(map(inputs_of, calls)), memory), strict=True):
             for index, (slot, _, _, count) in enumerate(call):
@@ -103,7 +103,7 @@ class Model:
     def calls(self, rows: Sequence[np.ndarray], past: np.ndarray) -> list[Arrays]:
         """The graph's inputs for feeding these tokens to the first rows of a state."""
         feeds = [Feed(slot, int(past[slot]), row, 1) for slot, row in enumerate(rows)]
-        return list(map(inputs_of, plan(feeds, self.chunk, self.runner.full_rows)))
+        return list(map(inputs_of, plan(feeds, self.chunk, self.runner)))
 
     def _token_rows(self, ids: Any) -> list[np.ndarray]:
         try:

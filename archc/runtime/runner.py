@@ -22,7 +22,13 @@ class Runner(ABC):
     signature: Signature
     chunk = 512  # tokens of a row that go through the graph at once
     full_rows = 1  # a call's padded tokens fill at most this many chunks, which bounds the memory of its activations
+    pads_past = False  # whether each row of a call attends over as many tokens as its longest row holds
     most_tokens: int | None = None  # of a row in one step, where the target has a limit
+
+    def cut_calls_as(self, other: "Runner") -> None:
+        """Take the limits of a runner that this one passes its calls on to."""
+        self.chunk, self.full_rows = other.chunk, other.full_rows
+        self.pads_past, self.most_tokens = other.pads_past, other.most_tokens
 
     def allocate(self, batch: int) -> Memory:
         """Empty state for `batch` rows."""

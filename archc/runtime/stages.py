@@ -64,8 +64,8 @@ class StagedMemory(Memory):
 
 class Chain(Runner):
     def __init__(self, stages: Sequence[Runner]) -> None:
-        self.stages, self.chunk = stages, min(stage.chunk for stage in stages)
-        self.most_tokens, self.full_rows = stages[0].most_tokens, stages[0].full_rows
+        self.stages = stages
+        self.cut_calls_as(stages[0])
         self.signature = joined([stage.signature for stage in stages])
 
     def allocate(self, batch: int) -> StagedMemory:

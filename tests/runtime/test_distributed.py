@@ -16,10 +16,13 @@ from tests.building import EXAMPLES, ROOT, tiny
 
 PROGRAM = """
 import sys, numpy, archc
+from pathlib import Path
 from tests import zoo
+from tests.runtime.state_walk import Walk
 model = archc.load(sys.argv[1], threads=1)
 model.chunk = 8
 numpy.save(sys.argv[2], zoo.logits(model, zoo.prompts(512), "ragged"))
+Walk(model, Path(sys.argv[2]).parent, seed=0).run(13)
 assert archc.verify(sys.argv[1], quick=True).passed
 """
 DYING = """

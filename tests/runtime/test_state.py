@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 import archc
 import archc.blocks as b
 from archc import ArchcError
+from archc.options import Options
 from tests import zoo
 from tests.building import EXAMPLES, FLAGSHIPS, tiny
 from tests.runtime.state_walk import Walk
@@ -47,6 +48,11 @@ def test_rewinds_that_need_no_replay_equal_a_fresh_run(spec, tmp_path):
     Walk(zoo.eager(spec), tmp_path, seed=0).run(80)
 
 
+@pytest.mark.parametrize("name", zoo.ZOO)
+def test_every_mixer_keeps_to_the_rules_of_its_kind_of_state(name, tmp_path):
+    Walk(zoo.eager(zoo.ZOO[name]), tmp_path, seed=2).run(13)
+
+
 def test_stages_with_a_narrow_cache_equal_a_fresh_run(tmp_path):
     bundle = archc.build(
         EXAMPLES / "llama3.arch", tmp_path / "out", target="onnx", stages=2, cache_dtype="bfloat16", verify=False
@@ -79,6 +85,16 @@ def test_a_ragged_call_computes_little_more_than_its_own_tokens(all_logits, tmp_
     assert sum(np.prod(wanted) for _, wanted in shapes) == (3047 if all_logits else 53)
     for row in (0, 20, 47):
         assert_allclose(got[row], model([rows[row]], all_logits=all_logits)[0], atol=1e-4)
+
+
+def test_short_rows_do_not_attend_as_far_as_a_long_one_where_the_graph_pads_that(monkeypatch):
+    model = zoo.eager(CACHES_ONLY, options=Options(max_context=8192))
+    model.runner.pads_past, state = True, model.new_state(4)
+    for row, past in enumerate((5, 5000, 700, 7000)):
+        state.assume(row, past)
+    shapes = counting(model, monkeypatch)
+    model([[1]] * 4, state)
+    assert [ids for ids, _ in shapes] == [(2, 1), (2, 1)] and state.past.tolist() == [6, 5001, 701, 7001]
 
 
 def test_last_gives_each_rows_final_logits_across_chunks():
@@ -158,6 +174,14 @@ def test_misuse_is_refused_and_changes_nothing(model, misuse, message):
         misuse(state)
     state.rewind([1, 0])
     assert_allclose(model([[7], [8]], state), model([[1, 2, 3, 5, 7], [4, 8]]), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "given", [{"path": None}, {"path": 3}, {"threads": "2"}, {"threads": True}, {"threads": 2**40}, {"device": 0}]
+)
+def test_load_names_an_argument_of_the_wrong_type(model, given):
+    with pytest.raises(ArchcError, match=f"{next(iter(given))}`? must be"):
+        archc.load(**{"path": model.bundle.path} | given)
 
 
 def test_past_is_an_array_whose_results_can_be_changed(model):
