@@ -9,6 +9,7 @@ from archc.blocks.activation import GeGlu
 from archc.blocks.base import Block, Boundary, FeedForward, Mini, Mixer, Problem, Sublayer
 from archc.blocks.parts import project
 from archc.blocks.residual import Additive, Residual
+from archc.ir import ops
 from archc.ir.builder import Builder, Place, Recorder
 from archc.ir.value import Value
 from archc.options import Options
@@ -47,6 +48,7 @@ class Model(Block):
     logit_gain: float = 1.0  # before the cap
     logit_cap: float | None = None
     layer_inputs: Annotated[int | None, Mini(16)] = None  # the width of each layer's own token embedding
+    layer_inputs_share_norm: bool = False  # one weight norms every layer's projection of the main embedding
     layer_scalars: bool = False  # a stored number multiplies each layer's output
 
     def conflicts(self) -> Iterator[Problem]:
@@ -116,7 +118,9 @@ class Model(Block):
 
     def _layer_input(self, g: Builder, x: Value, embedding: Value, width: int) -> Value:
         table = g.weight("embedding", self.vocab, width, role="dense", spread=width**-0.5, used=0)
-        projected = g.norm("norm", project(g, "project", embedding, width) * self.width**-0.5)
+        projected = ops.rms(project(g, "project", embedding, width) * self.width**-0.5, g.eps)
+        owner = None if self.layer_inputs_share_norm else g.layer
+        projected = projected * g.once(("layer input norm", owner), lambda: g.gain("norm", width))
         own = (projected + self._scaled(g, embed(g.ids, table))) * 0.5**0.5
         return g.norm("post_norm", project(g, "out", GeGlu().lower(project(g, "gate", x, width), own), self.width))
 

@@ -27,7 +27,7 @@ def account_for_the_rest(inventory: Inventory, model: Model, prediction_layers: 
     """Call once every weight is claimed."""
     for tower, pattern in TOWERS.items():
         inventory.skip(pattern, tower)
-    heads = "|".join(["mtp", *(rf"layers\.{layer}" for layer in prediction_layers[:MOST_LAYERS])])
+    heads = "|".join(["mtp", "mtp_layers", *(rf"layers\.{layer}" for layer in prediction_layers[:MOST_LAYERS])])
     inventory.skip(rf"({heads})\.", "the multi-token prediction heads")
     _account_for_quantization(inventory)
     for index, layer in enumerate(model.layers):

@@ -92,6 +92,8 @@ def _import(outer: Keys, path: Path) -> Imported:
         raise ArchcError(f"archc does not implement {names} for `{name}`; delete a key only if it cannot change logits")
     if problems := list(dict.fromkeys(_problems(model))):
         raise ArchcError("; ".join(problems[:20]))
+    if outer.departures:
+        outer.note(f"archc follows {', '.join(f'`{key}`' for key in outer.departures)}, which transformers ignores")
     depth = len(model.layers)
     return Imported(model, dtype, skipped, family, range(depth, depth + heads), quantization, list(outer.notes))
 
@@ -115,9 +117,9 @@ def _identify(outer: Keys) -> tuple[str, Family, Keys]:
         raise outer.error("model_type", "must be given, as a string")
     if name in WRAPPERS and "text_config" in outer:
         text = outer.section("text_config")
-        text.expect("model_type", name, *WRAPPERS[name].model_types)
+        held = {inner: family for inner, family in FAMILIES.items() if name in family.wrappers}
         outer.ignore(*OTHER_MEDIA.split())
-        return name, WRAPPERS[name], text
+        return name, text.choice("model_type", {name: WRAPPERS[name], **held}, name), text
     if name in WRAPPERS and name not in FAMILIES:
         raise outer.error("text_config", "is missing")
     if name not in FAMILIES:

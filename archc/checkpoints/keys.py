@@ -48,7 +48,9 @@ class Keys:
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self.values, self.prefix = values, prefix
         self.defaults: Mapping[str, Any] = {}
-        self.notes: dict[str, None] = {}  # an ordered set, which every section of a config shares
+        self.aliases: Mapping[str, str] = {}  # a further spelling of a key, which only this family has
+        self.notes: dict[str, None] = {}  # these two are ordered sets, which every section of a config shares
+        self.departures: dict[str, None] = {}
         self._read: set[str] = set()
         self._sections: dict[str, Keys] = {}
 
@@ -62,8 +64,8 @@ class Keys:
         self.notes[line] = None
 
     def departs(self, key: str) -> None:
-        """Say that this key changed the model, as the released model needs, though transformers ignores it."""
-        self.note(f"archc follows `{self.prefix}{key}`, which transformers ignores")
+        """Have the build say that this key changed the model, though transformers ignores it."""
+        self.departures[key] = None
 
     def count(self, *keys: str, default: int | None = None) -> int:
         return int(self._checked(keys, default, f"a whole number from 1 to {LARGEST:,}", lambda x: _is_whole(x, 1)))
@@ -134,7 +136,7 @@ class Keys:
         if key not in self._sections:
             value = self._checked((key,), None, "an object", lambda x: x is None or isinstance(x, dict))
             self._sections[key] = Keys(value or {}, f"{self.prefix}{key}.")
-            self._sections[key].notes = self.notes
+            self._sections[key].notes, self._sections[key].departures = self.notes, self.departures
         return self._sections[key]
 
     def ignore(self, *patterns: str) -> None:
@@ -146,8 +148,12 @@ class Keys:
         for section in self._sections.values():
             yield from section.unread()
 
+    def spellings(self, *keys: str) -> tuple[str, ...]:
+        return *keys, *(self.aliases[key] for key in keys if key in self.aliases)
+
     def lookup(self, *keys: str, default: Any = None) -> tuple[str, Any]:
         """The spelling that was used, and its unchecked value."""
+        keys = self.spellings(*keys)
         self._read.update(keys)
         given = [key for key in keys if key in self] or [key for key in keys if key in self.values]
         if not given:

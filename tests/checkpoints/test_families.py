@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import archc
 from archc.checkpoints.config import import_config
 from archc.checkpoints.families import FAMILIES
 from tests.oracle import TINY, opened, randomize, reference_logits, tiny, write_checkpoint, write_config
@@ -29,6 +30,13 @@ SIBLINGS = {
     "smollm2": plain("llama", tie_word_embeddings=True, is_llama_config=True, rope_interleaved=False),
     "llama_biased": plain("llama", attention_bias=True, mlp_bias=True, head_dim=10, num_key_value_heads=None),
     "mistral": plain("mistral", sliding_window=13, head_dim=24),
+    "ministral3": plain(
+        "ministral3",
+        ["rope_theta"],
+        head_dim=24,
+        rope_parameters=YARN
+        | {"rope_theta": 1000.0, "llama_4_scaling_beta": 0.4, "mscale": 1.0, "mscale_all_dim": 1.0},
+    ),
     "mixtral": plain("mixtral", num_local_experts=5, num_experts_per_tok=2),
     "gemma": plain("gemma", head_dim=24, hidden_act="gelu", tie_word_embeddings=True),
     "smollm3_windowed": tiny("smollm3", vocab_size=256, use_sliding_window=True, sliding_window=9, mlp_bias=True),
@@ -132,6 +140,12 @@ def test_reads_the_names_that_transformers_uses_in_memory(name, tmp_path):
     assert_matches(tmp_path, write_checkpoint(tmp_path, name, save_original_format=False, max_shard_size="200KB"))
 
 
+def test_gemma4s_one_norm_for_layer_inputs_reaches_every_stage(tmp_path):
+    reference, ids = write_checkpoint(tmp_path, SIBLINGS["gemma4_layer_inputs"]), prompts(vocab=256, length=20)
+    bundle = archc.build(tmp_path, tmp_path / "bundle", target="onnx", stages=2, max_context=64, verify=False)
+    np.testing.assert_allclose(logits(archc.load(bundle), ids), reference_logits(reference, ids), atol=2e-4, rtol=0)
+
+
 WRAPPED = {
     "gemma3": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
     "gemma4": None,
@@ -158,7 +172,7 @@ def test_reads_multimodal_wrappers_that_transformers_saves(name, tmp_path):
     assert any("vision" in part for part in opened(tmp_path)[1].skipped) == bool(vision)
 
 
-@pytest.mark.parametrize("model_type", sorted(set(FAMILIES) - {"minimax_text_01", "kimi_k2", "deepseek_ref"}))
+@pytest.mark.parametrize("model_type", sorted(set(FAMILIES) - {"minimax_text_01", "kimi_k2", "mimo", "deepseek_ref"}))
 def test_missing_keys_take_transformers_defaults(model_type, tmp_path):
     from transformers import AutoConfig
 

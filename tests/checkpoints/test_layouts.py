@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from archc.checkpoints.config import import_config
 from archc.errors import ArchcError
+from tests.checkpoints.test_families import SIBLINGS
 from tests.oracle import opened, reference_logits, tiny, write_checkpoint, write_config
 from tests.zoo import eager, logits, prompts
 
@@ -88,6 +89,18 @@ def test_qwen3_vls_experts_may_lie_either_way(width, input_major, tmp_path):
     reference = write_checkpoint(tmp_path, config, save_original_format=False)
     if input_major:
         rewrite(tmp_path, lambda name, tensor: (name, tensor.mT if ".experts." in name else tensor))
+    assert_matches(tmp_path, reference)
+
+
+def test_mistral3_may_hold_ministral3(tmp_path):
+    assert_matches(tmp_path, write_checkpoint(tmp_path, tiny("mistral3", text_config=SIBLINGS["ministral3"])))
+    assert opened(tmp_path)[0].layers[0].mixer.temperature
+
+
+def test_mimo_7b_is_qwen2_with_prediction_heads(tmp_path):
+    reference, file = write_checkpoint(tmp_path, SIBLINGS["qwen2"]), tmp_path / "model.safetensors"
+    save_file(load_file(file) | {"model.mtp_layers.0.input_proj.weight": torch.ones(2, 2)}, file)
+    write_config(tmp_path, SIBLINGS["qwen2"] | {"model_type": "mimo", "attention_bias": True})
     assert_matches(tmp_path, reference)
 
 

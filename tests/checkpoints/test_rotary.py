@@ -48,8 +48,11 @@ def test_is_as_accurate_near_a_million_as_near_zero(scaling, tmp_path):
 
 def test_glm_follows_its_interleave_keys(tmp_path):
     config = tiny("glm_5_2", rope_interleave=False, indexer_rope_interleave=False)
-    mixer = import_config(write_config(tmp_path, config)).model.layers[0].mixer
-    assert (mixer.rope.pairs, mixer.index.rope.pairs) == ("halves", "halves")
+    imported = import_config(write_config(tmp_path, config))
+    mixer = imported.model.layers[0].mixer
+    assert (mixer.rope.pairs, mixer.index.rope.pairs, mixer.latent_eps) == ("halves", "halves", 1e-5)
+    assert "`rms_norm_eps`" in imported.notes[0]
+    assert "archc follows `rope_interleave`, `indexer_rope_interleave`" in imported.notes[1]
 
 
 @pytest.mark.parametrize(("tokens", "factors"), [(48, "short"), (49, "long")])

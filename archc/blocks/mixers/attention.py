@@ -25,12 +25,13 @@ class Temperature(Block):
 
     every: Annotated[int, Mini(40)]
     gain: float = 0.1
+    counts_current: bool = True  # if not, t stands in place of t + 1
 
     def boundaries(self) -> Iterator[Boundary]:
         yield Boundary("temperature step", self.every)
 
     def lower(self, g: Builder) -> Value:
-        steps = positions(g.ids, g.past, offset=1, step=self.every).reshape(1, 1).apply("float")
+        steps = positions(g.ids, g.past, offset=int(self.counts_current), step=self.every).reshape(1, 1).apply("float")
         return (steps + 1.0).apply("log") * self.gain + 1.0
 
 

@@ -1,4 +1,4 @@
-"""Gemma 3 and Gemma 4."""
+"""Gemma 1 to 4."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ from archc.blocks.base import FeedForward
 from archc.blocks.model import Model
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import ACTIVATIONS, EXPERT_COUNT, attention_bias, every, gqa, mlp, model, moe
-from archc.checkpoints.families.rotary import rotary
+from archc.checkpoints.families.rotary import local_and_global, rotary
 from archc.checkpoints.keys import Keys
 from archc.checkpoints.layouts import Layout, Rule, Run, Site, columns, names
 from archc.checkpoints.names import experts
@@ -19,7 +19,14 @@ LOCAL, GLOBAL = "sliding_attention", "full_attention"
 
 
 def _activation(c: Keys) -> Activation:
-    return c.choice(("hidden_activation", "hidden_act"), ACTIVATIONS, "gelu_pytorch_tanh")
+    activation = c.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")
+    _repeats(c, "hidden_act", activation)
+    return activation
+
+
+def _repeats(c: Keys, key: str, activation: Activation) -> None:
+    """A second name for the activation, which transformers ignores, must mean the same."""
+    c.expect(key, None, *(name for name, it in ACTIVATIONS.items() if it == activation))
 
 
 def _score_scale(c: Keys) -> float | None:
@@ -46,7 +53,7 @@ def gemma(c: Keys) -> Model:
     c.expect("use_bidirectional_attention", False, None)
     # The released configs say "gelu", and mean its tanh form.
     activation = c.choice("hidden_act", ACTIVATIONS | {"gelu": GeGlu()}, "gelu")
-    c.choice("hidden_activation", {None: None} | {name: None for name, it in ACTIVATIONS.items() if it == activation})
+    _repeats(c, "hidden_activation", activation)
     attention = gqa(c, rope=rotary(c).full(), **attention_bias(c))
     return model(c, [attention] * c.depth, [mlp(c, activation)] * c.depth, scale_embedding=True, norm_offset=True)
 
@@ -63,12 +70,7 @@ def gemma2(c: Keys) -> Model:
 
 def gemma3(c: Keys) -> Model:
     c.expect("use_bidirectional_attention", False, None)
-    ropes, old = c.section("rope_parameters"), c.section("rope_scaling")
-    if old.values and ropes.values:
-        raise c.error("rope_scaling", "cannot be combined with `rope_parameters`")
-    local, full = _attention(
-        c, ropes.section(LOCAL), old if old.values else ropes.section(GLOBAL), scale=_score_scale(c)
-    )
+    local, full = _attention(c, *local_and_global(c), scale=_score_scale(c))
     usual = every(c, c.count("sliding_window_pattern", default=6), full, local)
     mixers = c.per_layer("layer_types", {LOCAL: local, GLOBAL: full}) or usual
     return _model(c, mixers, [mlp(c, _activation(c))] * c.depth, norm_offset=True)
@@ -77,6 +79,8 @@ def gemma3(c: Keys) -> Model:
 def _gemma4_mixers(c: Keys) -> list[Gqa]:
     c.expect("use_bidirectional_attention", "vision", None)
     ropes = c.section("rope_parameters")
+    for key, kind, usual in (("rope_theta", GLOBAL, 1e6), ("rope_local_base_freq", LOCAL, 1e4)):
+        c.expect(key, ropes.section(kind).number("rope_theta", default=usual))  # transformers reads only the sections
     if not ropes.values:
         ropes.section(GLOBAL).defaults = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
     local, full = _attention(c, ropes.section(LOCAL), ropes.section(GLOBAL), scale=1.0, v_norm=True)
@@ -109,6 +113,7 @@ def _gemma4_ffn(c: Keys, dense: Mlp) -> FeedForward:
 
 
 def gemma4(c: Keys) -> Model:
+    c.aliases = {"num_experts_per_tok": "top_k_experts"}
     mixers, dense = _gemma4_mixers(c), mlp(c, _activation(c))
     wide = replace(dense, label="wide", width=2 * dense.width) if c.flag("use_double_wide_mlp") else dense
     own = c.depth - c.size("num_kv_shared_layers")
@@ -125,7 +130,9 @@ def gemma4(c: Keys) -> Model:
         raise c.error("vocab_size_per_layer_input", "must equal `vocab_size`")
     if inputs and dense.activation != GeGlu():
         raise c.error("hidden_activation", 'must be "gelu_pytorch_tanh" in a model with per-layer inputs')
-    return _model(c, mixers, ffns, layer_inputs=inputs or None, layer_scalars=True)
+    return _model(
+        c, mixers, ffns, layer_inputs=inputs or None, layer_inputs_share_norm=bool(inputs), layer_scalars=True
+    )
 
 
 def _layers_columns(name: str, site: Site) -> Layout:

@@ -12,6 +12,16 @@ from archc.checkpoints.families.parts import model
 from archc.checkpoints.keys import Keys
 from archc.checkpoints.layouts import Rule, depthwise, each_of_qkv, names, one_row, padded
 
+ALIASES = {
+    "num_experts_per_tok": "num_experts_per_token",
+    "n_group": "num_expert_group",
+    "scoring_func": "moe_router_activation_func",
+    "norm_topk_prob": "moe_renormalize",
+}
+# transformers has no Kimi K3, and reads it as Kimi Linear without these.
+K3_OPTIONS = ("attn_res_block_size", "routed_expert_hidden_size", "mla_use_output_gate")
+K3_LINEAR_OPTIONS = ("gate_lower_bound", "use_full_rank_gate")
+
 
 def decay_bound(c: Keys, key: str) -> float | None:
     """Configs give the least log decay, or null."""
@@ -54,7 +64,11 @@ def _activation(c: Keys) -> Activation:
 
 
 def kimi(c: Keys) -> Model:
+    c.aliases = ALIASES
     c.expect("use_grouped_topk", True)
+    for keys, options in ((c, K3_OPTIONS), (c.section("linear_attn_config"), K3_LINEAR_OPTIONS)):
+        for key in filter(keys.values.get, options):
+            keys.departs(key)
     latent, normed = c.count_or_none("routed_expert_hidden_size"), c.flag("latent_moe_use_norm")
     ffns = deepseek.dense_then_routed(c, _activation(c), latent=latent, latent_norm=normed and bool(latent))
     block = c.count_or_none("attn_res_block_size")

@@ -72,6 +72,7 @@ def _ffns(c: Keys) -> list[FeedForward]:
 
 
 def ling(c: Keys) -> Model:
+    c.aliases = kimi.ALIASES
     for key, setting in FIXED.items():
         c.expect(key, setting)
     c.ignore("max_window_layers")  # no layer has a window

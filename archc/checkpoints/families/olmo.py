@@ -8,7 +8,7 @@ from archc.blocks.base import Mixer
 from archc.blocks.model import Model
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import activation, attention_bias, every, gqa, mlp, model, silu
-from archc.checkpoints.families.rotary import parameters, rotary
+from archc.checkpoints.families.rotary import local_and_global, parameters, rotary
 from archc.checkpoints.keys import Keys
 from archc.checkpoints.layouts import Arrange, Layout, Rule, Site, depthwise, names, verbatim
 
@@ -32,14 +32,12 @@ def olmo2(c: Keys) -> Model:
 
 
 def olmo3(c: Keys) -> Model:
-    ropes, old = c.section("rope_parameters"), c.section("rope_scaling")
-    if old.values and ropes.values:
-        raise c.error("rope_scaling", "cannot be combined with `rope_parameters`")
+    windowed, unwindowed = local_and_global(c)
     theta = c.number("rope_theta", default=THETA)
-    if theta != THETA and "rope_theta" not in ropes.section(LOCAL):
+    if theta != THETA and "rope_theta" not in windowed:
         c.note(f"as in transformers, `rope_theta` reaches only the full layers; the windowed ones use {THETA:,.0f}")
-    full = _attention(c, rotary(c, old if old.values else ropes.section(GLOBAL), theta=theta).full("global_rotary"))
-    local_rope = rotary(c, ropes.section(LOCAL), theta=THETA).full("local_rotary")
+    full = _attention(c, rotary(c, unwindowed, theta=theta).full("global_rotary"))
+    local_rope = rotary(c, windowed, theta=THETA).full("local_rotary")
     local = replace(full, label="local", rope=local_rope, window=c.count("sliding_window", default=4096))
     return _model(c, c.per_layer("layer_types", {LOCAL: local, GLOBAL: full}) or every(c, 4, full, local))
 

@@ -85,7 +85,7 @@ def moe(c: Keys, width: int, activation: Activation, *, shared_width: int = 0, *
     return Moe(
         label="experts",
         experts=c.count(*EXPERT_COUNT),
-        active=c.count("num_experts_per_tok", "num_experts_per_token", "top_k_experts"),
+        active=c.count("num_experts_per_tok"),
         width=width,
         activation=activation,
         **(shared | options),
@@ -107,18 +107,18 @@ def whole_groups(c: Keys, budget: str, group: str) -> dict[str, Any]:
 
 
 def expert_groups(c: Keys) -> dict[str, Any]:
-    groups, top = c.count_or_none("n_group", "num_expert_group") or 1, c.count_or_none("topk_group") or 1
+    groups, top = c.count_or_none("n_group") or 1, c.count_or_none("topk_group") or 1
     return {} if top == groups else {"groups": groups, "top_groups": top}
 
 
 def grouped_routing(c: Keys) -> dict[str, Any]:
     """DeepSeek-V3's router: biased sigmoid scores, chosen within the best groups."""
-    c.choice(("scoring_func", "moe_router_activation_func"), {"sigmoid": None}, "sigmoid")
+    c.choice("scoring_func", {"sigmoid": None}, "sigmoid")
     c.expect("topk_method", "noaux_tc")
     return {
         "score": "sigmoid",
         "router_bias": True,
-        "renormalize": c.flag("norm_topk_prob", "moe_renormalize", default=True),
+        "renormalize": c.flag("norm_topk_prob", default=True),
         "scale": c.number_or_none("routed_scaling_factor") or 1.0,
         **expert_groups(c),
     }

@@ -24,6 +24,7 @@ def _dense(c: Keys, **options: Any) -> Model:
 
 def qwen2(c: Keys) -> Model:
     c.expect("use_mrope", False)
+    c.expect("attention_bias", True)  # on the queries, keys and values alone
     return _dense(c, qkv_bias=True)
 
 
@@ -192,7 +193,7 @@ QWEN3_5 = defaults(248320, 4096, 32, 16, 4, 32768, intermediate_size=12288)
 QWEN3_5_MOE = NEXT | defaults(248320, 2048, 40, 16, 2, 32768, num_experts=256, num_experts_per_tok=8)
 
 FAMILIES = [
-    Family(("qwen2",), qwen2, QWEN2),
+    Family(("qwen2", "mimo"), qwen2, QWEN2),  # MiMo-7B adds only prediction heads
     Family(("qwen3",), qwen3, QWEN2 | {"head_dim": 128}),
     Family(("qwen3_moe",), qwen3_moe, QWEN3_MOE | {"num_experts": 128, "num_experts_per_tok": 8}),
     Family(("qwen3_vl_text",), qwen3_vl, VL, wrappers=("qwen3_vl",), wrapper_has_head=True),

@@ -57,6 +57,22 @@ def parameters(c: Keys) -> Keys:
     return old if old.values else new
 
 
+def global_scaling(c: Keys) -> Keys:
+    """`rope_scaling`, in a family where it reaches only the full layers."""
+    old = c.section("rope_scaling")
+    if "rope_type" not in old and old.values.get("type", "default") != "default":
+        old.departs("type")
+    return old
+
+
+def local_and_global(c: Keys) -> tuple[Keys, Keys]:
+    """The sections for windowed layers and for full ones, where an older `rope_scaling` is the second."""
+    ropes, old = c.section("rope_parameters"), global_scaling(c)
+    if old.values and ropes.values:
+        raise c.error("rope_scaling", "cannot be combined with `rope_parameters`")
+    return ropes.section("sliding_attention"), old if old.values else ropes.section("full_attention")
+
+
 def rotary(
     c: Keys,
     p: Keys | None = None,

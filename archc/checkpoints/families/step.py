@@ -8,7 +8,7 @@ from archc.blocks.base import FeedForward
 from archc.blocks.model import Model
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import EXPERT_COUNT, activated, mlp, model, silu
-from archc.checkpoints.families.rotary import FRACTION, rotary
+from archc.checkpoints.families.rotary import FRACTION, global_scaling, rotary
 from archc.checkpoints.keys import Keys
 from archc.checkpoints.layouts import Rule, names, verbatim
 from archc.checkpoints.names import COMMON
@@ -64,7 +64,7 @@ def _rope(c: Keys, kind: str, layers: list[str]) -> Rope:
         return replace(rotary(c, saved.section(kind)).partial(), label=label)
     listed = isinstance(c.lookup("rope_theta")[1], list)
     theta = _alike(c, "rope_theta", 1e4, layers) if listed else c.number("rope_theta", default=1e4)
-    scaling = c.section("rope_scaling") if kind == GLOBAL else Keys({})
+    scaling = global_scaling(c) if kind == GLOBAL else Keys({})
     scaling.defaults = {FRACTION: _alike(c, "partial_rotary_factors", 1.0, layers)}
     return replace(rotary(c, scaling, theta=theta).partial(), label=label)
 
