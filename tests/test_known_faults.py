@@ -117,7 +117,7 @@ def test_rope_is_as_right_near_a_million_as_near_zero(build):
     spec = model(*((b.Gqa(**GQA, window=5, scale=1.0, rope=b.Rope(scaling=scaling)),) for scaling in SCALINGS))
     running = archc.load(build(replace(spec, context=2**20), max_context=2**20), device="cpu", threads=1)
     ids, state = prompts(length=60)[0], running.new_state()
-    state.past[0] = 2**20 - len(ids)
+    state.assume(0, 2**20 - len(ids))
     np.testing.assert_allclose(every(running, ids, state)[20:], every(eager(spec), ids)[20:], atol=5e-4)
 
 
