@@ -34,10 +34,13 @@ class Options:
     graph_only: bool = False
     cpu: str | None = None  # the instruction set of native kernels; None is this machine's
     sm: tuple[int, ...] = ()  # CUDA compute capabilities, such as 90
+    device: str | None = None  # "cuda", if a graph for ONNX Runtime is made for its CUDA provider
+    packed_lookups: bool = False  # whether a tied embedding is looked up in its quantised head, and so stored once
     # The most that one call of an engine takes. None is the target's default.
     max_rows: int | None = None
     max_tokens: int | None = None  # of each row
     max_wanted: int | None = None  # tokens of each row whose logits it gives
+    triton_server: bool = False  # whether an engine's bundle has a model repository for that server
     # What the build found that the model needs. A block is named by its scope, such as "layers.3.mixer".
     wide_blocks: tuple[str, ...] = ()  # whose plain matrices, products and caches are float32
     wide_caches: tuple[str, ...] = ()  # blocks whose caches are in `dtype`, and not in `cache_dtype`

@@ -53,6 +53,10 @@ class Backend(ABC):
             cuts=tuple(cuts),
         )
 
+    def for_options(self, options: Options) -> Backend:
+        """The backend that serves these options, where a target has one for each device."""
+        return self
+
     def check(self, options: Options) -> None:  # noqa: B027
         """Refuse, before any work, options that the target or this machine cannot serve."""
 

@@ -11,6 +11,7 @@ from archc.blocks.parts import project
 from archc.blocks.residual import Additive, Residual
 from archc.ir import ops
 from archc.ir.builder import Builder, Place, Recorder
+from archc.ir.types import Role
 from archc.ir.value import Value
 from archc.options import Options
 from archc.plugins.linear import linear
@@ -89,7 +90,8 @@ class Model(Block):
             recorder, options, vocab=self.vocab, depth=len(self.layers), eps=self.norm_eps, norm_offset=self.norm_offset
         )
         spread = self.width**-0.5 if self.tied or self.scale_embedding else 1.0
-        table = g.weight("embedding", self.vocab, self.width, role="head", spread=spread, used=float(self.tied))
+        role: Role = "tied" if self.tied and options.packed_lookups else "head"
+        table = g.weight("embedding", self.vocab, self.width, role=role, spread=spread, used=float(self.tied))
         embedding = self._scaled(g, embed(g.ids, table)) * self.embedding_gain
         stream = self.residual.start(g, embedding)
         g.tap("residual", stream[-1])

@@ -31,6 +31,9 @@ def build(
     max_rows: Annotated[int | None, counted("Rows in one call of an engine; by default 8.")] = None,
     max_tokens: Annotated[int | None, counted("Tokens of a row in one call of an engine; by default 512.")] = None,
     max_wanted: Annotated[int | None, counted("Of those, how many can get logits; by default 16.")] = None,
+    triton_server: Annotated[
+        bool, Option("--triton-server", help="With an engine, write a model repository for Triton Inference Server.")
+    ] = False,
     cpu: Annotated[
         str | None, Option(help="The processors to compile for: avx512-bf16, avx512, avx2 or aarch64.")
     ] = None,

@@ -53,6 +53,7 @@ def build(
     max_rows: int | None = None,
     max_tokens: int | str | None = None,
     max_wanted: int | None = None,
+    triton_server: bool = False,
     cpu: str | None = None,
     device: str | None = None,
     dump_after: str | None = None,
@@ -83,10 +84,14 @@ def build(
         None if value is None else _count(flag, value, MOST_IN_A_CALL)
         for flag, value in zip(CALL_LIMITS, (max_rows, max_tokens, max_wanted), strict=True)
     ]
-    engine_flags = zip(("--sm", *CALL_LIMITS), (sm, *limits), repeat("tensorrt"))
+    triton_server = arguments.flag("triton_server", triton_server)
+    on_cuda = device == "cuda" and target in ("onnxruntime", "onnx")
+    engine_flags = zip((*CALL_LIMITS, "--triton-server"), (*limits, triton_server), repeat("tensorrt"))
     for flag, value, own in (("--cpu", cpu, "onnxruntime"), *engine_flags):
         if value and target != own:
             raise ArchcError(f"{flag} is for --target {own}, not {target}")
+    if sm and target != "tensorrt" and not (target == "onnxruntime" and on_cuda):
+        raise ArchcError("--sm is for --target tensorrt, and for --target onnxruntime with --device cuda")
     subject = choose(source, set, weights, size, seed, graph_only)
     model = subject.model
     max_context = min(model.context, DEFAULT_CONTEXT) if max_context is None else max_context
@@ -105,9 +110,14 @@ def build(
         max_rows=max_rows,
         max_tokens=max_tokens,
         max_wanted=max_wanted,
+        triton_server=triton_server,
+        device="cuda" if on_cuda else None,
+        packed_lookups=target == "tensorrt" and plugins,
     )
     path = Path("build", subject.name) if output is None else Path(output)
-    writer = Writer(subject, options, TARGETS[target].backend(), draft := Draft(path), progress, template)
+    writer = Writer(
+        subject, options, TARGETS[target].backend().for_options(options), draft := Draft(path), progress, template
+    )
     writer.backend.check(options)
 
     progress.say(headline(subject, options))

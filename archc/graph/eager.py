@@ -116,7 +116,8 @@ class Eager(Runner):
 
     def _weight(self, node: fx.Node, user: Any) -> Tensor | OnDemand:
         recipe = node.meta["recipe"]
-        format = None if user.target.name == "embed" else recipe.rounded_to(self.source, self.quantize)
+        plain = user.target.name == "embed" and recipe.role != "tied"
+        format = None if plain else recipe.rounded_to(self.source, self.quantize)
         if (node, format) not in self._resident:
             weight, size = OnDemand(recipe, self.source, format), prod(recipe.shape)
             if size > max(self._room, SMALL) and not user.target.tokenwise and recipe.role != "exact":

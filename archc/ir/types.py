@@ -50,7 +50,8 @@ class Type:
 
 # matrix: stored in the build's dtype, or quantised. head: a matrix that never goes below 8 bits.
 # dense: stored in the build's dtype. exact: float32 at any dtype. ids: int32.
-Role = Literal["matrix", "head", "dense", "exact", "ids"]
+# tied: a head whose rows are also looked up as they are stored, and not before they were quantised.
+Role = Literal["matrix", "head", "tied", "dense", "exact", "ids"]
 
 
 @dataclass(frozen=True)

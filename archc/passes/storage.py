@@ -28,7 +28,9 @@ def choose_storage(graph: fx.Graph, context: Context) -> None:
         if kept := not rounded and _kept(node, context):
             node.meta["recipe"] = AsStored(recipe.name, recipe.shape, recipe.role, recipe.weight)
         node.meta["storage"] = rounded or kept or plain
-        for user in [user for user in node.users if user.target is embed and node.meta["storage"] != plain]:
+        if recipe.role == "tied" or node.meta["storage"] == plain:
+            continue
+        for user in [user for user in node.users if user.target is embed]:
             with recorder.before(user):
                 table = recorder.recipe(recipe).node
             table.meta["storage"] = plain
@@ -38,7 +40,7 @@ def choose_storage(graph: fx.Graph, context: Context) -> None:
 def _kept(node: fx.Node, context: Context) -> str | None:
     """The checkpoint's own format, if the weight can stay in it."""
     recipe, source = node.meta["recipe"], context.source
-    if not isinstance(recipe, Original) or recipe.role not in ("matrix", "head"):
+    if not isinstance(recipe, Original) or recipe.role not in ("matrix", "head", "tied"):
         return None
     if (stored := source.format(recipe.weight)) not in context.formats:
         return None

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -139,6 +139,20 @@ class Gpu:
 
     def wait(self) -> None:
         checked(driver.cuStreamSynchronize(self.stream))
+
+
+def gpu_among(sms: Sequence[int] | None, what: str) -> Gpu:
+    """This process's GPU, which must have one of these compute capabilities if any are given."""
+    if not sms:
+        return Gpu()
+    built_for = f"{what} for SM {', '.join(map(str, sms))}"
+    try:
+        gpu = Gpu()
+    except UnavailableError as error:
+        raise UnavailableError(f"{built_for}, and {error}") from None
+    if gpu.sm not in sms:
+        raise UnavailableError(f"{built_for}, and this GPU is SM {gpu.sm}; build with --sm {gpu.sm}")
+    return gpu
 
 
 def _found(result: tuple[Any, ...]) -> Any:

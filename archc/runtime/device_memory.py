@@ -23,9 +23,9 @@ STRIDE = 256  # tokens that a row grows by between two looks at its pages
 EVERYTHING = 2**31  # tokens
 
 
-def window_block(tensors: Mapping[str, State], rows: int, alignment: int = ALIGNMENT) -> int:
+def window_block(tensors: Mapping[str, State], rows: int) -> int:
     """A `block` for a graph that is bound to at most `rows` consecutive rows: 1, if any row may be the first."""
-    return 1 if all(Layout.of(it).row_bytes % alignment == 0 for it in tensors.values()) else rows
+    return 1 if all(Layout.of(it).row_bytes % ALIGNMENT == 0 for it in tensors.values()) else rows
 
 
 class DeviceMemory(AddressedMemory):

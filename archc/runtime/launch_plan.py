@@ -5,12 +5,15 @@ Every tensor is contiguous and aligned to 16 bytes. Grids, integer arguments and
 `batch` and `tokens`, so nothing is read back from the device and a launch can be captured in a CUDA graph.
 """
 
+import json
 import operator
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
+from archc.errors import ArchcError
 from archc.ir.types import Shape
 
 K = TypeVar("K")
@@ -20,6 +23,7 @@ Formula = int | str | list[Any]
 
 Axis = tuple[str, int]  # a variable and a rate, for a length of ceil(variable / rate)
 
+FORMAT = 2  # of plans, as bytes and in a plugin library
 ALIGNMENT = 256  # of each scratch buffer in the workspace
 OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
@@ -103,3 +107,28 @@ class Plan(Generic[K]):
     def workspace(self, batch: int, tokens: int) -> int:
         """Bytes of scratch memory that suffice on each of the plan's GPUs, at these sizes and all smaller ones."""
         return max(it.offsets({"batch": batch, "tokens": tokens})[-1] for it in self.schedules.values())
+
+    def to_bytes(self) -> bytes:
+        data = {"format": FORMAT} | asdict(self)
+        return json.dumps(data, default=lambda image: b64encode(image).decode()).encode()
+
+    @staticmethod
+    def from_bytes(serialized: bytes) -> "Plan[Cubin]":
+        """Format 1 has no "format", and its ports have no shapes."""
+
+        def port(name: str, dtype: str, lead: Any = (), shape: Any = (), **rest: Any) -> Port:
+            return Port(name, dtype, tuple(map(tuple, lead)), tuple(shape), **rest)
+
+        def launch(data: dict[str, Any]) -> Launch[Cubin]:
+            cubin = Cubin(**data["kernel"] | {"image": b64decode(data["kernel"]["image"])})
+            return Launch(cubin, data["when"], data["grid"], data["pointers"], data["integers"])
+
+        data = json.loads(serialized)
+        if data.get("format", 1) > FORMAT:
+            raise ArchcError(f"this launch plan has format {data['format']}; it needs a newer archc")
+        schedules: dict[int, Schedule[Cubin]] = {
+            int(sm): Schedule(**it | {"launches": list(map(launch, it["launches"]))})
+            for sm, it in data["schedules"].items()
+        }
+        inputs, outputs = ([port(**it) for it in data[side]] for side in ("inputs", "outputs"))
+        return Plan(inputs, outputs, data["sized_by"], schedules)

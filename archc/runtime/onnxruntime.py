@@ -1,7 +1,8 @@
 """Running `onnx` and `onnxruntime` bundles in ONNX Runtime.
 
 Of a bundle's details it reads "library" (the custom operators' file), "machine" and "cpu_features" (what that
-file needs), and "in_place" (the state whose input and output are one buffer).
+file needs), "device" and "sm" (of a graph for the CUDA provider),
+and "in_place" (the state whose input and output are one buffer).
 """
 
 import platform
@@ -24,7 +25,7 @@ from archc.errors import ArchcError, UnavailableError
 from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.ir.signature import NEXT, SLOTS, Signature
 from archc.runtime.batching import in_windows, slots_of
-from archc.runtime.device_memory import EVERYTHING, DeviceMemory
+from archc.runtime.device_memory import EVERYTHING, DeviceMemory, window_block
 from archc.runtime.memory import AddressedMemory
 from archc.runtime.onnx_format import MODEL_FILE, TAPS_FILE, lead_sizes, sized
 from archc.runtime.ort_profile import read_profile
@@ -56,6 +57,8 @@ class Bound:
 
 
 class OrtRunner(Runner):
+    reads_only_tokens = False  # whether a graph with no `slots` leaves alone the slots that a row has not reached
+
     def __init__(
         self,
         session: ort.InferenceSession,
@@ -77,12 +80,15 @@ class OrtRunner(Runner):
         self._bindings: WeakKeyDictionary[Memory, Bound] = WeakKeyDictionary()
 
     def allocate(self, batch: int) -> Memory:
-        return DeviceMemory(self.gpu, self.signature.state, batch) if self.gpu else super().allocate(batch)
+        if not self.gpu:
+            return super().allocate(batch)
+        block = batch if self.takes_slots else window_block(self.signature.state, batch)
+        return DeviceMemory(self.gpu, self.signature.state, batch, block)
 
     def step(self, inputs: Arrays, memory: Memory) -> Arrays:
         assert isinstance(memory, AddressedMemory)
         if not self.takes_slots:
-            return in_windows(inputs, partial(self._window, memory), block=memory.batch if self.gpu else 1)
+            return in_windows(inputs, partial(self._window, memory), block=getattr(memory, "block", 1))
         bound = self._bound(memory, range(memory.batch), inputs | {SLOTS: slots_of(inputs)})
         memory.prepare(bound.inputs[SLOTS].tolist(), bound.reach())
         return self._run(bound)
@@ -90,8 +96,8 @@ class OrtRunner(Runner):
     def _window(self, memory: AddressedMemory, inputs: Arrays, first: int) -> Arrays:
         rows = range(first, first + len(inputs["past"]))
         bound = self._bound(memory, rows, inputs)
-        # Such a graph also reads slots that it then masks, which on a GPU must have memory.
-        memory.prepare(rows, [EVERYTHING] * len(rows) if self.gpu else bound.reach())
+        # A standard graph also reads slots that it then masks, which on a GPU must have memory.
+        memory.prepare(rows, [EVERYTHING] * len(rows) if self.gpu and not self.reads_only_tokens else bound.reach())
         with memory.adopt(first, len(rows)):
             return self._run(bound)
 
@@ -118,7 +124,7 @@ class OrtRunner(Runner):
         with _reported("cannot bind the state"):
             for name, state in self.signature.state.items():
                 element = ELEMENT_TYPES["uint8" if name in self.as_bytes else state.dtype]
-                described = self.device, 0, element, (len(rows), *state.shape)
+                described = self.device, self.gpu.ordinal if self.gpu else 0, element, (len(rows), *state.shape)
                 binding.bind_input(name, *described, memory.address(name, rows.start))
                 binding.bind_output(name + NEXT, *described, memory.next_address(name, rows.start, self.in_place))
         return binding
@@ -155,7 +161,8 @@ def open_runner(
     device: str | None = None,
     profile_to: Path | None = None,
 ) -> OrtRunner:
-    device = device or "cpu"
+    built_for = details.get("device", "cpu")
+    device = device or built_for
     if device not in PROVIDERS:
         raise ArchcError(f"unknown device `{device}`; use cpu or cuda")
     options = ort.SessionOptions()
@@ -164,9 +171,10 @@ def open_runner(
     options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy the mapped weights
     if profile_to:
         options.enable_profiling, options.profile_file_prefix = True, str(profile_to / "profile")
+    if device != built_for and (built_for == "cuda" or "library" in details):
+        raise ArchcError(f"this bundle was built for --device {built_for}; build it again with --device {device}")
+    gpu = _gpu(details.get("sm")) if device == "cuda" else None
     if "library" in details:
-        if device != "cpu":
-            raise ArchcError("this bundle's kernels are for the CPU; build with --target onnx to use --device cuda")
         _check_processor(details)
         with _reported("cannot load the bundle's kernels", UnavailableError):
             options.register_custom_ops_library(str(folder.resolve() / details["library"]))
@@ -174,18 +182,19 @@ def open_runner(
     if taps:
         model = (folder / MODEL_FILE).read_bytes() + (folder / TAPS_FILE).read_bytes()
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
-    session = _cuda_session(model, options) if device == "cuda" else _session(model, options, device)
+    session = _cuda_session(model, options, gpu) if gpu else _session(model, options, device)
     reopen = partial(open_runner, folder, signature, details, threads=threads, device=device)
-    gpu = _gpu() if device == "cuda" else None
-    return OrtRunner(session, signature, set(details.get("in_place", ())), reopen, taps=taps, gpu=gpu)
+    runner = OrtRunner(session, signature, set(details.get("in_place", ())), reopen, taps=taps, gpu=gpu)
+    runner.reads_only_tokens = "library" in details
+    return runner
 
 
-def _gpu() -> "Gpu":
+def _gpu(sms: list[int] | None) -> "Gpu":
     try:
-        from archc.runtime.device import Gpu
+        from archc.runtime.device import gpu_among
     except ModuleNotFoundError:
         raise UnavailableError('state on a GPU needs cuda-bindings; run `pip install ".[gpu]"` in a clone') from None
-    return Gpu()
+    return gpu_among(sms, "the kernels are")
 
 
 def _session(model: Path | bytes, options: ort.SessionOptions, device: str, **settings: str) -> ort.InferenceSession:
@@ -193,7 +202,7 @@ def _session(model: Path | bytes, options: ort.SessionOptions, device: str, **se
         return ort.InferenceSession(model, options, [(PROVIDERS[device], settings)], enable_fallback=False)
 
 
-def _cuda_session(model: Path | bytes, options: ort.SessionOptions) -> ort.InferenceSession:
+def _cuda_session(model: Path | bytes, options: ort.SessionOptions, gpu: "Gpu") -> ort.InferenceSession:
     missing = UnavailableError(
         "ONNX Runtime cannot use a GPU here: --device cuda needs onnxruntime-gpu, CUDA, cuDNN and an NVIDIA driver"
     )
@@ -201,7 +210,7 @@ def _cuda_session(model: Path | bytes, options: ort.SessionOptions) -> ort.Infer
         raise missing
     ort.preload_dlls()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    session = _session(model, options, "cuda", use_tf32="0")
+    session = _session(model, options, "cuda", use_tf32="0", device_id=str(gpu.ordinal))
     if PROVIDERS["cuda"] not in session.get_providers():
         raise missing
     parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name != PROVIDERS["cuda"]]

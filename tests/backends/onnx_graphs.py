@@ -9,10 +9,10 @@ from archc.runtime.onnxruntime import open_runner
 from archc.weights.source import Seeded
 
 
-def job_for(spec, options, folder, formats=frozenset(), source=None, fuses_tokenwise=False):
+def job_for(spec, options, folder, formats=frozenset(), source=None, fuses_tokenwise=False, **abilities):
     source = source or Seeded(0)
     fuses_sinkhorn = options.target == "tensorrt" and options.plugins
-    context = Context(options, source, formats, fuses_tokenwise, fuses_sinkhorn=fuses_sinkhorn)
+    context = Context(options, source, formats, fuses_tokenwise, fuses_sinkhorn=fuses_sinkhorn, **abilities)
     graph = optimize(lower(spec, options), context)
     return Job(graph, source, options, folder, WeightStore(folder))
 

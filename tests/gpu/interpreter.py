@@ -53,3 +53,14 @@ def interpret(plan, inputs, outputs, **sizes):
             }
             arguments = pointers | dict(zip(kernel.integers, integers, strict=True)) | dict(kernel.constants)
             _interpreted(kernel.function.fn)[tuple(grid)](**arguments)
+
+
+def launch_at(kernel, grid, parameters):
+    """One launch on what the driver would be given: addresses, and then integers."""
+    names = [name for name, _ in kernel.pointers] + list(kernel.integers)
+    arguments = dict(zip(names, parameters, strict=True))
+    for name, element in kernel.pointers:
+        type = tl.pointer_type(element)
+        arguments[name] = tl.tensor(interpreter.TensorHandle(np.array([arguments[name]], np.uint64), type), type)
+    with _interpreting():
+        _interpreted(kernel.function.fn)[grid](**arguments, **dict(kernel.constants))

@@ -9,6 +9,7 @@ import pytest
 from archc.codegen.gpu.plan import compile_plan, compile_plans, draft_plan, shared_memory
 from archc.errors import ArchcError
 from archc.options import Options
+from archc.runtime.launch_plan import Plan
 from tests.gpu.cases import recurrence
 from tests.gpu.harness import Case, needs_gpu, node_of
 from tests.gpu.published import PUBLISHED, SLOTS
@@ -24,6 +25,7 @@ def published(name):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_kernels_compile_within_each_gpus_shared_memory(name):
     (plan,) = compile_plans([published(name)], OPTIONS, SMS)
+    assert Plan.from_bytes(plan.to_bytes()) == plan
     for sm in SMS:
         kernels = [launch.kernel for launch in plan.schedules[sm].launches]
         assert kernels and all(it.image.startswith(b"\x7fELF") and it.shared <= shared_memory(sm) for it in kernels)

@@ -1,12 +1,13 @@
 """The `onnxruntime` target: a graph of plugin nodes, and a library of their kernels."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from archc.backends.base import Backend, Job
 from archc.backends.onnxruntime.library import link, linker
 from archc.backends.onnxruntime.writer import OnnxRuntimeWriter
 from archc.codegen.cpu.processors import processor
-from archc.errors import ArchcError
+from archc.errors import ArchcError, UnavailableError
 from archc.graph.lower import signature
 from archc.options import Options
 from archc.weights.formats import FORMATS
@@ -16,9 +17,18 @@ class OnnxRuntime(Backend):
     formats = frozenset(FORMATS)
     fuses_tokenwise = True
 
-    def check(self, options: Options) -> None:
+    def for_options(self, options: Options) -> Backend:
         if not options.plugins:
             raise ArchcError("--no-plugins is for --target tensorrt; for standard operators only, use --target onnx")
+        if options.device != "cuda":
+            return self
+        if find_spec("triton") is None:
+            raise UnavailableError('the GPU kernels need Triton; run `pip install ".[gpu]"` in a clone of archc')
+        from archc.backends.onnxruntime.cuda import OnnxRuntimeCuda
+
+        return OnnxRuntimeCuda()
+
+    def check(self, options: Options) -> None:
         linker(processor(options.cpu))
 
     def write(self, job: Job) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from archc.backends.gpu_plugins import write_library
 from archc.backends.tensorrt.engine import build_engine
 from archc.backends.tensorrt.graph import EngineWriter, plugin_nodes
 from archc.backends.tensorrt.limits import check_memory, check_options, settings_for
+from archc.backends.tensorrt.triton_server import write_repository
 from archc.graph.lower import signature
 from archc.options import Options
 from archc.passes.context import Context
@@ -46,7 +47,10 @@ class TensorRT(Backend):
         if library:
             details["library"] = library.path.name
         job.status("building the engine")
-        return details | build_engine(job.folder, job.folder / ENGINE_FILE, settings, library.path if library else None)
+        details |= build_engine(job.folder, job.folder / ENGINE_FILE, settings, library.path if library else None)
+        if job.options.triton_server:
+            write_repository(job.folder, signature(job.graph), settings.rows)
+        return details
 
 
 BACKEND = TensorRT()

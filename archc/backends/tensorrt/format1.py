@@ -5,12 +5,11 @@ shapes of its results, and then its launch plan in JSON.
 """
 
 import json
-from base64 import b64decode
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from archc.codegen.gpu.library import link
-from archc.runtime.launch_plan import Axis, Cubin, Launch, Plan, Port, Schedule
+from archc.runtime.launch_plan import Axis, Cubin, Plan
 
 VERSION = "1"  # what TensorRT's parser assumes of a plugin node that names none
 BATCH: Axis = ("batch", 1)
@@ -22,22 +21,11 @@ def write_library(bundle: Path, folder: Path) -> Path:
 
 
 def _plan(serialized: bytes) -> Plan[Cubin]:
-    results, plan = map(json.loads, serialized.split(b"\n", 1))
-    inputs = [
-        Port(port["name"], port["dtype"], (BATCH, ("tokens", 1)) if index == plan["sized_by"] else ())
-        for index, port in enumerate(plan["inputs"])
-    ]
+    results, rest = serialized.split(b"\n", 1)
+    plan = Plan.from_bytes(rest)
+    plan.inputs[plan.sized_by] = replace(plan.inputs[plan.sized_by], lead=(BATCH, ("tokens", 1)))
     outputs = [
-        Port(**port, lead=(BATCH, ("tokens", it["rate"])) if it["rate"] else (BATCH,), shape=tuple(it["shape"]))
-        for port, it in zip(plan["outputs"], results, strict=True)
+        replace(port, lead=(BATCH, ("tokens", it["rate"])) if it["rate"] else (BATCH,), shape=tuple(it["shape"]))
+        for port, it in zip(plan.outputs, json.loads(results), strict=True)
     ]
-    schedules = {
-        int(sm): Schedule(list(map(_launch, it["launches"])), it["scratch"], it["turns"])
-        for sm, it in plan["schedules"].items()
-    }
-    return Plan(inputs, outputs, plan["sized_by"], schedules)
-
-
-def _launch(data: dict[str, Any]) -> Launch[Cubin]:
-    cubin = Cubin(**data["kernel"] | {"image": b64decode(data["kernel"]["image"])})
-    return Launch(cubin, data["when"], data["grid"], data["pointers"], data["integers"])
+    return replace(plan, outputs=outputs)

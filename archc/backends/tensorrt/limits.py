@@ -8,7 +8,9 @@ from torch import fx
 
 from archc.backends.gpu_plugins import DEFAULT_SM, check_tools, local_sm
 from archc.errors import ArchcError, UnavailableError
+from archc.graph.lower import signature
 from archc.ir import ops
+from archc.ir.signature import CARRY
 from archc.options import Options
 from archc.plugins.experts import experts
 from archc.plugins.select import select
@@ -27,7 +29,16 @@ def check_options(options: Options) -> None:
         raise ArchcError("TensorRT's own layers cannot hold a float8 cache; build with plugins, or a 16-bit one")
     if not options.plugins and options.quantize == "int4":
         raise ArchcError("TensorRT's own layers cannot hold int4's signed scales; build with plugins, or int8")
+    if options.triton_server and not options.plugins:
+        raise ArchcError("--triton-server needs plugins: the server gives a cache's input and output two buffers")
+    if options.triton_server and options.graph_only:
+        raise ArchcError("--triton-server needs an engine with its weights, and cannot go with --graph-only")
     package, sms = _package_and_gpus(options)
+    if options.triton_server and package != FULL:
+        raise UnavailableError(
+            'Triton Inference Server cannot load engines of tensorrt-rtx; run `pip install ".[tensorrt]"` in a clone '
+            "of archc, and build on the server's kind of GPU"
+        )
     if options.plugins:
         if not installed("triton"):
             raise missing("triton, which the plugins need,", package)
@@ -54,6 +65,9 @@ def _available_memory() -> int:
 
 
 def settings_for(graph: fx.Graph, options: Options) -> Settings:
+    interface = signature(graph)
+    if options.triton_server and any(name.startswith(CARRY) for name in interface.inputs | interface.outputs):
+        raise ArchcError("--triton-server needs one engine, and cannot go with --stages")
     for node in graph.nodes:
         _check_node(node, options)
     inputs = graph.find_nodes(op="placeholder")

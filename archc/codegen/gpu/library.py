@@ -16,15 +16,14 @@ import numpy as np
 
 from archc.codegen.tools import cache_folder, run_tool
 from archc.errors import UnavailableError
-from archc.runtime.launch_plan import Cubin, Formula, Launch, Plan, Port, Schedule
+from archc.runtime.launch_plan import FORMAT, Cubin, Formula, Launch, Plan, Port, Schedule
 
 if TYPE_CHECKING:
     from archc.runtime.launcher import Launcher
 
 SOURCE = Path(__file__).with_name("plugin.cpp")
 
-# These three are also in plugin.cpp.
-FORMAT = 2
+# As in plugin.cpp.
 VARIABLES = ("batch", "tokens", "wanted", "turn")
 OPERATIONS = ("number", "variable", "+", "-", "*", "//", "<=", "min", "max")
 

@@ -71,7 +71,7 @@ def matrix_tile(plan: Planner, matrix: Matrix, rows: int, outputs: int, matrices
 
 
 @triton.jit
-def _weights(weight: tensor, output: tensor, first: tensor, m: constexpr, t: constexpr) -> tensor:
+def load_weights(weight: tensor, output: tensor, first: tensor, m: constexpr, t: constexpr) -> tensor:
     """[outputs, inputs] from input `first` on, with zeros past the last input."""
     weight += (output % m.outputs).to(tl.int64)[:, None] * m.stride
     if m.group == 0:
@@ -119,9 +119,9 @@ def products(
     for first in range(0, m.inputs, t.inputs):
         column = first + tl.arange(0, t.inputs)[None, :]
         vectors = tl.load(x[:, None] + column, live[:, None] & (column < m.inputs), 0)
-        total = _add_product(total, vectors, _weights(one, output, first, m, t), m, t)
+        total = _add_product(total, vectors, load_weights(one, output, first, m, t), m, t)
         if other is not None:
-            second = _add_product(second, vectors, _weights(other, output, first, m, t), m, t)
+            second = _add_product(second, vectors, load_weights(other, output, first, m, t), m, t)
     return total, second
 
 

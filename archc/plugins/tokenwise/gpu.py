@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import triton
@@ -11,12 +11,14 @@ from torch import fx
 from triton.language import constexpr, tensor
 
 from archc.codegen.gpu.indices import Index
+from archc.codegen.gpu.matrices import Matrix, load_weights, vector_tile
 from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, WANTED, Size, blocks, padded
 from archc.codegen.gpu.source import function
 from archc.ir import ops
 from archc.plugins.cache.gpu import past_of
 from archc.plugins.tokenwise.gpu_body import Body, shape, width
+from archc.weights.formats import FORMATS
 
 TILE = 1024  # elements of a result that one program makes, unless a reduction needs a longer row
 PER_WARP = 512  # elements of a tile
@@ -91,7 +93,13 @@ def _branch(body: Body, tiling: Tiling, part: str, stored: dict[str, fx.Node]) -
 
 
 def embed(plan: Planner, ids: Buffer, table: Buffer) -> None:
-    _plan_fetch(plan, table, ids, TOKENS, Size(table.shape[0]), by_row=False)
+    if table.dtype not in FORMATS:
+        return _plan_fetch(plan, table, ids, TOKENS, Size(table.shape[0]), by_row=False)
+    matrix = Matrix.of(plan, table)
+    tile = replace(vector_tile(matrix), outputs=1)
+    plan.launch(
+        _unpack_row, (BATCH * TOKENS, blocks(matrix.inputs, tile.inputs)), *plan.outputs, table, ids, matrix, tile
+    )
 
 
 def pick(plan: Planner, x: Buffer, wanted: Buffer) -> None:
@@ -132,6 +140,17 @@ def _fetch(
         table += row * limit * width
     x = tl.load(table + index * width + channel, (index >= 0) & (index < limit) & (channel < width), 0)
     tl.store(out + (row * count + slot) * width + channel, x, (slot < count) & (channel < width))
+
+
+@triton.jit
+def _unpack_row(out: tensor, table: tensor, ids: tensor, m: constexpr, t: constexpr) -> None:
+    """`_fetch` for a quantised table."""
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * t.inputs
+    index = tl.load(ids + token + tl.arange(0, 1))
+    known = (index >= 0) & (index < m.outputs)
+    row = tl.where(known[:, None], load_weights(table, tl.where(known, index, 0), first, m, t), 0.0)
+    channel = first + tl.arange(0, t.inputs)[None, :]
+    tl.store(out + token * m.inputs + channel, row, channel < m.inputs)
 
 
 @triton.jit

@@ -110,7 +110,8 @@ def tokenwise(operands: tuple[Tensor, ...], body: fx.Graph) -> tuple[Tensor, ...
 
 def embed(ids: Tensor, table: Matrix) -> Tensor:
     rows = table.shape[0]
-    found = table.values.take(require(ids, (ids >= 0) & (ids < rows), f"token ids must be from 0 to {rows - 1}"))
+    values = table.load() if table.format else table.values
+    found = values.take(require(ids, (ids >= 0) & (ids < rows), f"token ids must be from 0 to {rows - 1}"))
     return found if found.dtype == "int32" else found.to("float32")
 
 

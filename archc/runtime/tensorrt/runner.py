@@ -36,6 +36,7 @@ class EngineRunner(Runner):
         self._results = signature.outputs | (signature.taps if taps else {})
         self._lock, self._plugins = Lock(), bool(details["plugins"])
         self.chunk = self.most_tokens = self.settings.tokens
+        self.full_rows = self.settings.rows
         self._block = window_block(signature.state, self.settings.rows)
 
     def allocate(self, batch: int) -> DeviceMemory:
@@ -120,13 +121,6 @@ def gpu_for(settings: Settings, device: str | None) -> Gpu:
     package.load(settings.package)
     if not package.installed("cuda"):
         raise package.missing("cuda-bindings", settings.package)
-    from archc.runtime.device import Gpu
+    from archc.runtime.device import gpu_among
 
-    built_for = f"the engine is for SM {', '.join(map(str, settings.sm))}"
-    try:
-        gpu = Gpu()
-    except UnavailableError as error:
-        raise UnavailableError(f"{built_for}, and {error}") from None
-    if gpu.sm not in settings.sm:
-        raise UnavailableError(f"{built_for}, and this GPU is SM {gpu.sm}; build with --sm {gpu.sm}")
-    return gpu
+    return gpu_among(settings.sm, "the engine is")

@@ -1,0 +1,91 @@
+"""The `onnxruntime` target with `--device cuda`: every node is an operator of the GPU plugin library."""
+
+import platform
+from operator import getitem
+from typing import Any
+
+import onnx_graphsurgeon as gs
+from onnx.helper import make_opsetid
+from torch import fx
+
+from archc.backends.base import Backend, Job
+from archc.backends.gpu_plugins import DEFAULT_SM, check_tools, local_sm, packed_weight, plugin_names, write_library
+from archc.backends.onnx_file import OnnxWriter
+from archc.backends.onnxruntime.registration import DOMAIN
+from archc.codegen.gpu.plan import operands, result_types
+from archc.errors import ArchcError
+from archc.graph.lower import signature
+from archc.ir import ops
+from archc.ir.onnx_types import ELEMENT_TYPES
+from archc.options import Options
+from archc.weights.formats import FORMATS
+
+
+class CudaWriter(OnnxWriter):
+    takes_slots = False  # a plan has no optional input
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        calls = (node for node in job.graph.nodes if node.op == "call_function")
+        self.operators = plugin_names(node for node in calls if node.target not in (getitem, ops.reshape))
+        self._written: dict[fx.Node, gs.Tensor] = {}
+        self.graph.import_domains = [make_opsetid("", self.graph.opset), make_opsetid(DOMAIN, 1)]
+
+    def held_as(self, dtype: str) -> str:
+        return "uint8" if dtype == "float8" else dtype
+
+    def translate(self, node: Any, arguments: dict[str, Any]) -> gs.Tensor | list[gs.Tensor]:
+        if node.target is ops.reshape:
+            return arguments["x"]  # kernels are compiled for their shapes
+        name = self.unique(f"layers.{node.meta['place'].layer}.{node.target.name}")
+        outputs = [
+            gs.Variable(f"{name}.{index}", ELEMENT_TYPES[self.held_as(type.dtype)], self.axes(type))
+            for index, type in enumerate(result_types(node))
+        ]
+        workspace = gs.Variable(f"{name}.workspace", ELEMENT_TYPES["uint8"], (f"{name}.bytes",))
+        inputs = [self._operand(operand) for _, operand in operands(node)]
+        self.graph.nodes.append(
+            gs.Node(self.operators[node], name, inputs=inputs, outputs=[*outputs, workspace], domain=DOMAIN)
+        )
+        return outputs if isinstance(node.meta["type"], tuple) else outputs[0]
+
+    def _operand(self, node: fx.Node) -> gs.Tensor:
+        if node.op != "get_attr":
+            return self.tensors[node]
+        if node not in self._written:
+            recipe, storage = node.meta["recipe"], node.meta["storage"]
+            self._written[node] = (
+                packed_weight(self, node)
+                if storage in FORMATS
+                else self.weight(recipe.name, storage, recipe.shape, lambda: recipe.pieces(self.job.source, storage))
+            )
+        return self._written[node]
+
+
+class OnnxRuntimeCuda(Backend):
+    formats = frozenset(FORMATS)
+    fuses_tokenwise = True
+    expands_latents = True
+    narrows_activations = True
+
+    def check(self, options: Options) -> None:
+        if options.cpu:
+            raise ArchcError("--cpu names a processor to compile for, and cannot go with --device cuda")
+        check_tools(_sms(options))
+
+    def write(self, job: Job) -> dict[str, Any]:
+        writer, sms = CudaWriter(job), _sms(job.options)
+        library = write_library(job, writer.operators, sms)
+        writer.write()
+        return {
+            "library": library.path.name,
+            "machine": platform.machine(),
+            "device": "cuda",
+            "sm": sms,
+            "in_place": list(signature(job.graph).state),
+            "plugins": sorted({node.target.plugin for node in writer.operators}),  # type: ignore[union-attr]
+        }
+
+
+def _sms(options: Options) -> list[int]:
+    return sorted(set(options.sm)) or [local_sm() or DEFAULT_SM]

@@ -1,0 +1,175 @@
+"""The plugin library from end to end, with Triton's interpreter behind a stand-in driver."""
+
+from dataclasses import asdict, replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+import archc
+from archc import grammar
+from archc.backends.gpu_plugins import write_library
+from archc.backends.onnxruntime.cuda import CudaWriter, OnnxRuntimeCuda
+from archc.backends.tensorrt.backend import BACKEND
+from archc.backends.tensorrt.graph import EngineWriter, plugin_nodes
+from archc.codegen.gpu.library import TENSORRT_TYPES, launchers, link
+from archc.codegen.gpu.plan import compile_plans
+from archc.errors import UnavailableError
+from archc.graph.lower import signature
+from archc.options import Options
+from archc.runtime.device import Gpu
+from archc.runtime.model import Model
+from archc.runtime.tensorrt.settings import Settings
+from archc.weights.formats import FORMATS
+from archc.weights.packing import RowLayout
+from tests.backends.onnx_graphs import job_for
+from tests.building import EXAMPLES, FLAGSHIPS
+from tests.gpu import plugin_host, stand_in
+from tests.gpu.harness import GPU
+from tests.runtime.fake_tensorrt import open_engine
+from tests.zoo import ZOO, eager
+
+pytestmark = pytest.mark.skipif(GPU, reason="the real driver would be loaded in the stand-in's place")
+needs_provider = pytest.mark.skipif(not stand_in.PROVIDER.exists(), reason="needs onnxruntime-gpu")
+CONTEXT = 64
+CALLS = [(9, 2), (1, 1), (1, 1), (1, 1), (0, 3)]  # new tokens in each of two rows
+
+
+def sweep(*values):
+    return pytest.param(*values, marks=pytest.mark.sweep)
+
+
+@pytest.fixture(scope="module")
+def on_gpu(tmp_path_factory):
+    """Calls a function of this module in the stand-in's process."""
+    with stand_in.process(tmp_path_factory.mktemp("cuda")) as process:
+        yield lambda function, *arguments: process.submit(function, *arguments).result()
+
+
+def spec_of(name):
+    return ZOO.get(name) or grammar.read(EXAMPLES / f"{name}.arch").miniature()
+
+
+def assert_matches_eager(model, spec, options):
+    reference, random = eager(spec, options=options, quantize=options.quantize), np.random.default_rng(0)
+    states = model.new_state(2), reference.new_state(2)
+    tolerance = 1e-3 if options.cache_dtype == options.dtype == "float32" else 3e-2
+    for lengths in CALLS:
+        rows = [random.integers(spec.vocab, size=length) for length in lengths]
+        got, expected = (it(rows, state, all_logits=True) for it, state in zip((model, reference), states, strict=True))
+        np.testing.assert_allclose(np.concatenate(got), np.concatenate(expected), atol=tolerance)
+
+
+def through_tensorrt(name, buffers, changes, folder):
+    spec, options = spec_of(name), Options(target="tensorrt", max_context=CONTEXT, **changes)
+    job, settings = job_for(spec, options, folder, BACKEND.formats), Settings("tensorrt", [89], 2, 16, [], 16)
+    library = write_library(job, plugin_nodes(job.graph, options), settings.sm)
+    EngineWriter(job, settings, library.version).write()
+    interface = signature(job.graph)
+    in_place = list(interface.state) if buffers == 1 else []
+    details = {"settings": asdict(settings), "plugins": ["attend"] * (buffers == 1), "in_place": in_place}
+    runner, _ = open_engine(plugin_host.Engine(folder, library.path), stand_in.driver, Gpu(), interface, details)
+    assert_matches_eager(Model(runner, CONTEXT), spec, options)
+
+
+@pytest.mark.parametrize(
+    ("name", "buffers", "changes"),
+    [
+        ("compressed", 1, {}),
+        ("delta", 2, {}),
+        ("shared", 1, {"quantize": "int4", "packed_lookups": True, "cache_dtype": "float8"}),
+        *(sweep(name, buffers, {}) for name in FLAGSHIPS for buffers in (1, 2)),
+    ],
+)
+def test_tensorrts_entry_points_match_eager(on_gpu, name, buffers, changes, tmp_path):
+    on_gpu(through_tensorrt, name, buffers, changes, tmp_path)
+
+
+def built(name, folder, **flags):
+    (source := folder / "model.arch").write_text(grammar.render(spec_of(name)))
+    return archc.build(
+        source, folder / "bundle", device="cuda", size="full", max_context=CONTEXT, verify=False, **flags
+    )
+
+
+def through_onnxruntime(name, buffers, flags, folder):
+    model = archc.load(built(name, folder, **flags))
+    if buffers == 2:
+        model.runner.in_place, model.runner.reads_only_tokens = set(), False
+    parts = model.runner.session.get_provider_graph_assignment_info()
+    assert {part.ep_name for part in parts} == {"CUDAExecutionProvider"}
+    assert_matches_eager(model, spec_of(name), model.bundle.options)
+    stand_in.downloads.clear()
+    model([[5]])
+    assert stand_in.downloads == [4 * model.vocab]  # the logits
+
+
+@needs_provider
+@pytest.mark.parametrize(
+    ("name", "buffers", "flags"),
+    [
+        ("state_space", 1, {}),
+        ("sparse", 2, {"dtype": "float16", "quantize": "int8"}),
+        *(sweep(name, 1, {}) for name in FLAGSHIPS),
+    ],
+)
+def test_the_cuda_provider_matches_eager_and_copies_only_logits_to_the_host(on_gpu, name, buffers, flags, tmp_path):
+    on_gpu(through_onnxruntime, name, buffers, flags, tmp_path)
+
+
+def fused_plans(name, folder, **changes):
+    """A plan for each kind of node, as the `torch` target has them."""
+    options, backend = Options(max_context=CONTEXT, **changes), OnnxRuntimeCuda()
+    job = job_for(spec_of(name), options, folder, backend.formats, fuses_tokenwise=True, expands_latents=True)
+    nodes = {name: node for node, name in CudaWriter(job).operators.items()}
+    return dict(zip(nodes, compile_plans(nodes.values(), options, [89]), strict=True))
+
+
+def junk(port, sizes, random, **placement):
+    shape = [-(-sizes[variable] // rate) for variable, rate in port.lead] + list(port.shape)
+    if port.dtype in FORMATS:
+        shape[-1] = RowLayout(port.dtype, shape[-1]).bytes
+    array = plugin_host.guarded(shape, plugin_host.TYPES[TENSORRT_TYPES.get(port.dtype, 2)], **placement)
+    if port.dtype == "int32":
+        edges = [-(2**31), -1, 0, 1, sizes["tokens"] + 1, CONTEXT - 1, CONTEXT, 2**30, 2**31 - 1]
+        pools = random.integers(-128, 128, shape), random.choice(edges, shape), random.integers(-(2**31), 2**31, shape)
+        array[...] = np.choose(random.integers(3, size=shape), pools)
+    else:
+        array.view(np.uint8)[...] = random.integers(256, size=array.view(np.uint8).shape)
+    return array
+
+
+def on_junk(name, rounds, folder):
+    plans, random = fused_plans(name, folder), np.random.default_rng(0)
+    for key, plugin in plugin_host.plugins(link(plans, folder).path).items():
+        for turn in range(1 if key.startswith(("tokenwise", "linear")) else rounds):
+            sizes, placement = {"batch": 3, "tokens": (1, 7)[turn // 2 % 2], "wanted": 2}, {"at_start": turn % 2 == 1}
+            inputs = [junk(port, sizes, random, **placement) for port in plans[key].inputs]
+            assert plugin(inputs, allocate=partial(plugin_host.guarded, **placement)), key
+
+
+@pytest.mark.parametrize(
+    ("name", "rounds"), [("compressed", 4), ("sparse", 4), ("state_space", 4), *(sweep(name, 12) for name in ZOO)]
+)
+def test_junk_inputs_stay_between_guard_pages(on_gpu, name, rounds, tmp_path):
+    on_gpu(on_junk, name, rounds, tmp_path)
+
+
+def through_python(folder):
+    plan = next(it for name, it in fused_plans("dense", folder).items() if name.startswith("pick"))
+    (launcher,), (width,) = launchers([plan]), plan.outputs[0].shape
+    x, wanted, out = map(plugin_host.guarded, ([2, 5, width], [2, 3], [2, 3, width]), ("f4", "i4", "f4"))
+    x[...], wanted[...] = np.arange(x.size).reshape(x.shape), [[4, 0, 1], [2, 2, 3]]
+    launch = partial(launcher, workspace=0, stream=0, batch=2, tokens=5, wanted=3)
+    launch([x.ctypes.data, wanted.ctypes.data], [out.ctypes.data])
+    np.testing.assert_array_equal(out, x[[[0], [1]], wanted])
+    with pytest.raises(UnavailableError, match="aligned to 16 bytes"):
+        launch([x.ctypes.data + 4, wanted.ctypes.data], [out.ctypes.data])
+    with pytest.raises(UnavailableError, match="built for SM 90 and this GPU is SM 89; build with --sm 89"):
+        launchers([replace(plan, schedules={90: plan.schedules[89]})])
+    (plugin,) = plugin_host.plugins(link({"pick": plan}, folder).path).values()
+    assert plugin([x, wanted]) and not plugin([x, wanted[:1]])  # the batches differ
+
+
+def test_the_torch_targets_entry_points_and_the_launchers_refusals(on_gpu, tmp_path):
+    on_gpu(through_python, tmp_path)
