@@ -29,7 +29,7 @@ class StandardWriter(OnnxWriter):
 
     def __init__(self, job: Job, dialect: Dialect) -> None:
         super().__init__(job)
-        self.scope = Scope(self.graph, dialect)
+        self.scope, self._dialect = Scope(self.graph, dialect), dialect
         self._stored: dict[tuple[fx.Node, bool], Matrix] = {}
 
     def held_as(self, dtype: str) -> str:
@@ -37,6 +37,7 @@ class StandardWriter(OnnxWriter):
 
     def translate(self, node: Any, arguments: dict[str, Any]) -> gs.Tensor | list[gs.Tensor]:
         self.scope.label = node.name
+        self.scope.dialect = replace(self._dialect, products="float32") if node.meta["place"].wide else self._dialect
         operands: Any = fx.map_arg(node.kwargs, lambda operand: self.operand(operand, node))
         results = self.apply(node, dict(operands))
         if isinstance(results, Tensor):
@@ -104,8 +105,10 @@ class Onnx(Backend):
     formats = frozenset(FORMATS)
 
     def write(self, job: Job) -> dict[str, Any]:
-        StandardWriter(job, Dialect()).write()
-        return {"in_place": list(signature(job.graph).state)}
+        # Only the CUDA provider has 16-bit products. The CPU's would widen them, or refuse the graph.
+        narrow = job.options.device == "cuda" and job.options.dtype != "float32"
+        StandardWriter(job, Dialect(products=job.options.dtype if narrow else "float32")).write()
+        return {"in_place": list(signature(job.graph).state)} | ({"device": "cuda"} if narrow else {})
 
 
 BACKEND = Onnx()

@@ -198,8 +198,11 @@ def _gpu(sms: list[int] | None) -> "Gpu":
 
 
 def _session(model: Path | bytes, options: ort.SessionOptions, device: str, **settings: str) -> ort.InferenceSession:
+    # Folding would turn each 16-bit matrix into a float32 one, which the CPU needs and a GPU has no room for.
+    disabled = {"ConstantFolding"} if device == "cuda" else set()
     with _reported("cannot load the graph", ArchcError if device == "cpu" else UnavailableError):
-        return ort.InferenceSession(model, options, [(PROVIDERS[device], settings)], enable_fallback=False)
+        providers = [(PROVIDERS[device], settings)]
+        return ort.InferenceSession(model, options, providers, enable_fallback=False, disabled_optimizers=disabled)
 
 
 def _cuda_session(model: Path | bytes, options: ort.SessionOptions, gpu: "Gpu") -> ort.InferenceSession:

@@ -2,8 +2,12 @@
 
 from dataclasses import asdict, replace
 from functools import partial
+from math import prod
+from unittest.mock import patch
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 import archc
@@ -22,7 +26,7 @@ from archc.runtime.model import Model
 from archc.runtime.tensorrt.settings import Settings
 from archc.weights.formats import FORMATS
 from archc.weights.packing import RowLayout
-from tests.backends.onnx_graphs import job_for
+from tests.backends.onnx_graphs import job_for, nodes
 from tests.building import EXAMPLES, FLAGSHIPS
 from tests.gpu import plugin_host, stand_in
 from tests.gpu.harness import GPU
@@ -31,7 +35,8 @@ from tests.zoo import ZOO, eager
 
 pytestmark = pytest.mark.skipif(GPU, reason="the real driver would be loaded in the stand-in's place")
 needs_provider = pytest.mark.skipif(not stand_in.PROVIDER.exists(), reason="needs onnxruntime-gpu")
-CONTEXT = 64
+CONTEXT, BFLOAT16 = 64, onnx.TensorProto.BFLOAT16
+SIZE_ARITHMETIC = {"Range", "Mul", "Add", "Sub", "Div", "Min", "Max", "Unsqueeze", "Concat"}
 CALLS = [(9, 2), (1, 1), (1, 1), (1, 1), (0, 3)]  # new tokens in each of two rows
 
 
@@ -85,10 +90,10 @@ def test_tensorrts_entry_points_match_eager(on_gpu, name, buffers, changes, tmp_
     on_gpu(through_tensorrt, name, buffers, changes, tmp_path)
 
 
-def built(name, folder, **flags):
+def built(name, folder, device="cuda", **flags):
     (source := folder / "model.arch").write_text(grammar.render(spec_of(name)))
     return archc.build(
-        source, folder / "bundle", device="cuda", size="full", max_context=CONTEXT, verify=False, **flags
+        source, folder / "bundle", device=device, size="full", max_context=CONTEXT, verify=False, **flags
     )
 
 
@@ -117,12 +122,41 @@ def test_the_cuda_provider_matches_eager_and_copies_only_logits_to_the_host(on_g
     on_gpu(through_onnxruntime, name, buffers, flags, tmp_path)
 
 
-def fused_plans(name, folder, **changes):
+def placed(name, device, folder):
+    bundle = built(name, folder, device, target="onnx", dtype="bfloat16", cache_dtype="float8")
+
+    class Saving(onnxruntime.SessionOptions):
+        def __init__(self):
+            super().__init__()
+            self.optimized_model_filepath = str(folder / "placed.onnx")
+
+    with patch.object(onnxruntime, "SessionOptions", Saving):
+        archc.load(bundle, device="cuda")
+    graphs = [
+        onnx.load(path, load_external_data=False).graph for path in (bundle / "model.onnx", folder / "placed.onnx")
+    ]
+    written, kept = (sum(prod(it.dims) for it in graph.initializer if it.data_type == BFLOAT16) for graph in graphs)
+    assert kept == written > 0
+    on_host = {it.output[0] for it in nodes(graphs[1]) if it.op_type == "MemcpyToHost"}
+    readers = {it.op_type for it in nodes(graphs[1]) if on_host & set(it.input[:1])}
+    assert readers <= SIZE_ARITHMETIC | {"Loop", "If"}
+    assert not any(it.op_type == "GatherND" and on_host & set(it.input) for it in nodes(graphs[1]))
+
+
+@needs_provider
+@pytest.mark.parametrize(
+    ("name", "device"), [("compressed", "cuda"), ("delta", None), *(sweep(name, "cuda") for name in FLAGSHIPS)]
+)
+def test_the_onnx_target_keeps_its_weights_narrow_and_sends_only_sizes_to_the_host(on_gpu, name, device, tmp_path):
+    on_gpu(placed, name, device, tmp_path)
+
+
+def fused_plans(name, folder):
     """A plan for each kind of node, as the `torch` target has them."""
-    options, backend = Options(max_context=CONTEXT, **changes), OnnxRuntimeCuda()
+    options, backend = Options(max_context=CONTEXT), OnnxRuntimeCuda()
     job = job_for(spec_of(name), options, folder, backend.formats, fuses_tokenwise=True, expands_latents=True)
-    nodes = {name: node for node, name in CudaWriter(job).operators.items()}
-    return dict(zip(nodes, compile_plans(nodes.values(), options, [89]), strict=True))
+    kinds = {name: node for node, name in CudaWriter(job).operators.items()}
+    return dict(zip(kinds, compile_plans(kinds.values(), options, [89]), strict=True))
 
 
 def junk(port, sizes, random, **placement):

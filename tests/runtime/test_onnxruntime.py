@@ -65,5 +65,5 @@ def test_cuda_never_falls_back_to_the_cpu(written, monkeypatch):
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
     with pytest.raises(UnavailableError):
         running(*written, device="cuda")
-    with pytest.raises(ArchcError, match="--target onnx"):
+    with pytest.raises(ArchcError, match="build it again with --device cuda"):
         running(written[0], {"library": "kernels.so"}, device="cuda")

@@ -19,11 +19,12 @@ def with_rows(state: Tensor, new: Tensor) -> Tensor:
 
 def entries(cache: Tensor, slots: Tensor, heads: int) -> Tensor:
     """cache [rows, heads, slots, width] at slots [batch, 1 or heads, n] gives [batch, heads, n, width]."""
-    if not cache.rows:
+    if not cache.rows:  # such as a call's new tokens
+        cache = widened(cache) if cache.dtype == "uint8" else cache  # on CUDA, GatherND cannot read bytes
         return cache.take_each(op("Expand", slots, [heads, 1]) if heads > 1 else slots, 2)
     _, capacity, width = cache.shape
     first = (cache.rows[:, None] * heads + cache.scope.arange(heads)) * capacity
-    return cache.reshape(-1, width).take_each(first[..., None] + slots, 0)
+    return cache.reshape(-1, width).take(first[..., None] + slots)
 
 
 def within(cache: Tensor, slots: Tensor, ends: Tensor) -> Tensor:

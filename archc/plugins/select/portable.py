@@ -4,7 +4,7 @@ import numpy as np
 
 from archc.codegen.onnx.control import TokenTile, by_tiles, pieces, stack
 from archc.codegen.onnx.storage import widened
-from archc.codegen.onnx.tensor import Tensor, ceil_div, maximum, minimum, op, product, top_k, where
+from archc.codegen.onnx.tensor import Tensor, ceil_div, concat, maximum, minimum, op, product, top_k, where
 from archc.plugins.cache.portable import entries, within
 
 QUERIES = 32
@@ -56,6 +56,9 @@ def select(
         kept = minimum(scored, top)
         values, chosen = top_k(scores, kept)
         chosen = where(values > -np.inf, chosen.to("int32"), -1)
-        return [chosen if kept is top else op("Pad", chosen, [0, top - kept], -1, [3])]
+        if kept is top:
+            return [chosen]
+        rest = scope.full(-1, *map(chosen.dim, range(3)), top - kept, dtype="int32")
+        return [concat([chosen, rest], 3)]  # on CUDA, Pad cannot take integers
 
     return by_tiles(q, QUERIES, (lists, top), best)[0]

@@ -121,4 +121,5 @@ def positions(ids: Tensor, past: Tensor, rate: int, offset: int, step: int, modu
 
 
 def pick(x: Tensor, wanted: Tensor) -> Tensor:
-    return x.take_each(wanted, 1)
+    wide = x.to("int64") if x.dtype == "int32" else x  # on CUDA, GatherND cannot read int32
+    return wide.take_each(wanted, 1).to(x.dtype)
