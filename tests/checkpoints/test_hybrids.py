@@ -118,6 +118,7 @@ def test_mimo_follows_the_released_keys_that_transformers_ignores_and_says_so(tm
         (tiny("falcon_h1", key_multiplier=0), "`key_multiplier` must be a positive number"),
         (tiny("gemma2", attn_logit_softcapping=0), "`attn_logit_softcapping` must be a positive number"),
         (tiny("gpt_oss", experts_per_token=4), "`experts_per_token` is 4"),
+        (tiny("gpt_oss", initial_context_length=32), "`initial_context_length` is 32"),
         (tiny("granite", logits_scaling=0), "`logits_scaling` must be a positive number"),
         (tiny("granitemoehybrid", position_embedding_type="alibi"), "`position_embedding_type` is"),
         (tiny("lfm2", block_ff_dim=64), "`block_ff_dim` disagrees"),

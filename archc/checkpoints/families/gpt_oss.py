@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from archc.blocks import SwiGlu
+from archc.blocks import SwiGlu, Yarn
 from archc.blocks.model import Model
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import attention_bias, every, gqa, model, moe, silu
@@ -18,7 +18,10 @@ def gpt_oss(c: Keys) -> Model:
     if not (section := parameters(c)).values:
         section.defaults = YARN
     rope = rotary(c).full()
-    c.ignore("initial_context_length")  # the authors' name for YaRN's original context
+    if isinstance(rope.scaling, Yarn):
+        c.expect("initial_context_length", rope.scaling.original)
+    else:
+        c.ignore("initial_context_length")  # the authors' name for YaRN's original context
     full = gqa(c, rope=rope, sinks=True, **attention_bias(c))
     local = replace(full, label="local", window=c.count("sliding_window"))
     mixers = c.per_layer("layer_types", {"sliding_attention": local, "full_attention": full}) or every(
