@@ -15,7 +15,10 @@ from archc.verification.simulation import Simulation
 from archc.verification.tolerances import CEILINGS, TOLERANCES
 
 ROUNDS = 6  # of mending and checking again, in one build
-MARGIN = 0.5  # of the verifier's limits, so that a longer check on other tokens passes too
+# Shares of the verifier's limits that a block is mended at, so that a longer check on other tokens passes too. Every
+# check finds a few more blocks just past any line, so the line moves up once something has been mended.
+NEAR, NEARER = 0.6, 0.8  # of a block's ceiling
+DRIFT = 0.5  # of the logits' tolerance
 
 
 @dataclass
@@ -45,7 +48,7 @@ class Mender:
         if self.rounds == ROUNDS or (report.mismatches and not report.mismatches[0].remedy):
             return options
         caches, blocks = set(options.wide_caches), set(options.wide_blocks)
-        for block in _sensitive(report, options):
+        for block in _sensitive(report, options, NEARER if self.rounds else NEAR):
             if block.precision != "float32":
                 (blocks if block.precision == options.dtype else caches).update([block.scope, *block.borrows])
         order = [block.scope for block in report.blocks]
@@ -69,13 +72,13 @@ class Mender:
         return Simulation(model, self.subject.source, self.cuts, sample, self.progress.status)
 
 
-def _sensitive(report: Report, options: Options) -> Iterator[BlockResult]:
+def _sensitive(report: Report, options: Options, near: float) -> Iterator[BlockResult]:
     sound = []
     for block in report.blocks:
         if (
             block.failed
-            or block.worst > MARGIN * CEILINGS[block.precision].layer
-            or block.typical > MARGIN * TOLERANCES[block.precision].layer
+            or block.worst > near * CEILINGS[block.precision].layer
+            or block.typical > TOLERANCES[block.precision].layer
         ):
             yield block
             if not isfinite(block.worst):
@@ -83,11 +86,12 @@ def _sensitive(report: Report, options: Options) -> Iterator[BlockResult]:
         else:
             sound.append(block)
     # Errors that are each small can add up, or be amplified by later layers. They add as squares, so the noisiest
-    # blocks are taken until those that are left would bring the logits well within their limit.
-    drift, limit = report.typical.get("logits", 0.0), MARGIN * report.tolerance.logits
+    # blocks are taken until those that are left would bring the logits well within their limit. That
+    # is a rough guess, so one round aims no lower than a quarter of the drift.
+    drift, limit = report.typical.get("logits", 0.0), DRIFT * report.tolerance.logits
     if drift > limit:
         left = sum(block.typical**2 for block in sound)
-        allowed = sum(block.typical**2 for block in report.blocks) * (MARGIN * limit / drift) ** 2
+        allowed = sum(block.typical**2 for block in report.blocks) * max(limit / 2 / drift, 0.25) ** 2
         for block in sorted(sound, key=lambda block: -block.typical):
             if left > allowed and block.scope not in options.wide_blocks:
                 left -= block.typical**2

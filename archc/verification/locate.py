@@ -12,6 +12,7 @@ from archc.ir.builder import Place
 from archc.ir.op import Op
 from archc.options import Options
 from archc.plugins.attend import attend
+from archc.plugins.linear import linear
 from archc.verification.findings import HEAD, LOGITS, REFERENCE, Findings, Measurement, errors_of
 from archc.verification.report import Block, BlockResult, LayerResult, Mismatch
 from archc.verification.tolerances import coarsest
@@ -124,7 +125,7 @@ class Locator:
         ends = {self._nodes[name]: name for name in (*taps, HEAD) if self._nodes[name].meta["type"].dtype != "int32"}
         spans, since = {}, dict[str, Place]()
         for node in self.graph.nodes:
-            if node.op == "call_function":
+            if node.op == "call_function" and (node.meta["place"].kind != "layer" or node.target is linear):
                 since[node.meta["place"].block] = node.meta["place"]
             if node in ends:
                 spans[ends[node]], since = list(since.values()), {}
@@ -155,5 +156,5 @@ class Locator:
         return None if it.tensor in WHOLE_MODEL else self._nodes[it.tensor].meta["place"].layer or 0
 
     def _named(self, it: Measurement) -> list[Block]:
-        """A layer's own arithmetic, such as its scalar, has no name in the source."""
+        """A layer's own arithmetic, such as on its token embedding, has no name in the source."""
         return [Block(place.kind or place.block, place.origin) for place in self._of(it) if place.kind != "layer"]

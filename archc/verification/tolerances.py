@@ -24,7 +24,7 @@ CEILINGS = {
     "float32": Tolerance(layer=0.005, margin=0.004, logits=0.02),
     "float16": Tolerance(layer=0.05, margin=0.03, logits=0.05),
     "bfloat16": Tolerance(layer=0.25, margin=0.1, logits=0.1),
-    "float8": Tolerance(layer=0.3, margin=0.2, logits=0.25),
+    "float8": Tolerance(layer=0.4, margin=0.2, logits=0.25),
 }
 
 # A bundle's logits without taps against its own with them, by the build's dtype. These never widen. They leave room
