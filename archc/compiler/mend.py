@@ -18,7 +18,7 @@ ROUNDS = 6  # of mending and checking again, in one build
 # Shares of the verifier's limits that a block is mended at, so that a longer check on other tokens passes too. Every
 # check finds a few more blocks just past any line, so the line moves up once something has been mended.
 NEAR, NEARER = 0.6, 0.8  # of a block's ceiling
-DRIFT = 0.5  # of the logits' tolerance
+DRIFT = 0.4  # of the logits' tolerance, which a float8 cache is not allowed to raise
 
 
 @dataclass
@@ -88,7 +88,10 @@ def _sensitive(report: Report, options: Options, near: float) -> Iterator[BlockR
     # Errors that are each small can add up, or be amplified by later layers. They add as squares, so the noisiest
     # blocks are taken until those that are left would bring the logits well within their limit. That
     # is a rough guess, so one round aims no lower than a quarter of the drift.
-    drift, limit = report.typical.get("logits", 0.0), DRIFT * report.tolerance.logits
+    drift, limit = (
+        report.typical.get("logits", 0.0),
+        DRIFT * min(report.tolerance.logits, TOLERANCES["bfloat16"].logits),
+    )
     if drift > limit:
         left = sum(block.typical**2 for block in sound)
         allowed = sum(block.typical**2 for block in report.blocks) * max(limit / 2 / drift, 0.25) ** 2
