@@ -63,7 +63,7 @@ def test_any_split_of_a_prompt_gives_the_same_logits(hybrid):
 def test_right_far_past_every_threshold_and_after_rings_have_wrapped_many_times(build):
     report = archc.verify(build(HYBRID), device="cpu", cases=["split"])
     assert report.passed, report.summary()
-    assert report.cases["split"][0] > 10 * max(boundary.tokens for boundary in report.boundaries)
+    assert report.cases["split"][0] > 10 * max(boundary.tokens for boundary in HYBRID.boundaries() if boundary.abrupt)
 
 
 def test_every_weight_affects_the_logits():

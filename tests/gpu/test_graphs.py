@@ -7,6 +7,7 @@ from archc.graph.eager import Eager, torch_dtype
 from archc.graph.lower import lower, results
 from archc.options import Options
 from archc.passes import Context, optimize
+from archc.plugins.tokenwise import tokenwise
 from archc.runtime.model import Model
 from archc.weights.source import Seeded
 from tests.gpu.harness import check_node
@@ -20,12 +21,13 @@ def fused(spec, options):
 class Checked(Eager):
     """Checks the plan of each token-wise node on the operands that it gets."""
 
-    options = None
+    options, checked = None, frozenset()
 
     def _call(self, node, values, observe):
         if self.options and getattr(node.target, "plugin", None) == "tokenwise" and not node.target.tokenwise:
             given = {it: self._weight(it, node) if it.op == "get_attr" else values[it] for it in node.all_input_nodes}
             check_node(node, self.options, {it: x.to(torch_dtype(storage(it))) for it, x in given.items()})
+            self.checked |= {node}
         return super()._call(node, values, observe)
 
 
@@ -37,6 +39,8 @@ def test_generated_kernels_match_the_primitives(name):
     model([ids[0, :39], ids[1, :3]], state := model.new_state(2))
     runner.options = options
     model([ids[0, :2], ids[1, :1]], state)
+    bodies = set(runner.graph.find_nodes(op="call_function", target=tokenwise))
+    assert len(bodies) > len(ZOO[name].layers) and bodies < runner.checked
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -46,9 +50,11 @@ def test_results_routers_and_sums_are_never_narrowed(name, dtype):
     narrowed = {node for node in graph.nodes if node.op == "call_function" and "storage" in node.meta}
     assert {node.meta["storage"] for node in narrowed} == {dtype}
     assert all(storage(node) == node.meta["type"].dtype for node in results(graph).values())
-    for node in graph.nodes:
-        if str(node.target) == "linear" and storage(node.kwargs["weight"]) == "float32":
-            assert storage(node.kwargs["x"]) == storage(node) == "float32"
-        elif str(node.target) == "tokenwise":  # what one passes to another, as the residual stream is passed
-            passed = [it for it in node.all_input_nodes if it.args and str(it.args[0].target) == "tokenwise"]
-            assert not narrowed.intersection(passed if dtype == "bfloat16" else node.all_input_nodes)
+    weights = [node for node in graph.find_nodes(op="get_attr") if node.meta["recipe"].role == "exact"]
+    exact = [user for node in weights for user in node.users if str(user.target) == "linear"]
+    assert exact or not any(str(node.target) == "choose" for node in lower(ZOO[name], Options()).nodes)
+    assert all(storage(node.kwargs["x"]) == storage(node) == "float32" for node in exact)
+    # What one token-wise kernel passes to another, as the residual stream is passed.
+    read = [it for node in graph.find_nodes(op="call_function", target=tokenwise) for it in node.all_input_nodes]
+    passed = [it for it in read if it.args and it.args[0].target is tokenwise]
+    assert passed and not narrowed.intersection(passed if dtype == "bfloat16" else read)
