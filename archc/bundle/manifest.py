@@ -28,7 +28,9 @@ class Origin:
 
     seed: int | None = None
     checkpoint: str | None = None  # an absolute path or a hub id
-    fingerprint: str | None = None
+    fingerprint: str | None = None  # of the checkpoint, with its adapter if it has one
+    adapter: str | None = None  # an absolute path or a hub id
+    adapter_fingerprint: str | None = None
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ import shutil
 from glob import escape
 from pathlib import Path
 
+from archc.checkpoints.adapters.config import ADAPTER_CONFIG
 from archc.checkpoints.config import CONFIG, GPTQ_CONFIG, MODELOPT_CONFIG
 from archc.checkpoints.keys import read_json
-from archc.checkpoints.shards import INDEX, MOST_INDEX_BYTES, SINGLE, indexed_files
+from archc.checkpoints.shards import ADAPTER_WEIGHTS, INDEX, MOST_INDEX_BYTES, SINGLE, indexed_files
 from archc.errors import ArchcError, UnavailableError
 
 TOKENIZER_FILES = (
@@ -25,7 +26,7 @@ HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
 
 
 def locate(source: str | Path, *, weights: bool) -> Path:
-    """The folder of a checkpoint, given itself, a file in it, or `owner/name[@revision]` on the hub.
+    """The folder of a checkpoint or an adapter, given itself, a file in it, or `owner/name[@revision]` on the hub.
 
     From the hub it fetches the config, and with `weights` the safetensors and the tokenizer. It never fetches code.
     """
@@ -41,17 +42,18 @@ def locate(source: str | Path, *, weights: bool) -> Path:
             raise
     else:
         raise ArchcError(f"{source} does not exist, and is not a hub id such as `owner/name`")
-    if path.suffix != ".safetensors" and not (folder / CONFIG).is_file():
+    if path.suffix != ".safetensors" and not any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
         raise ArchcError(f"{source} has no {CONFIG}")
     return folder
 
 
 def _from_hub(repository: str, revision: str | None, weights: bool) -> Path:
-    configs = CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG
+    configs = CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG, ADAPTER_CONFIG
     folder = _download(repository, revision, [*configs, *((INDEX, *TOKENIZER_FILES) if weights else ())])
     if weights:
         files = indexed_files(folder / INDEX) if (folder / INDEX).exists() else [SINGLE]
         _require_room(repository, folder, files)
+        files += [ADAPTER_WEIGHTS] * (folder / ADAPTER_CONFIG).exists()
         _download(repository, folder.name, [name for name in files if name.endswith(".safetensors")])
         if not any((folder / name).exists() for name in files):
             raise ArchcError(f"{repository} has no safetensors weights, and archc never loads pickled ones")

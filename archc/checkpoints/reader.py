@@ -1,8 +1,7 @@
 """A checkpoint as the source of a model's weights."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from hashlib import sha256
-from itertools import groupby
 from math import prod
 from pathlib import Path
 
@@ -29,7 +28,22 @@ from archc.weights.recipes import PIECE
 from archc.weights.source import Source
 
 MOST_PROBLEMS = 12  # that an error lists
-SAMPLED_BYTES = 2**28  # by a fingerprint
+
+
+def weights_of(model: Model) -> dict[str, Weight]:
+    return {weight.name: weight for weight in model.lower(Recorder(), Options())[0].weights}
+
+
+def refuse(heading: str, problems: list[str]) -> None:
+    """Raise if there are any problems."""
+    if len(problems) > MOST_PROBLEMS:
+        problems[MOST_PROBLEMS - 2 : -2] = [f"... and {len(problems) - MOST_PROBLEMS:,} more ..."]
+    if problems:
+        raise ArchcError("\n  ".join([f"{heading}:", *problems]))
+
+
+def counted(skipped: Mapping[str, int]) -> list[str]:
+    return [f"{part} ({count:,} tensor{'s' * (count > 1)})" for part, count in skipped.items()]
 
 
 class Checkpoint(Source):
@@ -39,7 +53,7 @@ class Checkpoint(Source):
     """
 
     def __init__(self, path: str | Path, model: Model) -> None:
-        self.path, self._model = Path(path), model
+        self.path, self.model = Path(path), model
         self._entries = shards.entries(self.path)
         self._names: Names | None = None if any(name.startswith("final.") for name in self._entries) else COMMON
         quantization, prediction_layers = Quantization(), range(0)
@@ -51,17 +65,16 @@ class Checkpoint(Source):
             quantization, prediction_layers = imported.quantization, imported.prediction_layers
 
         self._inventory = inventory = Inventory(self._entries, quantization)
-        weights = {weight.name: weight for weight in model.lower(Recorder(), Options())[0].weights}
+        weights = weights_of(model)
         self._placed = {name: placed for name, weight in weights.items() if (placed := self._place(weight))}
         if model.tied:
             self._check_tied_head(weights["embedding"])
         account_for_the_rest(inventory, model, prediction_layers)
-        if problems := [*inventory.problems, *(f"`{name}` is not part of the model" for name in inventory.unclaimed)]:
-            if len(problems) > MOST_PROBLEMS:
-                problems[MOST_PROBLEMS - 2 : -2] = [f"... and {len(problems) - MOST_PROBLEMS:,} more ..."]
-            raise ArchcError("\n  ".join([f"the tensors of {path} do not fit the model:", *problems]))
+        unclaimed = (f"`{name}` is not part of the model" for name in inventory.unclaimed)
+        refuse(f"the tensors of {path} do not fit the model", [*inventory.problems, *unclaimed])
 
-        self.skipped = [f"{part} ({count:,} tensor{'s' * (count > 1)})" for part, count in inventory.skipped.items()]
+        self.skipped = counted(inventory.skipped)
+        self.notes: list[str] = []
         stored = self._placed["embedding"].tensors[0].entry.dtype
         self.dtype = str(FLOATS.get(stored, torch.bfloat16)).removeprefix("torch.")
 
@@ -80,26 +93,12 @@ class Checkpoint(Source):
         return self._placed[weight.name].read_quantized(start, stop)
 
     def fingerprint(self) -> str:
-        """A hash of every tensor's name, type, shape and values: all of a small tensor's, and samples of a large one's.
-
-        It depends on neither the folder nor the sharding.
-        """
-        window = max(256, SAMPLED_BYTES // len(self._entries) // 4)
-        digests = []
-        for path, entries in groupby(self._entries.values(), lambda entry: entry.path):
-            with path.open("rb", buffering=0) as file:
-                for entry in entries:
-                    digest = sha256(repr(entry[:3]).encode())
-                    for offset in range(0, entry.size, max(window, entry.size // 4)):
-                        file.seek(entry.start + offset)
-                        digest.update(file.read(min(window, entry.size - offset)))
-                    digests.append(digest.digest())
-        return sha256(b"".join(sorted(digests))).hexdigest()
+        return shards.fingerprint(self._entries)
 
     def _layout(self, weight: Weight) -> Layout | None:
         if self._names is None:
             return verbatim(weight.name, Site(weight.shape, None, 0, 0))
-        return self._inventory.choose(layouts(weight, self._model, self._names))
+        return self._inventory.choose(layouts(weight, self.model, self._names))
 
     def _place(self, weight: Weight) -> Placed | None:
         inventory = self._inventory

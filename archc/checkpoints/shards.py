@@ -1,6 +1,8 @@
 """The safetensors files of a checkpoint, and where each tensor's bytes lie in them."""
 
 import json
+from hashlib import sha256
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -12,7 +14,9 @@ from archc.ir.types import Shape
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MOST_INDEX_BYTES = 2**28
+SAMPLED_BYTES = 2**28  # by a fingerprint
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 # Without an index, the first of these that matches is the model. Other safetensors may be an adapter or test data.
 LOOSE = ("model-*.safetensors", "pytorch_model*.bin", "*.safetensors", *(f"*{suffix}" for suffix in PICKLES))
@@ -39,6 +43,12 @@ def indexed_files(index: Path) -> list[str]:
     return files
 
 
+def holds_weights(folder: Path) -> bool:
+    """Whether it has a model's config and weights, as the folder of an adapter alone has not."""
+    weights = (file for pattern in ("*.safetensors*", "pytorch_model*.bin") for file in folder.glob(pattern))
+    return (folder / "config.json").exists() and any(file.name != ADAPTER_WEIGHTS for file in weights)
+
+
 def shard_files(path: Path) -> list[Path]:
     if not path.exists():
         raise ArchcError(f"{path} does not exist")
@@ -49,7 +59,8 @@ def shard_files(path: Path) -> list[Path]:
     elif (path / INDEX).exists():
         return [path / name for name in indexed_files(path / INDEX)]
     else:
-        files = next(filter(None, (sorted(path.glob(pattern)) for pattern in LOOSE)), [])
+        found = ([it for it in sorted(path.glob(pattern)) if it.name != ADAPTER_WEIGHTS] for pattern in LOOSE)
+        files = next(filter(None, found), [])
     if not files:
         raise ArchcError(f"{path} has no safetensors files; --size mini builds a miniature without weights")
     if files[0].suffix in PICKLES:
@@ -65,6 +76,24 @@ def entries(path: Path) -> dict[str, Entry]:
             if found.setdefault(entry.name, entry) is not entry:
                 raise ArchcError(f"`{entry.name}` is in both {found[entry.name].path} and {file}")
     return found
+
+
+def fingerprint(tensors: dict[str, Entry]) -> str:
+    """A hash of every tensor's name, type, shape and values: all of a small tensor's, and samples of a large one's.
+
+    It depends on neither the folder nor the sharding.
+    """
+    window = max(256, SAMPLED_BYTES // len(tensors) // 4)
+    digests = []
+    for path, entries in groupby(tensors.values(), lambda entry: entry.path):
+        with path.open("rb", buffering=0) as file:
+            for entry in entries:
+                digest = sha256(repr(entry[:3]).encode())
+                for offset in range(0, entry.size, max(window, entry.size // 4)):
+                    file.seek(entry.start + offset)
+                    digest.update(file.read(min(window, entry.size - offset)))
+                digests.append(digest.digest())
+    return sha256(b"".join(sorted(digests))).hexdigest()
 
 
 def _header(file: Path) -> list[Entry]:

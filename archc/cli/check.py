@@ -29,12 +29,13 @@ def _describe(source: str, overrides: Sequence[str]) -> str:
     from archc.sources import resolve
 
     resolved = resolve(source, overrides)
-    model, skipped = resolved.model, resolved.skipped
+    model, skipped, notes, weights = resolved.model, resolved.skipped, resolved.notes, resolved.weights
+    checked = []
+    if weights and Path(source).exists() and any(weights.base.folder.glob("*.safetensors*")):
+        checkpoint = weights.open(model)
+        model, skipped, notes = checkpoint.model, checkpoint.skipped, [*notes, *checkpoint.notes]
+        checked.append("every tensor in place")
     facts = [f"{len(model.layers)} layers", f"{in_parameters(Ledger(model, Options()).total().parameters)} parameters"]
-    if any(Path(source).glob("*.safetensors*")):
-        from archc.checkpoints.reader import Checkpoint
-
-        skipped = Checkpoint(Path(source), model).skipped
-        facts.append("every tensor in place")
-    remarks = [*(f"skipped: {part}" for part in skipped), *(f"note: {note}" for note in resolved.notes)]
-    return "\n  ".join([", ".join(facts), *remarks])
+    facts += [f"an adapter for {weights.base.name}"] if weights and weights.adapter else []
+    remarks = [*(f"skipped: {part}" for part in skipped), *(f"note: {note}" for note in notes)]
+    return "\n  ".join([", ".join(facts + checked), *remarks])

@@ -130,6 +130,7 @@ def module(
     source: Name,
     *,
     weights: Name | None = None,
+    adapter: Name | None = None,
     size: str | None = None,
     set: Sequence[str] = (),
     seed: int = 0,
@@ -139,7 +140,7 @@ def module(
 
     It takes any length, unless `max_context` is given or a longer context would change the model, as LongRoPE's may.
     """
-    subject = choose(source, set, weights, size, seed)
+    subject = choose(source, set, weights, size, seed, adapter=adapter)
     context, blocks = context_for(subject.model, max_context), subject.model.blocks()
     unlimited = max_context is None and all([*it.notes(context)] == [*it.notes(LARGEST)] for it in blocks)
     return EagerModule(subject.model, subject.source, None if unlimited else context)

@@ -17,6 +17,7 @@ def headline(subject: Subject, options: Options) -> str:
         weights = "with its weights as inputs"
     elif origin.checkpoint:
         weights = f"with the weights of {origin.checkpoint}"
+        weights += f" and the adapter of {origin.adapter}" if origin.adapter else ""
     else:
         weights = f"with seeded random weights (seed {origin.seed})"
     precision = f"{options.dtype}, {options.quantize} weights" if options.quantize else options.dtype

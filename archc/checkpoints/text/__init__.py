@@ -49,21 +49,30 @@ def plain_ids(folder: str | PathLike[str], text: str) -> list[int]:
     return Codec(tokenizer, settings).encode(text)
 
 
-def read_text(folder: Path, note: Callable[[str], None] = lambda _: None) -> tuple[Tokenizer | None, Text]:
-    """`note` is told of each setting that is not followed."""
-    config, generation = _json(folder / "config.json"), _json(folder / "generation_config.json")
-    settings = _json(folder / "tokenizer_config.json")
+def read_text(
+    folder: Path, note: Callable[[str], None] = lambda _: None, adapter: Path | None = None
+) -> tuple[Tokenizer | None, Text]:
+    """`note` is told of each setting that is not followed. What an `adapter` was saved with comes before its base's."""
+
+    def holder(*names: str) -> Path:
+        return adapter if adapter and any((adapter / name).is_file() for name in names) else folder
+
+    config = _json(folder / "config.json")
+    generation = _json(holder("generation_config.json") / "generation_config.json")
+    home = holder("tokenizer_config.json")
+    settings = _json(home / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:  # the files that came before that key
-        settings |= _json(folder / "special_tokens_map.json")
-        settings["added_tokens"] = _json(folder / "added_tokens.json")
+        settings |= _json(home / "special_tokens_map.json")
+        settings["added_tokens"] = _json(home / "added_tokens.json")
     try:
         model_type = config.get("model_type", "")
         special = _special_tokens(settings)
-        tokenizer = read_tokenizer(folder, settings, special, model_type, note)
+        tokenizer = read_tokenizer(holder(TOKENIZER), settings, special, model_type, note)
         named = [it.get("eos_token_id") for it in (generation, config, config.get("text_config") or {})]
         named.append(tokenizer and tokenizer.token_to_id(special.get("eos_token", "")))
         stops = {int(id) for ids in named if ids is not None for id in (ids if isinstance(ids, list) else [ids])}
-        templates = _templates(folder, settings, model_type) if tokenizer else {}
+        chat = holder("chat_template.jinja", "tokenizer_config.json")
+        templates = _templates(chat, settings, model_type) if tokenizer else {}
         return tokenizer, Text(
             templates.get("default"),
             special,
@@ -73,7 +82,7 @@ def read_text(folder: Path, note: Callable[[str], None] = lambda _: None) -> tup
             sampling=_sampling(generation, note),
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ArchcError(f"the tokenizer's settings in {folder} are malformed: {error!r}") from None
+        raise ArchcError(f"the tokenizer's settings in {home} are malformed: {error!r}") from None
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
