@@ -60,10 +60,10 @@ class Original(Recipe):
         return source.read(self.weight, start, stop)
 
     def rounded_to(self, source: Source, requested: str | None) -> str | None:
-        """None too if the source has it in such codes already, since rounding again could only lose."""
+        """None too if the source has it in 4 bits or in int8 already, as is asked: rounding again would only lose."""
         format = super().rounded_to(source, requested)
         own = format and source.format(self.weight)
-        return None if own and FORMATS[own].code == format else format
+        return None if own and FORMATS[own].code.replace("fp4", "int4") == format else format
 
 
 @dataclass(frozen=True, eq=False)
