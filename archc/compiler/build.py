@@ -36,6 +36,7 @@ def build(
     *,
     target: str = "onnxruntime",
     weights: Name | None = None,
+    adapter: Name | None = None,
     dtype: str | None = None,
     cache_dtype: str | None = None,
     quantize: str | None = None,
@@ -92,7 +93,7 @@ def build(
             raise ArchcError(f"{flag} is for --target {own}, not {target}")
     if sm and target != "tensorrt" and not (target == "onnxruntime" and on_cuda):
         raise ArchcError("--sm is for --target tensorrt, and for --target onnxruntime with --device cuda")
-    subject = choose(source, set, weights, size, seed, graph_only)
+    subject = choose(source, set, weights, size, seed, graph_only, adapter)
     model = subject.model
     max_context = min(model.context, DEFAULT_CONTEXT) if max_context is None else max_context
     max_context = _count("--max-context", max_context, LARGEST)
@@ -165,7 +166,7 @@ def _key(subject: Subject, options: Options, stages: int) -> str:
     """Differs between any two builds whose weights might, be it only because archc has changed."""
     files = [
         *Path(archc.__file__).parent.rglob("*.py"),
-        *(subject.folder.glob("*.safetensors") if subject.folder else ()),
+        *(file for folder in (subject.folder, subject.adapter) if folder for file in folder.glob("*.safetensors")),
     ]
     changed = sorted((str(path), path.stat().st_mtime_ns) for path in files)
     return xxh3_128_hexdigest(repr((subject.model, subject.origin, options, stages, changed)).encode())

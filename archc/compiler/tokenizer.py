@@ -5,17 +5,19 @@ from pathlib import Path
 from archc.bundle.manifest import TOKENIZER, Text
 from archc.checkpoints.text import read_text
 from archc.compiler.progress import Progress
+from archc.compiler.subject import Subject
 from archc.errors import ArchcError
 from archc.runtime.text import Codec
 
 
-def write_tokenizer(checkpoint: Path | None, bundle: Path, template: str | None, progress: Progress) -> Text | None:
+def write_tokenizer(subject: Subject, bundle: Path, template: str | None, progress: Progress) -> Text | None:
     """Write the tokenizer, if there is one, and return what goes with it in the manifest."""
 
     def note(line: str) -> None:
         progress.say(f"note: {line}")
 
-    tokenizer, text = read_text(checkpoint, note) if checkpoint else (None, None)
+    checkpoint = subject.folder
+    tokenizer, text = read_text(checkpoint, note, subject.adapter) if checkpoint else (None, None)
     if tokenizer is None or text is None:
         if template is not None:
             raise ArchcError(f"--chat-template needs a tokenizer, and these weights came with no {TOKENIZER}")

@@ -53,7 +53,7 @@ class Writer:
         self.draft.require_room(sum(sizes) * self.backend.weight_copies)
         self.progress.expect(sum(sizes))
         whole = self.draft.folder
-        text = write_tokenizer(self.subject.folder, whole, self.chat_template, self.progress)
+        text = write_tokenizer(self.subject, whole, self.chat_template, self.progress)
         if len(graphs) == 1:
             parts = [self._emit(graphs[0], whole, text)]
         else:

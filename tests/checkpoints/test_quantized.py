@@ -106,6 +106,15 @@ def test_projections_in_one_order_share_a_gather_and_a_product(original, tmp_pat
     assert_same_logits(packed, plain, tmp_path / "bundle", target="torch")
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("plugins", [True, False])
+def test_scattered_groups_build_an_engine(plugins, original, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    packed, _ = q.quantize_checkpoint(original, tmp_path, *SCATTERED)
+    flags = {"target": "tensorrt", "dtype": "float16", "sm": 89, "max_context": 64, "verify": False}
+    assert (archc.build(packed, tmp_path / "bundle", plugins=plugins, **flags) / "model.engine").stat().st_size
+
+
 def test_experts_whose_gate_and_up_differ_in_order_are_dequantised(original, tmp_path):
     packer = partial(q.gptq, scattered=True, seed=lambda module: crc32(module.encode()))
     packed, plain = q.quantize_checkpoint(original, tmp_path, packer, GPTQ)
