@@ -13,7 +13,7 @@ from archc.checkpoints.stored import FLOATS, Stored, read_rows, some_columns
 from archc.errors import ArchcError
 from archc.ir.types import Shape
 from archc.options import BITS
-from archc.weights.formats import CODES, GROUPS, Format
+from archc.weights.formats import CODES, FORMATS, GROUPS, Format
 from archc.weights.packing import as_bytes, unpack_nibbles
 from archc.weights.quantize import Quantized, levels
 
@@ -52,7 +52,8 @@ class Coded(Stored):
         """The format in which `quantized` gives it, if one holds it exactly."""
         (_, width), code, inputs = self.scheme.block, self.scheme.code, self.shape[-1]
         group = next((size for size in GROUPS if width % size == 0 or width >= inputs), None)
-        if group is None or not torch.equal(self._groups().sort().values, torch.arange(inputs) // width):
+        uneven = self.group_index and not torch.equal(self._groups().sort().values, torch.arange(inputs) // width)
+        if group is None or uneven:
             return None
         usual = code == "fp8" and group == CODES[code][1]  # its float32 scales are few, and hold any other type's
         scale = "float32" if usual else HELD_AS.get(self.scales.dtype, "bfloat16")
@@ -93,6 +94,19 @@ class Coded(Stored):
             None if zeros is None else zeros.index_select(1, blocks).to(torch.int8),
             self._global_scales(start, stop),
         )
+
+    @property
+    def transposes(self) -> bool:
+        """Whether `transposed` can give it: whether it is FP8 whose scales also hold for runs of its rows."""
+        height, rows = self.scheme.block[0], self.shape[-2]
+        simple = self.scheme.code == "fp8" and not (self.group_index or self.global_scale)
+        return simple and (height % FORMATS["fp8"].group == 0 or height >= rows)
+
+    def transposed(self, matrix: int, columns: range | None) -> Quantized:
+        """Some columns of one matrix of a stack, as the rows [1, columns, rows] of a matrix in the format `fp8`."""
+        span = matrix * self.shape[-2], (matrix + 1) * self.shape[-2]
+        scales = self._scales(*span)[:: FORMATS["fp8"].group].index_select(1, self._groups())
+        return Quantized("fp8", self._codes(*span), scales).map_rows(lambda it: some_columns(it, columns).T[None])
 
     @property
     def _bits(self) -> int:

@@ -27,8 +27,12 @@ class Placed:
     @cached_property
     def format(self) -> str | None:
         """The quantised format that holds the whole weight as it is stored, if there is one."""
-        if len(self.coded) < len(self.tensors) or self.layout.transposed or self.layout.columns:
+        if len(self.coded) < len(self.tensors) or (self.layout.columns and not self.layout.transposed):
             return None
+        if self.layout.transposed:
+            first, *rest = self.coded
+            whole_stack = not rest and self.layout.runs[0].rows == self.shape[0] * self.shape[-1]
+            return "fp8" if len(first.shape) == 3 and whole_stack and first.transposes else None
         format, *others = {tensor.format for tensor in self.coded}
         if others or format is None or (self.scattered and not self._has_one_order_a_matrix()):
             return None
@@ -61,6 +65,8 @@ class Placed:
         return out
 
     def read_quantized(self, start: int, stop: int) -> Quantized:
+        if self.layout.transposed:
+            return joined([self.coded[0].transposed(matrix, self.layout.columns) for matrix in range(start, stop)])
         pieces = [self.coded[run].quantized(first, end) for run, first, end in self._runs(start, stop)]
         return joined(pieces).map_rows(lambda rows: rows[self.layout.kept].reshape(stop - start, *self.shape[1:-1], -1))
 

@@ -98,7 +98,7 @@ def _modelopt(c: Keys, found: Quantization) -> None:
         found.schemes.update(schemes)
         if NVFP4 in schemes:
             keys.expect("group_size", NVFP4.block[1], None)
-        keys.ignore("group_size")
+        keys.ignore("group_size", "awq_block_size")  # of algorithms that are refused, or have none
         for flag in ("has_zero_point", "pre_quant_scale"):
             keys.expect(flag, False, None)
         if keys.lookup(key)[1] in ("FP8", "NVFP4"):

@@ -74,7 +74,9 @@ class Checkpoint(Source):
         refuse(f"the tensors of {path} do not fit the model", [*inventory.problems, *unclaimed])
 
         self.skipped = counted(inventory.skipped)
-        self.notes: list[str] = []
+        matrices = (self._placed[name] for name, weight in weights.items() if weight.role == "matrix")
+        unpacked = sum(bool(placed.coded) and not placed.format for placed in matrices)
+        self.notes = [f"{unpacked:,} of the quantised weights cannot stay packed, and are dequantised"] * (unpacked > 0)
         stored = self._placed["embedding"].tensors[0].entry.dtype
         self.dtype = str(FLOATS.get(stored, torch.bfloat16)).removeprefix("torch.")
 

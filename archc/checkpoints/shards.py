@@ -44,9 +44,9 @@ def indexed_files(index: Path) -> list[str]:
 
 
 def holds_weights(folder: Path) -> bool:
-    """Whether it has a model's config and weights, as the folder of an adapter alone has not."""
-    weights = (file for pattern in ("*.safetensors*", "pytorch_model*.bin") for file in folder.glob(pattern))
-    return (folder / "config.json").exists() and any(file.name != ADAPTER_WEIGHTS for file in weights)
+    """Whether it has a model's weights, as the folder of an adapter alone has not."""
+    patterns = ["model*.safetensors*", "pytorch_model*.bin", *["*.safetensors"] * (folder / "config.json").exists()]
+    return any(file.name != ADAPTER_WEIGHTS for pattern in patterns for file in folder.glob(pattern))
 
 
 def shard_files(path: Path) -> list[Path]:

@@ -122,6 +122,24 @@ def test_experts_whose_gate_and_up_differ_in_order_are_dequantised(original, tmp
     assert_same_logits(packed, plain, tmp_path / "bundle")
 
 
+@pytest.mark.parametrize(("block", "stored"), [(None, "fp8"), ([128, 128], "fp8"), ([24, 128], None)])
+def test_fp8_stacks_may_be_stored_inputs_first(block, stored, tmp_path):
+    write_checkpoint(tmp_path, tiny("llama4", hidden_size=160))
+    plain, config = q.read(tmp_path)
+    packed, (rows, columns) = dict(plain), block or (1000, 1000)
+    for name in [name for name in plain if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        count, inputs, outputs = plain[name].shape
+        codes = packed[name] = torch.randn(count, inputs, outputs).to(torch.float8_e4m3fn)
+        scales = (torch.rand(count if block else 1, -(-inputs // rows), -(-outputs // columns)) + 1) / 20
+        plain[name] = codes.float() * scales[:, torch.arange(inputs) // rows][..., torch.arange(outputs) // columns]
+        packed |= {f"{name}_scale_inv": scales} if block else {f"{name}_weight_scale": scales.reshape(())}
+    declared = {"quant_method": "fp8", "weight_block_size": block} if block else NVFP4 | {"quant_algo": "FP8"}
+    folder = q.write(tmp_path / "packed", packed, config | {"quantization_config": declared})
+    assert storages(optimized(folder)) == {"float32", stored or "float32"}
+    assert ["cannot stay packed" in note for note in opened(folder)[1].notes] == ([] if stored else [True])
+    assert_same_logits(folder, q.write(tmp_path / "plain", plain, config), tmp_path / "bundle")
+
+
 def test_a_quantised_head_stays_packed(original, tmp_path):
     packed, plain = q.quantize_checkpoint(original, tmp_path, *SCATTERED, chosen="lm_head")
     assert storages(optimized(packed), "head") == {"float32", "int4-float16-g32-zero"}  # the first is the embedding

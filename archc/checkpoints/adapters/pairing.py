@@ -71,7 +71,7 @@ def find(name: str, *, adapter: str | None = None, base: str | None = None, down
         raise ArchcError(f"{name} has an adapter already, and archc merges only one; it cannot add {adapter}")
     config = read_adapter_config(here.folder)
     unseen = not (download or here.is_local) and (here.folder / CONFIG).exists()  # its weights are still on the hub
-    if holds_weights(here.folder) or unseen:
+    if here.path.is_file() or holds_weights(here.folder) or unseen:
         return Weights(here, here)
     found = _located(base or _named_base(here, config.base, config.revision), download)
     if found.has_adapter:
