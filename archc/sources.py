@@ -31,11 +31,6 @@ class Resolved:
     name: str  # for its bundle's folder
     notes: list[str]
 
-    @property
-    def checkpoint(self) -> Path | None:
-        """The local folder of its weights, or of its adapter's base."""
-        return self.weights.base.folder if self.weights else None
-
 
 def resolve(source: Name, overrides: Sequence[str] = (), *, weights: bool = False, base: str | None = None) -> Resolved:
     """Read a .arch file, a config.json, a checkpoint's or an adapter's folder, or a hub id.

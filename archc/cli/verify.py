@@ -36,6 +36,7 @@ class VerifyCommand(TyperCommand):
 def verify(
     path: Annotated[Path, Argument(metavar="DIR", help="A bundle's folder, or another tool's .onnx file.")],
     weights: Annotated[str | None, Option(help="Where the bundle's checkpoint is now: a folder or a hub id.")] = None,
+    adapter: Annotated[str | None, Option(help="Where the bundle's adapter is now: a folder or a hub id.")] = None,
     source: Annotated[str | None, Option(help="The checkpoint that an .onnx file was exported from.")] = None,
     against: Annotated[str | None, Option(metavar="transformers", help="Compare with that implementation too.")] = None,
     quick: Annotated[bool, Option("--quick", help="Run only the bounded check that a build runs.")] = False,
@@ -58,6 +59,7 @@ def verify(
             result = archc.verify(
                 path,
                 weights=weights,
+                adapter=adapter,
                 source=source,
                 against=against,
                 quick=quick,

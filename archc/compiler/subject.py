@@ -69,7 +69,7 @@ def choose(
     elif adapter is not None:
         raise ArchcError(f"--adapter needs the weights of its base, and {source} has none; name them with --weights")
     else:
-        miniature = size == "mini" or (size is None and not resolved.checkpoint)
+        miniature = size == "mini" or (size is None and not resolved.weights)
         model, dtype = (full.miniature(), "float32") if miniature else (full, resolved.dtype)
         origin = Origin() if graph_only else Origin(seed)
         return Subject(resolved.name, model, miniature, Seeded(seed), origin, dtype, resolved.skipped, resolved.notes)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
 
+from archc.checkpoints.adapters.merged import Merged
+from archc.checkpoints.reader import Checkpoint
 from archc.errors import UnavailableError
 from archc.verification.tracks import Logits
 
@@ -18,14 +20,17 @@ PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 class Transformers:
     """Reads the config at once, and loads the model, whole and in float32, only when it is run."""
 
-    def __init__(self, checkpoint: Path) -> None:
+    def __init__(self, source: Checkpoint) -> None:
         try:
             import transformers
         except ImportError:
             raise UnavailableError("--against transformers needs that package: pip install transformers") from None
-        self._checkpoint = checkpoint
+        self._checkpoint, self._vocab = source.path, source.model.vocab
+        self._adapter = source.adapter.folder if isinstance(source, Merged) else None
+        if self._adapter and not find_spec("peft"):
+            raise UnavailableError("--against transformers runs an adapter in PEFT: pip install peft")
         with self._reported():
-            self._config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
+            self._config = transformers.AutoConfig.from_pretrained(source.path, trust_remote_code=False)
         for name in PLACEHOLDERS:
             if hasattr(self._config, name):
                 setattr(self._config, name, self._config.get_text_config().vocab_size)
@@ -42,10 +47,20 @@ class Transformers:
                 use_safetensors=True,
                 output_loading_info=True,
             )
+            model = self._adapted(model)
             logits = model(torch.tensor(tokens)[None], use_cache=False, logits_to_keep=torch.tensor(positions)).logits
         if missing := sorted(loading["missing_keys"]):
             raise UnavailableError(f"transformers finds no `{missing[0]}` in {self._checkpoint}, and would make one up")
         return dict(zip(positions, logits[0].float().numpy(), strict=True))
+
+    def _adapted(self, model: Any) -> Any:
+        """transformers has applied an adapter that lies beside its base already."""
+        if not self._adapter or self._adapter.samefile(self._checkpoint):
+            return model
+        from peft import PeftModel
+
+        model.resize_token_embeddings(self._vocab, mean_resizing=False)
+        return PeftModel.from_pretrained(model, self._adapter).eval()
 
     @contextmanager
     def _reported(self) -> Iterator[None]:

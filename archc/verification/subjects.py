@@ -15,7 +15,7 @@ from archc.errors import ArchcError
 from archc.loading import follow, open_runner
 from archc.options import Options, one_of
 from archc.runtime.text import Codec
-from archc.sources import Name, find_weights, reference, resolve
+from archc.sources import Name, reference, resolve
 from archc.verification.comparison import Comparison, Status
 from archc.verification.foreign import ForeignRunner
 from archc.verification.oracle import Transformers
@@ -47,6 +47,7 @@ def verify(
     path: Name,
     *,
     weights: Name | None = None,
+    adapter: Name | None = None,
     source: Name | None = None,
     against: str | None = None,
     quick: bool = False,
@@ -60,14 +61,14 @@ def verify(
 ) -> Report:
     """Compare a bundle, or another tool's ONNX file, with eager execution. See `Report.passed`.
 
-    `weights` is where a bundle's checkpoint has moved to, and `source` is the checkpoint of an ONNX file.
+    `weights` and `adapter` are where a bundle's have moved to, and `source` is the checkpoint of an ONNX file.
     `against="transformers"` adds that implementation. `quick` bounds the work, `cases` keeps those so named, `tokens`
     is the length of the long ones, and `seed` draws other prompts. `text` is a file on which to measure perplexity and
     KL divergence, and `max_kl` the most that passes. Raises UnavailableError if this machine cannot run the check.
     """
     path = Path(arguments.path("path", path))
-    paths = {"weights": weights, "source": source, "text": text}
-    weights, source, text = (None if it is None else arguments.path(name, it) for name, it in paths.items())
+    paths = {"weights": weights, "adapter": adapter, "source": source, "text": text}
+    weights, adapter, source, text = (None if it is None else arguments.path(name, it) for name, it in paths.items())
     if against is not None and arguments.text("against", against) != "transformers":
         raise ArchcError(f"cannot compare against `{against}`; the only choice is transformers")
     one_of("device", device, ("cpu", "cuda"))
@@ -80,16 +81,17 @@ def verify(
     max_kl = None if max_kl is None else arguments.real("max_kl", max_kl, 0)
     request = Request(coverage, None if text is None else Path(text), max_kl, device, status)
     if path.suffix.lower() == ".onnx" and not path.is_dir():
-        if source is None or weights is not None or against is not None:
-            raise ArchcError("an ONNX file takes --source CHECKPOINT, and neither --weights nor --against")
+        if source is None or weights is not None or adapter is not None or against is not None:
+            raise ArchcError("an ONNX file takes --source CHECKPOINT, and not --weights, --adapter or --against")
         report = _graph(path, source, request)
     elif source is not None:
         raise ArchcError("--source is for an ONNX file; name a bundle's checkpoint with --weights")
     else:
         follow(path)
-        report = _bundle(Bundle.open(path), weights, against is not None, request)
+        report = _bundle(Bundle.open(path), weights, adapter, against is not None, request)
     flags: dict[str, object] = {
         "--weights": weights,
+        "--adapter": adapter,
         "--source": source,
         "--against": against,
         "--tokens": coverage.tokens,
@@ -99,14 +101,14 @@ def verify(
     return replace(report, command=["archc", "verify", str(path), *words, *["--quick"] * coverage.quick])
 
 
-def _bundle(bundle: Bundle, weights: Name | None, oracle: bool, request: Request) -> Report:
-    spec, source = reference(bundle, weights)
+def _bundle(bundle: Bundle, weights: Name | None, adapter: Name | None, oracle: bool, request: Request) -> Report:
+    spec, source = reference(bundle, weights, adapter)
     options, checkpoint = bundle.options, weights or bundle.weights.checkpoint
     if isinstance(source, Checkpoint) and source.fingerprint() != bundle.weights.fingerprint:
         raise ArchcError(f"the weights in {checkpoint} are not those that {bundle.path} was built from")
     if oracle and not checkpoint:
         raise ArchcError(f"--against transformers needs a checkpoint, and {bundle.path} was built from a seed")
-    transformers = Transformers(find_weights(checkpoint)) if oracle and checkpoint else None
+    transformers = Transformers(source) if oracle and isinstance(source, Checkpoint) else None
     encode = Codec.of(bundle).encode if TOKENIZER in bundle.files else None
     text = read_text(request.text, encode, spec.vocab) if request.text else None
     request.status("hashing the bundle")
@@ -147,11 +149,12 @@ def _graph(path: Path, source: Name, request: Request) -> Report:
     if not path.is_file():
         raise ArchcError(f"{path}: no such file")
     resolved = resolve(source, weights=True)
-    if resolved.checkpoint is None:
+    if resolved.weights is None:
         raise ArchcError(f"--source needs a checkpoint folder or a hub id, and {source} has no weights")
-    spec, asked, encode = resolved.model, request.coverage, checkpoint_encoder(resolved.checkpoint)
+    checkpoint = resolved.weights.open(resolved.model)
+    spec, asked, encode = checkpoint.model, request.coverage, checkpoint_encoder(resolved.weights.base.folder)
     text = read_text(request.text, encode, spec.vocab) if request.text else None
-    runner, checkpoint = ForeignRunner(path, spec, request.device), Checkpoint(resolved.checkpoint, spec)
+    runner = ForeignRunner(path, spec, request.device)
     options = Options(dtype=runner.dtype, cache_dtype=runner.dtype, max_context=min(spec.context, runner.max_context))
     graph = reference_graph(spec, options)
     repeats = farthest(graph, options.max_context, spec.vocab, asked.seed, quick=asked.quick) if runner.can_jump else []

@@ -193,6 +193,8 @@ def test_a_bundle_of_the_base_alone_is_not_verified_as_the_pair(pair, tmp_path):
     shutil.copytree(adapter, base, dirs_exist_ok=True)
     with pytest.raises(ArchcError, match="was built without it"):
         archc.verify(bundle, quick=True)
+    archc.build(base, bundle, target="onnx", max_context=64, verify=False)
+    assert archc.verify(bundle, quick=True, against="transformers").passed
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -16,6 +16,7 @@ from archc.errors import ArchcError
 from archc.graph.lower import lower
 from archc.options import Options
 from archc.passes import Context, optimize
+from archc.plugins.experts import experts
 from archc.plugins.linear import linear, reorder
 from archc.weights.formats import FORMATS
 from tests.building import cli
@@ -138,6 +139,31 @@ def test_fp8_stacks_may_be_stored_inputs_first(block, stored, tmp_path):
     assert storages(optimized(folder)) == {"float32", stored or "float32"}
     assert ["cannot stay packed" in note for note in opened(folder)[1].notes] == ([] if stored else [True])
     assert_same_logits(folder, q.write(tmp_path / "plain", plain, config), tmp_path / "bundle")
+
+
+def test_gpt_oss_has_mxfp4_blocks_with_gate_and_up_in_turn(tmp_path):
+    write_checkpoint(tmp_path, tiny("gpt_oss", intermediate_size=96))
+    plain, config = q.read(tmp_path)
+    packed = dict(plain)
+    for name in [name for name in plain if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        count, inputs, outputs = packed.pop(name).shape
+        packed[f"{name}_blocks"], packed[f"{name}_scales"], values = q.mxfp4_blocks(count, outputs, inputs)
+        plain[name] = values.mT
+    folder = q.write(tmp_path / "packed", packed, config | {"quantization_config": {"quant_method": "mxfp4"}})
+    graph = optimized(folder)
+    stacks = [it.kwargs[name] for it in graph.nodes if it.target is experts for name in ("gate", "up", "down")]
+    assert {it.meta["storage"] for it in stacks} == {"fp4"}
+    assert_same_logits(folder, q.write(tmp_path / "plain", plain, config), tmp_path / "bundle")
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "onnx", "torch"])
+def test_a_tied_4_bit_bundle_is_about_the_size_of_its_checkpoint(target, tmp_path):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 512, "intermediate_size": 512, "tie_word_embeddings": True}
+    write_checkpoint(tmp_path, tiny("llama3", **sizes))
+    packed, plain = q.quantize_checkpoint(tmp_path, tmp_path, partial(q.awq, group=64), AWQ | {"group_size": 64})
+    assert_same_logits(packed, plain, tmp_path / "bundle", target=target)
+    written = sum(file.stat().st_size for file in (tmp_path / "bundle").glob("weights-*"))
+    assert 0.95 < written / (packed / "model.safetensors").stat().st_size < 1.15
 
 
 def test_a_quantised_head_stays_packed(original, tmp_path):
