@@ -98,10 +98,9 @@ class Bundle:
                 )
             if (checksum := data.pop("checksum")) != _checksum(data):
                 raise ValueError("its checksum is wrong")
+            options: Any = {key: tuple(x) if isinstance(x, list) else x for key, x in data["options"].items()}
             data |= {
-                "options": Options(
-                    **{key: tuple(x) if isinstance(x, list) else x for key, x in data["options"].items()}
-                ),
+                "options": Options(**options),
                 "weights": Origin(**data["weights"]),
                 "signature": Signature.from_json(data["signature"]),
                 "text": data["text"] and Text(**data["text"]),
@@ -121,9 +120,10 @@ class Bundle:
         own = {name.as_posix(): path for name, path in paths.items() if name.parts[0] not in self.stages}
         saved = replace(self, files={name: known.get(name) or File.of(path) for name, path in own.items()})
         data = {key: value for key, value in asdict(saved).items() if key not in ("path", "checksum")}
-        data = {"format": FORMAT, "checksum": _checksum(json.loads(json.dumps(data)))} | data
+        checksum = _checksum(json.loads(json.dumps(data)))
+        data = {"format": FORMAT, "checksum": checksum} | data
         (self.path / MANIFEST).write_text(json.dumps(data, indent=1) + "\n")
-        return replace(saved, checksum=data["checksum"])
+        return replace(saved, checksum=checksum)
 
     def require_whole(self) -> None:
         names = self.signature.inputs | self.signature.outputs

@@ -185,7 +185,7 @@ def open_runner(
     session = _cuda_session(model, options, gpu) if gpu else _session(model, options, device)
     reopen = partial(open_runner, folder, signature, details, threads=threads, device=device)
     runner = OrtRunner(session, signature, set(details.get("in_place", ())), reopen, taps=taps, gpu=gpu)
-    runner.reads_only_tokens = "library" in details
+    runner.reads_only_tokens, runner.pads_past = "library" in details, "library" not in details
     return runner
 
 
