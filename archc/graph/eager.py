@@ -96,14 +96,14 @@ class Eager(Runner):
     def run(self, inputs: dict[str, Tensor], observe: Observer | None = None) -> dict[str, Tensor]:
         """Every result of the graph but its taps, which go to `observe`."""
         interpreter = copy(self._interpreter)  # it holds one run's values, and threads share a runner
-        interpreter.evaluate = partial(self._call, observe=observe)
+        interpreter.evaluate = partial(self._evaluate, observe=observe)
         return interpreter.run(*(inputs[node.target] for node in self.graph.find_nodes(op="placeholder")))
 
     def call(self, node: Any, arguments: dict[str, Any]) -> Any:
         """The value of an operator's node, from its evaluated arguments. Subclasses wrap this."""
         return node.target.form("definition")(**arguments)
 
-    def _call(self, node: Any, values: dict[fx.Node, Any], observe: Observer | None) -> Any:
+    def _evaluate(self, node: Any, values: dict[fx.Node, Any], observe: Observer | None) -> Any:
         if node.args:
             arguments, value = {}, values[node.args[0]][node.args[1]]
         else:

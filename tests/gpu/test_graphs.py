@@ -1,6 +1,8 @@
 """The generated kernels, node by node on whole graphs, and the fused graph's storage."""
 
 import pytest
+from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from archc.codegen.gpu.plan import storage
 from archc.graph.eager import Eager, torch_dtype
@@ -23,12 +25,13 @@ class Checked(Eager):
 
     options, checked = None, frozenset()
 
-    def _call(self, node, values, observe):
-        if self.options and getattr(node.target, "plugin", None) == "tokenwise" and not node.target.tokenwise:
-            given = {it: self._weight(it, node) if it.op == "get_attr" else values[it] for it in node.all_input_nodes}
+    def call(self, node, arguments):
+        if self.options and node.target.plugin == "tokenwise" and not node.target.tokenwise:
+            pairs = zip(tree_leaves(node.kwargs), tree_leaves(arguments), strict=True)
+            given = {it: x for it, x in pairs if isinstance(it, fx.Node)}
             check_node(node, self.options, {it: x.to(torch_dtype(storage(it))) for it, x in given.items()})
             self.checked |= {node}
-        return super()._call(node, values, observe)
+        return super().call(node, arguments)
 
 
 @pytest.mark.parametrize("name", ZOO)
