@@ -1,7 +1,6 @@
 """`archc.build`: a source in, a verified bundle out."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import count, repeat
 from pathlib import Path
@@ -10,22 +9,19 @@ from xxhash import xxh3_128_hexdigest
 
 import archc
 from archc import arguments
-from archc.blocks.base import LARGEST
 from archc.bundle.publish import Draft
 from archc.compiler.mend import Mender
 from archc.compiler.progress import Progress
-from archc.compiler.subject import Subject, choose
+from archc.compiler.subject import Subject, choose, context_for, count_of
 from archc.compiler.summary import headline
 from archc.compiler.write import STEPS, Writer
 from archc.cost import balanced_cuts
-from archc.counts import parse_count
 from archc.errors import ArchcError, MismatchError, UnavailableError
 from archc.options import CACHE_DTYPES, DTYPES, QUANTIZATIONS, Options, one_of
 from archc.runtime.chat import read_template
 from archc.sources import Name
 from archc.targets import TARGETS
 
-DEFAULT_CONTEXT = 32 * 1024
 CALL_LIMITS = ("--max-rows", "--max-tokens", "--max-wanted")
 MOST_IN_A_CALL = 2**16 - 1  # which two axes of a CUDA grid can be
 
@@ -82,7 +78,7 @@ def build(
     one_of("pass", dump_after, STEPS)
     one_of("device", device, ("cpu", "cuda"))
     max_rows, max_tokens, max_wanted = limits = [
-        None if value is None else _count(flag, value, MOST_IN_A_CALL)
+        None if value is None else count_of(flag, value, MOST_IN_A_CALL)
         for flag, value in zip(CALL_LIMITS, (max_rows, max_tokens, max_wanted), strict=True)
     ]
     triton_server = arguments.flag("triton_server", triton_server)
@@ -95,9 +91,8 @@ def build(
         raise ArchcError("--sm is for --target tensorrt, and for --target onnxruntime with --device cuda")
     subject = choose(source, set, weights, size, seed, graph_only, adapter)
     model = subject.model
-    max_context = min(model.context, DEFAULT_CONTEXT) if max_context is None else max_context
-    max_context = _count("--max-context", max_context, LARGEST)
-    stages = _count("--stages", stages, len(model.layers))
+    max_context = context_for(model, max_context)
+    stages = count_of("--stages", stages, len(model.layers))
     options = Options(
         target=target,
         dtype=dtype or subject.dtype,
@@ -170,10 +165,3 @@ def _key(subject: Subject, options: Options, stages: int) -> str:
     ]
     changed = sorted((str(path), path.stat().st_mtime_ns) for path in files)
     return xxh3_128_hexdigest(repr((subject.model, subject.origin, options, stages, changed)).encode())
-
-
-def _count(flag: str, value: int | str, most: int) -> int:
-    with suppress(ValueError):
-        if 1 <= (number := parse_count(value)) <= most:
-            return number
-    raise ArchcError(f"{flag} must be a whole number from 1 to {most:,} for this model, not {value!r}")

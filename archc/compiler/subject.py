@@ -97,10 +97,10 @@ def choose(
 
 def context_for(model: Model, given: int | str | None) -> int:
     """The most tokens that a row may hold."""
-    return count("--max-context", min(model.context, DEFAULT_CONTEXT) if given is None else given, LARGEST)
+    return count_of("--max-context", min(model.context, DEFAULT_CONTEXT) if given is None else given, LARGEST)
 
 
-def count(flag: str, value: int | str, most: int) -> int:
+def count_of(flag: str, value: int | str, most: int) -> int:
     with suppress(ValueError):
         if 1 <= (number := parse_count(value)) <= most:
             return number
