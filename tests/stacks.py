@@ -26,6 +26,8 @@ CHOICES = {
     ("channels",): (2, 4, 6),
     ("window", "chunk", "every", "original"): (1, 2, 5, 9, 13, 17),
     ("top", "rate", "pool", "block", "rounds", "conv", "state", "step_rank"): (1, 2, 3, 5, 7),
+    ("order",): (2, 3, 5),
+    ("stop",): (0, 1, 60),
     ("experts",): (1, 3, 4, 6, 9, 12),
     ("active",): (1, 2, 3),
     ("vocab",): (61, 97, 130),
@@ -37,6 +39,7 @@ CHOICES = {
     ("eps", "norm_eps", "latent_eps", "write_eps", "renormalize_eps"): (1e-6, 1e-5, 1e-3),
     ("scale", "gain"): (0.1, 0.3, 1.1),
 }
+CHANCE = {"lookup": 0.15}  # that an option is given; this one is as much work as a layer
 BY_OPTION = {name: values for names, values in CHOICES.items() for name in names}
 
 
@@ -106,7 +109,9 @@ class _Drawer:
     def block(self, kind, **given):
         """A block whose conflicting options are put back to their defaults, or None if that does not mend it."""
         options = options_of(kind)
-        chosen = [name for name, option in options.items() if option.required or self.random.random() < 0.45]
+        chosen = [
+            name for name, option in options.items() if option.required or self.random.random() < CHANCE.get(name, 0.45)
+        ]
         values = {name: self.value(name, options[name]) for name in chosen if name not in (*given, *self.unused)}
         while faults := (block := kind(**values, **given)).problems() or list(excesses(block)):
             name = faults[0].option
@@ -118,6 +123,7 @@ class _Drawer:
     def value(self, name, option):
         if option.holds_block:
             part = self.any(option.type)
+            part = replace(part, lookup=None) if isinstance(part, Mixer) else part
             return replace(part, skip_gain=1.0, norm_after=False) if isinstance(part, Sublayer) else part
         if option.type is tuple:
             return tuple(self.random.choices(GAINS, k=3))

@@ -18,6 +18,7 @@ V4 = {"heads": 6, "head_dim": 20, "q_rank": 18, "out_groups": 2, "out_rank": 14,
 GQA = {"heads": 6, "kv_heads": 2, "head_dim": 12}
 MLA = {"heads": 3, "head_dim": 10, "rope_dim": 6, "kv_rank": 22}
 SSM = {"heads": 4, "head_dim": 6, "state": 5, "groups": 2}
+NGRAMS = b.Ngrams(order=4, heads=2, head_dim=5, buckets=50, multiple=8, stop=3, conv=3)
 CLAMPED = b.SwiGlu(limit=1.5, alpha=1.7, shift=1.0)
 
 
@@ -87,7 +88,7 @@ ZOO = {
         (b.GatedDeltaNet(key_heads=1, value_heads=2, head_dim=12, gate="sigmoid", beta_scale=2.0, norm_eps=1e-3), MLP),
         (b.Gqa(**GQA, index=b.Qsa(heads=16, head_dim=10, top=4, pool=3, rope=b.PartialRope(channels=4))), MLP),
         (b.Mla(**MLA | {"rope_dim": 0}, index=b.Dsa(heads=16, head_dim=12, top=3, pool=5, eps=1e-3)), MLP),
-        (b.Mla(**MLA, index=b.Reuse(), sinks=True, gate="sigmoid", gate_per_head=True),),
+        (b.Mla(**MLA, index=b.Reuse(), sinks=True, gate="sigmoid", gate_per_head=True, lookup=NGRAMS),),
         residual=b.GatedStreams(streams=3, rank=9),
     ),
     "unmixed": model(

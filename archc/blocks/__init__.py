@@ -12,6 +12,7 @@ from archc.blocks.mixers.linear import Lightning, LinearAttention
 from archc.blocks.mixers.mamba import Mamba1, Mamba2
 from archc.blocks.mixers.mla import Mla
 from archc.blocks.mixers.parallel import Parallel
+from archc.blocks.ngrams import Ngrams
 from archc.blocks.residual import Additive, AttentionResiduals, GatedStreams, HyperConnections
 from archc.blocks.rope import LinearScaling, Llama3Scaling, LongRope, PartialRope, ProportionalRope, Rope, Yarn
 
@@ -19,7 +20,7 @@ from archc.blocks.rope import LinearScaling, Llama3Scaling, LongRope, PartialRop
 BLOCKS: tuple[type[Block], ...] = (
     *(Mha, Gqa, Mqa, Mla, Compressed, LinearAttention, Lightning, Mamba1, Mamba2, GatedDeltaNet, Kda),
     *(GatedConvolution, Parallel),
-    *(Dsa, Qsa, Msa, Reuse, Temperature),
+    *(Dsa, Qsa, Msa, Reuse, Temperature, Ngrams),
     *(Rope, PartialRope, ProportionalRope, LinearScaling, Llama3Scaling, Yarn, LongRope),
     *(Mlp, Moe, Dual, SwiGlu, GeGlu, Situ, SquaredRelu),
     *(Additive, HyperConnections, GatedStreams, AttentionResiduals),

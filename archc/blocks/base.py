@@ -45,6 +45,7 @@ class Block:
     category: ClassVar[str]  # the word that declares one in a source file
     keyword: ClassVar[str]  # the word that constructs one
     may_be_zero: ClassVar[tuple[str, ...]] = ()
+    may_be_large: ClassVar[tuple[str, ...]] = ()  # past LARGEST, up to a limit of the block's own
 
     label: str = field(default="", compare=False, repr=False)  # its name in the source
     origin: str = field(default="", compare=False, repr=False)  # "file:line"
@@ -88,7 +89,7 @@ class Block:
             if isinstance(value, bool) or not isinstance(value, int | float):
                 continue
             zero = option.default == 0 or option.name in self.may_be_zero
-            if isinstance(value, int) and value > LARGEST:
+            if isinstance(value, int) and value > LARGEST and option.name not in self.may_be_large:
                 yield Problem(option.name, f"must be at most {LARGEST:,}")
             elif not isfinite(value) or abs(value) > 1e30:
                 yield Problem(option.name, "must be at most 1e30")
@@ -134,8 +135,20 @@ class Sublayer(Block):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Lookup(Block):
+    """What a layer adds to the residual stream, whatever its shape, before its mixer reads it."""
+
+    category = "lookup"
+
+    def lower(self, g: Builder, stream: Value) -> Value:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mixer(Sublayer):
     category = "mixer"
+
+    lookup: Lookup | None = None
 
     def parts(self) -> tuple["Mixer", ...]:
         """The mixers that it is made of, from which later ones may borrow."""

@@ -108,6 +108,9 @@ class Model(Block):
     def _layer(self, g: Builder, stream: list[Value], layer: Layer, embedding: Value) -> list[Value]:
         for order, block in enumerate(layer.sublayers()):
             with g.scope(block.category, Place(g.layer, block.label or block.keyword, block.origin)):
+                if isinstance(block, Mixer) and block.lookup:
+                    with g.scope("lookup"):
+                        stream = [*stream[:-1], stream[-1] + block.lookup.lower(g, stream[-1])]
                 stream = self.residual.step(g, stream, block, first=order == 0)
                 if block is not layer.sublayers()[-1]:  # the layer's own tap follows its last block
                     g.tap("residual", stream[-1])

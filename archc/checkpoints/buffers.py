@@ -1,12 +1,13 @@
 """Stored tensors that the model computes for itself or never reads. Those that could disagree are checked."""
 
 from dataclasses import replace
+from itertools import accumulate
 from math import isqrt, prod
 
 import torch
 from torch import Tensor
 
-from archc.blocks import Lightning, Mla
+from archc.blocks import Lightning, Mla, Ngrams
 from archc.blocks.mixers.attention import Attention
 from archc.blocks.model import MOST_LAYERS, Model
 from archc.checkpoints.coded import Coded
@@ -34,6 +35,8 @@ def account_for_the_rest(inventory: Inventory, model: Model, prediction_layers: 
         scope, mixer = f"layers.{index}.self_attn.", layer.mixer
         if isinstance(mixer, Lightning):
             _check_decays(inventory, scope, torch.tensor(mixer.slopes(index, len(model.layers))))
+        if mixer and isinstance(mixer.lookup, Ngrams):
+            _check_ngram_rows(inventory, f"layers.{index}.ple.ple_embedding.ngram_heads_", mixer.lookup.sizes())
         if isinstance(mixer, Attention | Mla):
             for name in (f"{scope}rotary_emb.inv_freq", "rotary_emb.inv_freq"):
                 _check_frequencies(inventory, name, mixer)
@@ -63,6 +66,14 @@ def _check_frequencies(inventory: Inventory, name: str, mixer: Attention | Mla) 
         tables = (torch.tensor(rope.frequencies(width, 1)) for rope in (replace(mixer.rope, scaling=None), mixer.rope))
         if not prod(stored.shape) or not any(_agrees(stored.flat(), table) for table in tables):
             inventory.report(f"`{stored.entry.name}` disagrees with the model's rotary frequencies")
+
+
+def _check_ngram_rows(inventory: Inventory, prefix: str, sizes: tuple[int, ...]) -> None:
+    """How many of the table's rows each head has, and where they begin."""
+    for name, expected in {"vocab_sizes": [*sizes], "offsets": [0, *accumulate(sizes[:-1])]}.items():
+        stored = inventory.claim(prefix + name, (len(sizes),), ids=True) if prefix + name in inventory else None
+        if stored and stored.flat().tolist() != expected:
+            inventory.report(f"`{stored.entry.name}` disagrees with the primes that size the model's n-gram table")
 
 
 def _check_decays(inventory: Inventory, scope: str, slopes: Tensor) -> None:

@@ -3,17 +3,21 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
+from itertools import count, takewhile
+from math import prod
 
 from archc.checkpoints.companions import holds_codes, open_coded
-from archc.checkpoints.layouts import Layout
-from archc.checkpoints.quantization import Quantization
+from archc.checkpoints.layouts import Layout, Run
+from archc.checkpoints.quantization import TENSOR, Quantization, Scheme
 from archc.checkpoints.shards import Entry
 from archc.checkpoints.stored import FLOATS, INTEGERS, Stored
 from archc.errors import ArchcError
 from archc.ir.types import Shape
 
 WRAPPING = re.compile(r"^(?:(?:model|language_model|backbone)\.)*")
+ONE_SCALE = Quantization({Scheme("fp8", TENSOR)})  # of all an n-gram table's shards, whatever the config declares
 
 
 def bare(name: str) -> str:
@@ -44,6 +48,8 @@ class Inventory:
         for layout in layouts:
             if layout.only_if and not self._has(*layout.only_if):
                 continue
+            if layout.sharded:
+                layout = self._in_shards(layout)
             if any(run.tensor in self for run in layout.runs):
                 return layout
             absent.append(layout)
@@ -65,6 +71,19 @@ class Inventory:
         for name in [name for name in self.unclaimed if matches(name)]:
             del self.unclaimed[name]
             self.skipped[reason] += 1
+
+    def _in_shards(self, layout: Layout) -> Layout:
+        """A run for each shard, of however many rows it has."""
+        (whole,) = layout.runs
+        numbered = (whole.tensor.replace("#", str(number)) for number in count())
+        heights = {name: prod(self._entries[name].shape[:1]) for name in takewhile(self.__contains__, numbered)}
+        if heights and (total := sum(heights.values())) != whole.rows:
+            name = self._wrapping + whole.tensor
+            self.report(
+                f"`{name}` has {total:,} rows in shards 0 to {len(heights) - 1}, but the model needs {whole.rows:,}"
+            )
+        runs = tuple(Run(name, (rows, *whole.shape[1:]), 0, rows) for name, rows in heights.items() if rows)
+        return replace(layout, runs=runs or layout.runs)
 
     def _has(self, name: str, shape: Shape) -> bool:
         return name in self and self._entries[name].shape == shape
@@ -88,6 +107,10 @@ class Inventory:
             self.report(f"`{entry.name}` is stored as {entry.dtype}, which archc does not read for this weight")
             return None
         try:
+            if (table := re.sub(r"\.shard_\d+\.", ".", name)).endswith(
+                "ngram_embedding.weight"
+            ) and f"{table}_scale" in self:
+                return open_coded(table, entry, shape, ONE_SCALE, self._take_any)
             return open_coded(name, entry, shape, self.quantization, self._take_any)
         except ArchcError as error:
             self.report(str(error))

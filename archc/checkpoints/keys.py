@@ -67,8 +67,8 @@ class Keys:
         """Have the build say that this key changed the model, though transformers ignores it."""
         self.departures[key] = None
 
-    def count(self, *keys: str, default: int | None = None) -> int:
-        return int(self._checked(keys, default, f"a whole number from 1 to {LARGEST:,}", lambda x: _is_whole(x, 1)))
+    def count(self, *keys: str, default: int | None = None, most: int = LARGEST) -> int:
+        return int(self._checked(keys, default, f"a whole number from 1 to {most:,}", lambda x: _is_whole(x, 1, most)))
 
     def count_or_none(self, *keys: str, default: int | None = None) -> int | None:
         """Null means none, or the usual value. Unlike `size`, it refuses 0, which transformers takes at its word."""

@@ -29,6 +29,8 @@ class Layout:
     columns: range | None = None  # of each row, if not all
     transposed: bool = False  # the weight's last two axes are stored the other way round
     padded: bool = False  # zeros may follow a vector
+    sharded: bool = False  # its one run is cut into as many tensors as there are, numbered from 0 in place of `#`
+    digits: bool = False  # each row is stored as one integer of 64 bits, whose digits it holds from the lowest up
     only_if: tuple[str, Shape] | None = None  # this tensor has this shape, where names alone do not tell layouts apart
     kept: slice = field(default_factory=lambda: slice(None))  # of the rows that each index of the first axis has
 
@@ -70,6 +72,14 @@ def whole(name: str, site: Site) -> Layout:
 
 def padded(name: str, site: Site) -> Layout:
     return replace(whole(name, site), padded=True)
+
+
+def sharded(name: str, site: Site) -> Layout:
+    return replace(verbatim(name, site), sharded=True)
+
+
+def digits(name: str, site: Site) -> Layout:
+    return Layout((_all(name, site.shape[:1]),), digits=True)
 
 
 def each_expert(name: str, site: Site) -> Layout:

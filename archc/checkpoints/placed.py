@@ -54,6 +54,9 @@ class Placed:
         return len(self.coded) == 1 or [run.rows for run in self.layout.runs] == [self.shape[1]] * self.shape[0]
 
     def read(self, start: int, stop: int) -> Tensor:
+        if self.layout.digits:
+            bits = 64 // self.shape[1]
+            return (self._rows(start, stop).long().view(-1, 1) >> bits * torch.arange(self.shape[1])) % 2**bits
         if not self.layout.transposed:
             return self._rows(start, stop).reshape(-1, *self.shape[1:])
         if len(self.shape) == 2:

@@ -115,8 +115,8 @@ class Checkpoint(Source):
         stored = placed.tensors[0]
         if layout.padded and (prod(stored.shape) < size or stored.flat()[size:].any()):
             inventory.report(f"`{stored.entry.name}` must hold {size} values, followed by nothing but zeros")
-        if weight.role == "ids" and not ((ids := stored.flat()).min() >= 0 and ids.max() < weight.spread):
-            inventory.report(f"`{stored.entry.name}` has expert numbers outside 0 to {weight.spread - 1:.0f}")
+        if weight.role == "ids" and not ((ids := placed.read(0, size)).min() >= 0 and ids.max() < weight.spread):
+            inventory.report(f"`{stored.entry.name}` has numbers outside 0 to {weight.spread - 1:.0f}")
         return placed
 
     def _check_tied_head(self, embedding: Weight) -> None:

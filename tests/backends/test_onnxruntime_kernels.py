@@ -16,7 +16,7 @@ from archc.plugins.cache import append, write_ring
 from archc.plugins.linear import linear
 from archc.plugins.tokenwise import tokenwise
 from tests.backends.onnxruntime_cases import OnnxRuntimeCase
-from tests.gpu.cases import QUANTIZED, attention, matrix, mixture, recurrence, selection
+from tests.gpu.cases import QUANTIZED, attention, hashes, matrix, mixture, recurrence, selection
 
 OWN = processor(None).name
 OLD = "avx2" if platform.machine() == "x86_64" else OWN
@@ -52,6 +52,12 @@ ATTENTION = {
 def test_attend(kind, rows, new_case):
     case = new_case(*rows)
     case.check(attention(case, slots=3000, **ATTENTION[kind]))
+
+
+@steps
+def test_hash_ngrams(rows, tmp_path):
+    case = OnnxRuntimeCase(tmp_path, Options(max_context=3000), *rows, (1, 2))
+    case.check(hashes(case, order=5))
 
 
 @steps

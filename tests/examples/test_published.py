@@ -24,12 +24,19 @@ PUBLISHED = {
     "deepseek_v32": (671_877_929_216, 37.48),
     "llama3": (8_030_261_248, 7.50),
 }
+# The same, for those whose configs are not in models/published. The totals are transformers' counts.
+COUNTED = {
+    "qwen3_8_flash_next": (176_943_899_520, 6.67),
+    "glm_5_3_flash": (313_326_799_870, 16.74),
+    "hunyuan_v4": (769_907_389_085, 48.32),
+    "ling3_flash": (124_414_191_072, 5.10),
+}
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", PUBLISHED | COUNTED)
 def test_an_example_has_the_released_parameters(name):
     total = Ledger(read(EXAMPLES / f"{name}.arch"), Options()).total()
-    assert (total.parameters, round(total.active_parameters / 1e9, 2)) == PUBLISHED[name]
+    assert (total.parameters, round(total.active_parameters / 1e9, 2)) == (PUBLISHED | COUNTED)[name]
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

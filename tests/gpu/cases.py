@@ -6,6 +6,7 @@ from torch.nn import functional
 from archc.ir.types import Type
 from archc.plugins.attend import attend, attend_latent
 from archc.plugins.experts import experts
+from archc.plugins.ngrams import hash_ngrams
 from archc.plugins.recur import recur
 from archc.plugins.select import select
 from archc.weights.formats import FORMATS
@@ -37,10 +38,13 @@ def attention(
     return attend(q, case.past, case.lengths, scale=width**-0.5, value_dim=value_dim, **given)
 
 
-def latent_attention(case, heads=2, content=70, shared=6, value=14, rank=22, slots=100, cache=None):
+def latent_attention(case, heads=2, content=70, shared=6, value=14, rank=22, slots=100, cache=None, sinks=False):
     latents = case.state(1, slots, rank + shared, dtype=cache or case.options.dtype)
     up, q = matrix(case, case.options.dtype, heads, content + value, rank), case.activation(heads, content + shared)
-    return attend_latent(q, case.past, case.lengths, cache=latents, up=up, scale=(content + shared) ** -0.5)
+    sinks = case.weight(case.randn(heads)) if sinks else None
+    return attend_latent(
+        q, case.past, case.lengths, cache=latents, up=up, scale=(content + shared) ** -0.5, sinks=sinks
+    )
 
 
 def selection(case, heads, weights=False, cache=None, width=12, slots=300, spread=2, **options):
@@ -83,6 +87,17 @@ def random_quantized(stored, shape, generator):
         integers(groups, -8, 9) if format.zero_point else None,
         torch.rand(*shape[:-1], 1, generator=generator) + 0.5 if format.global_scale else None,
     )
+
+
+def hashes(case, order=3, sizes=(20_000_003, 20_000_023, 53, 20_000_033)):
+    """Ids and multipliers of every size, so that products wrap. About a third of the ids are the stop token."""
+
+    def ids(x):
+        return (x.abs() * 2**21).floor().where(x > -0.4, 5.0)
+
+    multipliers = case.weight(torch.randint(2**16, (order, 4), generator=case.random, dtype=torch.int32), "int32")
+    new, ring = case.activation(1, 1, then=ids), case.state(1, order - 1, 1, then=ids)
+    return hash_ngrams(new, ring, multipliers, case.past, case.lengths, stop=5, sizes=sizes)
 
 
 def matrix(case, stored, *shape):

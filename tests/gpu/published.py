@@ -5,7 +5,7 @@ from functools import partial
 from archc import blocks
 from archc.plugins.compress import compress
 from archc.plugins.recur import convolve, scan
-from tests.gpu.cases import attention, latent_attention, mixture, recurrence, selection
+from tests.gpu.cases import attention, hashes, latent_attention, mixture, recurrence, selection
 
 
 def _compressor(case, rate, width, overlap):
@@ -46,6 +46,7 @@ PUBLISHED = {
     "CSA compressor": partial(_compressor, rate=4, width=512, overlap=True),
     "HCA compressor": partial(_compressor, rate=128, width=512, overlap=False),
     "convolution": _convolution,
+    "n-grams": partial(hashes, sizes=blocks.Ngrams(heads=8, head_dim=160, buckets=20_000_000, stop=0).sizes()),
     "GDN": partial(recurrence, decays=1, delta=True, heads=32, key_heads=16, width=128, values=128),
     "KDA": partial(recurrence, decays=128, delta=True, heads=32, key_heads=32, width=128, values=128),
     "Mamba-2": partial(recurrence, decays=1, delta=False, heads=64, key_heads=8, width=128, values=64),

@@ -11,7 +11,7 @@ from archc.plugins.compress import compress
 from archc.plugins.linear import linear
 from archc.plugins.recur import convolve, scan
 from archc.plugins.select import gpu as select_gpu
-from tests.gpu.cases import QUANTIZED, attention, latent_attention, matrix, mixture, recurrence, selection
+from tests.gpu.cases import QUANTIZED, attention, hashes, latent_attention, matrix, mixture, recurrence, selection
 from tests.gpu.harness import DTYPES, Case
 
 # (past, length) of each row.
@@ -44,11 +44,14 @@ def test_attend(kind, dtype, rows):
 
 
 @steps
-@pytest.mark.parametrize(("dtype", "cache"), [*zip(DTYPES, DTYPES, strict=True), ("float16", "float8")])
-def test_attend_latent(dtype, cache, rows, monkeypatch):
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [*((dtype, {}) for dtype in DTYPES), ("float16", {"cache": "float8"}), ("float32", {"shared": 0, "sinks": True})],
+)
+def test_attend_latent(dtype, options, rows, monkeypatch):
     monkeypatch.setattr(attend_gpu, "ABSORBED_TOKENS", 8)
     case = Case(Options(dtype=dtype), *[(past // 4, length // 2 or length) for past, length in rows])
-    case.check(latent_attention(case, cache=cache))
+    case.check(latent_attention(case, **options))
 
 
 SELECTION = {
@@ -107,11 +110,12 @@ def test_cache_writes_round_and_saturate(cache, rows):
 
 
 @steps
-@pytest.mark.parametrize("bias", [False, True])
-def test_convolve(bias, rows):
+@pytest.mark.parametrize(("bias", "dilation"), [(False, 1), (True, 1), (False, 7)])
+def test_convolve(bias, dilation, rows):
     case = Case(Options(), *rows, (1, 1))
     weight, bias = case.weight(case.randn(4, 270)), case.weight(case.randn(270)) if bias else None
-    case.check(convolve(case.activation(1, 270), case.state(1, 3, 270), weight, case.past, case.lengths, bias))
+    new, ring = case.activation(1, 270), case.state(1, 3 * dilation, 270)
+    case.check(convolve(new, ring, weight, case.past, case.lengths, bias, dilation=dilation))
 
 
 @pytest.mark.parametrize("rows", [((0, 3), (0, 0)), ((0, 70), (0, 5))], ids=["decode", "prefill"])
@@ -120,6 +124,12 @@ def test_convolve(bias, rows):
 def test_recur(decays, delta, dtype, rows):
     case = Case(Options(dtype=dtype), *rows)
     case.check(recurrence(case, decays, delta))
+
+
+@steps
+def test_hash_ngrams(rows):
+    case = Case(Options(), *rows, (1, 2))
+    case.check(hashes(case, order=5))
 
 
 def test_scan():

@@ -70,6 +70,7 @@ def test_opaque_operators_pass_pytorchs_own_checks():
         graph = lower(spec, Options(max_context=32))
         Checking(graph_module(graph, Seeded(0))).run(call((0, 0), (13, 6)) | empty_state(graph))
     expected = "append attend attend_latent compress convolve embed experts positions recur scan select write_ring"
+    expected += " hash_ngrams"
     assert {target.name() for target in seen} >= {f"archc::{name}" for name in expected.split()}
 
 

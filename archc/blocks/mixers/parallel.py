@@ -26,8 +26,8 @@ class Parallel(Mixer):
         for name, part in (("first", self.first), ("second", self.second)):
             if isinstance(part, Parallel):
                 yield Problem(name, "cannot be another `parallel`")
-            elif part.skip_gain != 1 or part.norm_after:
-                yield Problem(name, "cannot have a `skip_gain` or `norm_after` of its own")
+            elif part.skip_gain != 1 or part.norm_after or part.lookup:
+                yield Problem(name, "cannot have a `skip_gain`, `norm_after` or `lookup` of its own")
 
     def unmet(self, earlier: list[Mixer]) -> Iterator[Problem]:
         for name, part, before in (("first", self.first, earlier), ("second", self.second, [*earlier, self.first])):

@@ -26,11 +26,13 @@ def decay_rates(g: Builder, *shape: int) -> Value:
     return g.weight("a_log", *shape, mean=-2.0, spread=1.0).apply("exp")
 
 
-def short_convolution(g: Builder, x: Value, taps: int, *, bias: bool = False, silu: bool = True) -> Value:
-    ring = Ring.of(g, "conv_inputs", x.reshape(1, -1), taps - 1)
+def short_convolution(
+    g: Builder, x: Value, taps: int, *, bias: bool = False, silu: bool = True, dilation: int = 1
+) -> Value:
+    ring = Ring.of(g, "conv_inputs", x.reshape(1, -1), (taps - 1) * dilation)
     weight = g.weight("conv", taps, x.type.size, spread=taps**-0.5)
     shift = g.weight("conv_bias", x.type.size) if bias else None
-    y = convolve(ring.new, ring.old, weight, g.past, g.lengths, shift, silu)
+    y = convolve(ring.new, ring.old, weight, g.past, g.lengths, shift, silu, dilation)
     ring.advance(g, y)
     return y
 

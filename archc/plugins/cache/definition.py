@@ -26,7 +26,8 @@ def recent(ring: Tensor, new: Tensor, start: int, first: int, end: int) -> Tenso
 
 def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Round to a cache's type, saturating."""
-    return x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+    most = min(torch.finfo(dtype).max, torch.finfo(x.dtype).max)
+    return x.clamp(-most, most).to(dtype)
 
 
 def append(cache: Tensor, new: Tensor, past: Tensor, lengths: Tensor, rate: int) -> Tensor:

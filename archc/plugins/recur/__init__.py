@@ -7,12 +7,19 @@ from archc.ir.value import Value
 
 @Op
 def convolve(
-    new: Value, ring: Value, weight: Value, past: Value, lengths: Value, bias: Value | None = None, silu: bool = True
+    new: Value,
+    ring: Value,
+    weight: Value,
+    past: Value,
+    lengths: Value,
+    bias: Value | None = None,
+    silu: bool = True,
+    dilation: int = 1,
 ) -> Type:
     """A causal depthwise convolution, and then SiLU if `silu`: new [1, channels] gives [channels].
 
-    `weight` is [taps, channels], the last tap being the current token's. `ring` [1, taps - 1, channels] holds the
-    earlier tokens; positions below 0 are zero.
+    `weight` is [taps, channels], the last tap being the current token's. Taps lie `dilation` tokens apart.
+    `ring` [1, (taps - 1) * dilation, channels] holds the earlier tokens; positions below 0 are zero.
     """
     return new.type.shaped(new.shape[1])
 

@@ -35,14 +35,15 @@ def _convolve_tokens(task: int, c: Call) -> None:
     tasks, inputs = cdiv(c.tokens, TOKENS_FOR_TASK), on_stack(c.taps)
     row, first = task // tasks, task % tasks * TOKENS_FOR_TASK
     for t in range(first, min(first + TOKENS_FOR_TASK, c.tokens)):
-        out, oldest = c.out + (row * c.tokens + t) * c.width, c.past[row] + t - c.taps + 1
-        for tap in range(max(0, -oldest), c.taps):
-            inputs[tap] = address(token_at(c, row, oldest + tap, c.ring_size, c.width))
+        out, oldest = c.out + (row * c.tokens + t) * c.width, c.past[row] + t - (c.taps - 1) * c.dilation
+        first_tap = cdiv(max(0, -oldest), c.dilation)  # earlier ones lie before the sequence
+        for tap in range(first_tap, c.taps):
+            inputs[tap] = address(token_at(c, row, oldest + tap * c.dilation, c.ring_size, c.width))
         for i in range(0, c.width, PANEL):
             n, total = c.width - i, zeros(1, VECTORS)
             if address(c.bias):
                 total = load_tile(total, c.bias + i, 0, n)
-            for tap in range(max(0, -oldest), c.taps):
+            for tap in range(first_tap, c.taps):
                 x = load_tile(total, cast(inputs[tap], "float32") + i, 0, n)
                 total += x * load_tile(total, c.weight + tap * c.width + i, 0, n)
             store_tile(total * sigmoid(total) if c.silu else total, out + i, 0, n)

@@ -8,14 +8,21 @@ from archc.plugins.cache.definition import recent, spans
 
 
 def convolve(
-    new: Tensor, ring: Tensor, weight: Tensor, past: Tensor, lengths: Tensor, bias: Tensor | None, silu: bool
+    new: Tensor,
+    ring: Tensor,
+    weight: Tensor,
+    past: Tensor,
+    lengths: Tensor,
+    bias: Tensor | None,
+    silu: bool,
+    dilation: int,
 ) -> Tensor:
     out = torch.zeros_like(new[:, :, 0])
     for rows, start, end in spans(past, lengths):
-        first = start - len(weight) + 1
+        first = start - (len(weight) - 1) * dilation
         inputs = recent(ring[rows], new[rows], start, max(first, 0), end)[:, 0]
         inputs = functional.pad(inputs, (0, 0, max(-first, 0), 0))
-        terms = (inputs[:, tap : tap + end - start] * factor for tap, factor in enumerate(weight))
+        terms = (inputs.narrow(1, tap * dilation, end - start) * factor for tap, factor in enumerate(weight))
         out[rows, : end - start] = sum(terms, new.new_zeros(()) if bias is None else bias)
     return functional.silu(out) if silu else out
 

@@ -22,11 +22,12 @@ def convolve(
     lengths: Buffer,
     bias: Buffer | None,
     silu: bool,
+    dilation: int,
 ) -> None:
     (out,), (taps, width) = plan.outputs, weight.shape
     rows, channels = 16, min(padded(width), 128)
     grid = TOKENS.blocks(rows), blocks(width, channels), BATCH
-    sizes = ring.shape[1], width, taps, rows, channels
+    sizes = ring.shape[1], width, taps, dilation, rows, channels
     plan.launch(_convolve, grid, out, new, ring, weight, bias, past, lengths, plan.state_rows, TOKENS, *sizes, silu)
 
 
@@ -73,6 +74,7 @@ def _convolve(
     slots: constexpr,
     width: constexpr,
     taps: constexpr,
+    dilation: constexpr,
     rows: constexpr,
     channels: constexpr,
     activated: constexpr,
@@ -86,8 +88,8 @@ def _convolve(
     new += row * tokens * width + channel
     total = tl.zeros([rows, channels], tl.float32)
     for tap in tl.static_range(taps):
-        earlier = token + (tap + 1 - taps)
-        if tl.program_id(0) * rows < taps:
+        earlier = token + (tap + 1 - taps) * dilation
+        if tl.program_id(0) * rows < (taps - 1) * dilation:
             x = recent(ring, new, start, start + earlier, live, slots, width)
         else:
             x = tl.load(new + earlier.to(tl.int64) * width, live, 0.0).to(tl.float32)

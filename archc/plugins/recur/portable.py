@@ -18,13 +18,20 @@ ROW, COLUMN = np.indices((CHUNK, CHUNK))
 
 
 def convolve(
-    new: Tensor, ring: Tensor, weight: Tensor, past: Tensor, lengths: Tensor, bias: Tensor | None, silu: bool
+    new: Tensor,
+    ring: Tensor,
+    weight: Tensor,
+    past: Tensor,
+    lengths: Tensor,
+    bias: Tensor | None,
+    silu: bool,
+    dilation: int,
 ) -> Tensor:
-    held = weight.shape[0] - 1
+    held = (weight.shape[0] - 1) * dilation
     positions = past[:, None] + np.arange(-held, 0)
     earlier = recent(ring, new[:, :1], past, positions) * (positions >= 0).to("float32")[..., None]
     inputs = concat([earlier, new.reshape(0, 0, -1)], 1)
-    terms = [inputs[:, tap : tap - held or None] * weight.take(tap) for tap in range(held + 1)]
+    terms = [inputs[:, at : at - held or None] * weight.take(at // dilation) for at in range(0, held + 1, dilation)]
     total = sum(terms[1:], terms[0] + bias if bias else terms[0])
     return unary(total, "silu") if silu else total
 

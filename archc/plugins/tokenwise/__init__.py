@@ -21,8 +21,8 @@ def tokenwise(operands: tuple[Value, ...], body: Any) -> tuple[Type, ...]:
 
 @Op
 def embed(ids: Value, table: Value) -> Type:
-    """Row `ids` of a weight [rows, width]. An id out of range is an error."""
-    return replace(ids.type, shape=table.shape[1:], dtype=table.type.dtype)
+    """A row of a weight [rows, width] for each of a token's ids. An id out of range is an error."""
+    return replace(ids.type, shape=(*ids.shape, *table.shape[1:]), dtype=table.type.dtype)
 
 
 @Op

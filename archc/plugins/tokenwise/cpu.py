@@ -40,6 +40,7 @@ def _run_tokens(task: int, c: Call) -> None:
 def embed(on: Machine, ids: Value, table: Value) -> Launch:
     """A table that is also the head is read from the head's panels, so that the bundle holds it once."""
     fields: dict[str, Field] = {"ids": ids, "out": Result(), "rows": table.shape[0], "width": table.shape[1]}
+    fields["each"] = ids.type.size
     if not any(user.target is linear for user in table.node.users):
         return Launch(embed_kernel, fields | {"table": table})
     paired = on.processor.operand(table.node.meta["storage"]) == "bfloat16"
@@ -48,7 +49,7 @@ def embed(on: Machine, ids: Value, table: Value) -> Launch:
 
 @routine
 def _has_bad_id(c: Call) -> bool:
-    for token in range(c.batch * c.slots):
+    for token in range(c.batch * c.slots * c.each):
         if not 0 <= c.ids[token] < c.rows:
             c.failure[0] = BAD_ID
             return True
@@ -58,14 +59,14 @@ def _has_bad_id(c: Call) -> bool:
 @routine
 def embed_kernel(c: Call) -> None:
     if not _has_bad_id(c):
-        for token in range(c.batch * c.slots):
+        for token in range(c.batch * c.slots * c.each):
             copy(c.out + token * c.width, c.table + c.ids[token] * c.width, c.width)
 
 
 @routine
 def embed_from_panels_kernel(c: Call) -> None:
     if not _has_bad_id(c):
-        parallel(_copy_column, c.batch * c.slots, c.batch * c.slots > TOKENS_FOR_TASK, (c,))
+        parallel(_copy_column, c.batch * c.slots * c.each, c.batch * c.slots * c.each > TOKENS_FOR_TASK, (c,))
 
 
 @routine

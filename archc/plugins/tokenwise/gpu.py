@@ -94,12 +94,11 @@ def _branch(body: Body, tiling: Tiling, part: str, stored: dict[str, fx.Node]) -
 
 def embed(plan: Planner, ids: Buffer, table: Buffer) -> None:
     if table.dtype not in FORMATS:
-        return _plan_fetch(plan, table, ids, TOKENS, Size(table.shape[0]), by_row=False)
+        return _plan_fetch(plan, table, ids, TOKENS * ids.size, Size(table.shape[0]), by_row=False)
     matrix = Matrix.of(plan, table)
     tile = replace(vector_tile(matrix), outputs=1)
-    plan.launch(
-        _unpack_row, (BATCH * TOKENS, blocks(matrix.inputs, tile.inputs)), *plan.outputs, table, ids, matrix, tile
-    )
+    grid = BATCH * TOKENS * ids.size, blocks(matrix.inputs, tile.inputs)
+    plan.launch(_unpack_row, grid, *plan.outputs, table, ids, matrix, tile)
 
 
 def pick(plan: Planner, x: Buffer, wanted: Buffer) -> None:
@@ -108,10 +107,11 @@ def pick(plan: Planner, x: Buffer, wanted: Buffer) -> None:
 
 def _plan_fetch(plan: Planner, table: Buffer, ids: Buffer, count: Size, limit: Size, by_row: bool) -> None:
     (out,) = plan.outputs
-    channels = min(padded(out.size), TILE)
+    width = out.size // ids.size
+    channels = min(padded(width), TILE)
     rows = TILE // channels
-    grid = count.blocks(rows), blocks(out.size, channels), BATCH
-    plan.launch(_fetch, grid, out, table, ids, count, limit, by_row, out.size, rows, channels)
+    grid = count.blocks(rows), blocks(width, channels), BATCH
+    plan.launch(_fetch, grid, out, table, ids, count, limit, by_row, width, rows, channels)
 
 
 def positions(plan: Planner, ids: Buffer, past: Buffer, rate: int, offset: int, step: int, modulus: int) -> None:
