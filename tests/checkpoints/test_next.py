@@ -18,7 +18,6 @@ import archc
 from archc import grammar
 from archc.backends.tensorrt import limits
 from archc.checkpoints.config import import_config
-from archc.checkpoints.families import FAMILIES, WRAPPERS
 from archc.codegen.gpu.plan import storage
 from archc.cost.ledger import Ledger
 from archc.graph.eager import Eager, torch_dtype
@@ -28,11 +27,10 @@ from archc.options import Options
 from archc.passes import Context, optimize
 from archc.runtime.model import Model
 from tests.gpu.harness import check_node
-from tests.oracle import DATA, NEXT, opened, reference_logits, tiny, write_checkpoint
+from tests.oracle import DATA, NEXT, opened, reference_logits, write_checkpoint
 from tests.stacks import problems
 from tests.zoo import eager, logits, prompts
 
-NAMES = [name for name in NEXT if tiny(name)["model_type"] in FAMILIES | WRAPPERS]
 ENGINES = ("falcon_h1", "gemma2", "gpt_oss", "lfm2_moe", "qwen4_moe")  # between them, the kernels' rarest options
 TOKENS = 120  # past every boundary of every config
 
@@ -72,13 +70,13 @@ def built(checkpoint, folder, **flags):
     return archc.build(checkpoint.folder, folder / "bundle", max_context=TOKENS, verify=False, **flags)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NEXT)
 def test_eager_matches_transformers(name, saved):
     folder, ids, expected, _ = saved(name)
     assert_matches(eager(*opened(folder), Options(max_context=TOKENS)), ids, expected, ["ragged"])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NEXT)
 def test_both_spellings_are_one_model_that_round_trips_and_shrinks(name, saved):
     model = import_config(DATA / "next" / f"{name}.json").model
     assert model == import_config(saved(name).folder / "config.json").model
@@ -88,28 +86,28 @@ def test_both_spellings_are_one_model_that_round_trips_and_shrinks(name, saved):
 
 
 @pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NEXT)
 def test_cpu_target_matches_transformers(name, target, saved, tmp_path):
     bundle = built(checkpoint := saved(name), tmp_path, target=target)
     assert_matches(archc.load(bundle), checkpoint.ids, checkpoint.logits)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NEXT)
 def test_stages_match_transformers(name, saved, tmp_path):
     bundle = built(checkpoint := saved(name), tmp_path, target="onnx", stages=3)
     assert_matches(archc.load(bundle), checkpoint.ids, checkpoint.logits, ["ragged"])
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NEXT)
 def test_eager_matches_on_the_weights_of_the_shared_oracle(name, shared, tmp_path):
     make = run_path(shared / "models" / "next" / "make.py")["make"]
     ids, expected = make(DATA / "next" / f"{name}.json", tmp_path, seed=1)
     assert_matches(eager(*opened(tmp_path), Options(max_context=TOKENS)), ids, expected, ["one-shot"])
 
 
-@pytest.mark.parametrize("name", [pytest.param(it, marks=() if it in ENGINES else pytest.mark.sweep) for it in NAMES])
+@pytest.mark.parametrize("name", [pytest.param(it, marks=() if it in ENGINES else pytest.mark.sweep) for it in NEXT])
 def test_engine_builds(name, saved, tmp_path, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
     monkeypatch.setattr(limits, "local_sm", lambda: None)
@@ -145,7 +143,7 @@ class Interpreted(Eager):
         return super().run(inputs, observe)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NEXT)
 def test_gpu_plans_match_their_definitions(name, saved):
     folder, ids, *_ = saved(name)
     spec, weights = opened(folder)
