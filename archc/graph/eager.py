@@ -20,7 +20,7 @@ from archc.weights.source import Source
 
 __all__ = ["Eager", "Observer", "OnDemand", "torch_dtype"]
 
-RESIDENT = 2**28  # elements of weights kept in memory; the other large ones are read again at each use
+RESIDENT = 2**28  # elements of weights kept in memory, none over a quarter of it; other large ones are read at each use
 SMALL = 2**20
 
 # Called with a tap's name, its node, the node's arguments and its value. What it returns takes the value's place.
@@ -120,7 +120,11 @@ class Eager(Runner):
         format = None if plain else recipe.rounded_to(self.source, self.quantize)
         if (node, format) not in self._resident:
             weight, size = OnDemand(recipe, self.source, format), prod(recipe.shape)
-            if size > max(self._room, SMALL) and not user.target.tokenwise and recipe.role != "exact":
+            if (
+                size > max(min(self._room, RESIDENT // 4), SMALL)
+                and not user.target.tokenwise
+                and recipe.role != "exact"
+            ):
                 return weight
             self._room -= size
             self._resident[node, format] = weight[:]
