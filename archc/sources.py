@@ -111,7 +111,7 @@ def _find_again(bundle: Bundle, checkpoint: str, weights: Name | None, adapter: 
         return name
 
     name = still(checkpoint, "weights are", "--weights") if weights is None else str(weights)
-    found = find(name, adapter=adapter and str(adapter), base=checkpoint if _is_there(checkpoint) else None)
+    found = find(name, adapter=str(adapter) if adapter else None, base=checkpoint if _is_there(checkpoint) else None)
     if bundle.weights.adapter and not found.adapter:
         return find(name, adapter=still(bundle.weights.adapter, "adapter is", "--adapter"))
     if found.adapter and not bundle.weights.adapter:

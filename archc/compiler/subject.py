@@ -91,7 +91,7 @@ def choose(
         ],
         [*resolved.notes, *checkpoint.notes],
         found.base.folder,
-        found.adapter and found.adapter.folder,
+        found.adapter.folder if found.adapter else None,
     )
 
 

@@ -44,6 +44,8 @@ def _kept(node: fx.Node, context: Context) -> str | None:
         return None
     if (stored := source.format(recipe.weight)) not in context.formats:
         return None
+    if recipe.role == "tied" and source.order(recipe.weight) is not None:
+        return None  # a look-up would give its row in the order of the groups
     for user in node.users:
         pair = [user.kwargs.get(name) for name in ("gate", "up")]
         if user.target is experts and node in pair and all(pair) and not _alike(source, *pair):

@@ -78,7 +78,9 @@ class AsStored(Original):
         return super().read(source, start, stop)
 
     def stored(self, source: Source, storage: str, start: int, stop: int) -> Tensor | Quantized:
-        return source.read_quantized(self.weight, start, stop)
+        if storage in FORMATS:
+            return source.read_quantized(self.weight, start, stop)
+        return super().stored(source, storage, start, stop)
 
 
 @dataclass(frozen=True, eq=False)
