@@ -16,29 +16,32 @@ def bench(
     prefill: Annotated[int, counted("Tokens to time in one call.")] = 512,
     decode: Annotated[int, counted("Tokens to time one at a time.")] = 32,
     batch: Annotated[int, counted("Rows, each with its own tokens.")] = 1,
+    rounds: Annotated[int, counted("Times to repeat the prefill and the decode.")] = 5,
     threads: Threads = None,
     device: Device = None,
     profile: Annotated[bool, Option("--profile", help="Also give the time by plugin and operator.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
-    """Measure prefill and decode, in tokens a second."""
+    """Measure prefill and decode, in tokens a second: the median of some rounds, and their spread."""
     from archc.cli.display import Display
     from archc.runtime.bench import Bench, Workload
 
-    work = Workload(depth, prefill, decode, batch)
+    work = Workload(depth, prefill, decode, batch, rounds)
     timer = Bench(archc.load(bundle, threads=threads, device=device), work)
     result: dict[str, Any] = asdict(work) | {"threads": threads}
     with Display() as progress:
         progress.status(f"feeding {depth:,} tokens")
         progress.expect(depth)
         timer.fill(progress.advance)
-    for name, phase in timer.phases().items():
+    for name, timing in timer.measure(profile=profile).items():
+        result[f"{name}_tokens_per_second"] = timing.median
+        result[f"{name}_spread"], result[f"{name}_rounds"] = timing.spread, timing.speeds
         if profile:
-            result[f"{name}_microseconds"] = timer.profile(phase)
-        speed = result[f"{name}_tokens_per_second"] = timer.speed(phase)
+            result[f"{name}_microseconds"] = timing.microseconds
         if not as_json:
-            print(f"{name:<8}{speed:>12,.1f} tokens a second")
-            _show(result.get(f"{name}_microseconds", {}))
+            span = f"median of {rounds}, from {min(timing.speeds):,.1f} to {max(timing.speeds):,.1f}"
+            print(f"{name:<8}{timing.median:>12,.1f} tokens a second ({span}; spread {timing.spread:.0%})")
+            _show(timing.microseconds or {})
     if as_json:
         print(json.dumps(result, indent=2))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import median
 from time import perf_counter
 
 import numpy as np
@@ -17,14 +18,32 @@ class Workload:
     prefill: int
     decode: int
     batch: int
+    rounds: int = 5
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What was measured of one phase, prefill or decode."""
+
+    speeds: list[float]  # tokens a second over all rows, in each round
+    microseconds: dict[str, dict[str, int]] | None  # by plugin and operator, if it was profiled
+
+    @property
+    def median(self) -> float:
+        return median(self.speeds)
+
+    @property
+    def spread(self) -> float:
+        """The fastest round less the slowest, over the median."""
+        return (max(self.speeds) - min(self.speeds)) / self.median
 
 
 class Bench:
-    """One state of random tokens, which goes through the depth, the prefill and the decode in turn."""
+    """One state of random tokens, which is fed the depth once, and then a prefill and a decode in each round."""
 
     def __init__(self, model: Model, work: Workload) -> None:
-        if work.depth < 0 or min(work.prefill, work.decode, work.batch) < 1:
-            raise ArchcError("--prefill, --decode and --batch must be at least 1, and --depth at least 0")
+        if work.depth < 0 or min(work.prefill, work.decode, work.batch, work.rounds) < 1:
+            raise ArchcError("--prefill, --decode, --batch and --rounds must be at least 1, and --depth at least 0")
         if (tokens := work.depth + work.prefill + work.decode) > model.max_context:
             raise ArchcError(
                 f"--depth, --prefill and --decode add up to {tokens:,} tokens, but the limit is "
@@ -42,6 +61,19 @@ class Bench:
         for start in range(0, self.work.depth, stride):
             self.model(self._ids(tokens := min(stride, self.work.depth - start)), self.state)
             advance(tokens)
+
+    def measure(self, *, profile: bool = False) -> dict[str, Timing]:
+        """Every round starts at the depth. A profile is taken before the last round's phase, outside its time."""
+        snapshots = [self.state.snapshot(row) for row in range(self.work.batch)]
+        speeds, profiles = dict[str, list[float]](), {}
+        for turn in range(1, self.work.rounds + 1):
+            for row, snapshot in enumerate(snapshots if turn > 1 else ()):
+                self.state.restore(row, snapshot)
+            for name, phase in self.phases().items():
+                if profile and turn == self.work.rounds:
+                    profiles[name] = self.profile(phase)
+                speeds.setdefault(name, []).append(self.speed(phase))
+        return {name: Timing(rounds, profiles.get(name)) for name, rounds in speeds.items()}
 
     def phases(self) -> dict[str, list[np.ndarray]]:
         """The token ids of each call that is to be timed."""

@@ -105,11 +105,13 @@ def test_bench_feeds_the_depth_and_prints_only_json(tmp_path, capsys, monkeypatc
         Model, "__call__", lambda self, ids, state: (call(self, ids, state), seen.append(state.past.tolist()))
     )
     flags = ["--depth", 100, "--prefill", 20, "--decode", 2, "--batch", 2, "--threads", 1, "--profile", "--json"]
-    code, output, _ = cli(capsys, "bench", bundle, *flags)
+    code, output, _ = cli(capsys, "bench", bundle, *flags, "--rounds", 3)
     result = json.loads(output)
-    assert code == 0 and seen[-4:] == [[100, 100], [120, 120], [121, 121], [122, 122]]
+    assert code == 0 and seen[-10:] == [[100, 100], *[[120, 120], [121, 121], [122, 122]] * 3]
     for phase in ("prefill", "decode"):
-        assert result[f"{phase}_tokens_per_second"] > 0
+        slowest, middle, fastest = sorted(result[f"{phase}_rounds"])
+        assert result[f"{phase}_tokens_per_second"] == middle > 0
+        assert result[f"{phase}_spread"] == pytest.approx((fastest - slowest) / middle)
         assert {"attend", "recur", "linear"} <= set(result[f"{phase}_microseconds"])
 
 
