@@ -147,6 +147,7 @@ def _gather(
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * span + tl.arange(0, span)
     which = row % count if ids is None else tl.load(ids + row).to(tl.int64)
-    source = tl.load(orders + which * inputs + column, (column < inputs) & (which >= 0) & (which < count), 0)
+    which = tl.minimum(tl.maximum(which, 0), count - 1)  # so that a bad id reads nothing out of bounds
+    source = tl.load(orders + which * inputs + column, column < inputs, 0)
     found = tl.load(x + row // repeat * inputs + source, (source >= 0) & (source < inputs), 0)
     tl.store(out + row * inputs + column, found, column < inputs)
