@@ -19,6 +19,7 @@ from archc.cli.run import run
 from archc.cli.serve import serve
 from archc.cli.verify import VerifyCommand, verify
 from archc.errors import ArchcError, UnavailableError, describe, not_installed
+from archc.version import __version__
 
 INTERRUPTED = 130
 
@@ -35,9 +36,7 @@ for _command in (check, import_, cost, build, verify, run, serve, bench):
 
 def _version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print("archc", version("archc"))
+        print("archc", __version__)
         raise typer.Exit
 
 

@@ -1,13 +1,13 @@
 """The files that a verification leaves for CI. They always tell of the latest run."""
 
 from html import escape
-from importlib.metadata import version
 from pathlib import Path
 
 from archc.errors import ArchcError
 from archc.verification.junit import Test, suite
 from archc.verification.page import page
 from archc.verification.report import Report
+from archc.version import __version__
 
 
 def write_report(junit: Path | None, html: Path | None, report: Report) -> None:
@@ -19,7 +19,7 @@ def write_report(junit: Path | None, html: Path | None, report: Report) -> None:
 
 def write_unfinished(junit: Path | None, html: Path | None, name: str, cause: str) -> None:
     if junit:
-        _write(junit, suite(name, [Test("verify", "error", cause)], {"archc": version("archc")}))
+        _write(junit, suite(name, [Test("verify", "error", cause)], {"archc": __version__}))
     if html:
         title = escape(f"NOT VERIFIED: {name}")
         _write(

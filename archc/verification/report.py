@@ -3,13 +3,13 @@
 import json
 import re
 from dataclasses import asdict, dataclass, field
-from importlib.metadata import version
 from math import isfinite
 from shlex import join
 from typing import Any
 
 from archc.verification.junit import Test, suite
 from archc.verification.tolerances import Tolerance
+from archc.version import __version__
 
 CHECKS = {
     "residual": "the layer's output",
@@ -142,7 +142,7 @@ class Report:
     divergence: Divergence | None = None
     target: str = ""
     weights: str = ""  # their fingerprint, or their seed
-    archc: str = field(default_factory=lambda: version("archc"))
+    archc: str = __version__
     kernels: list[str] = field(default_factory=list)  # the plugins that run as archc's own kernels
     command: list[str] = field(default_factory=list)  # that makes this report
     notes: list[str] = field(default_factory=list)

@@ -3,7 +3,6 @@ import re
 import shlex
 import shutil
 from dataclasses import replace
-from importlib.metadata import version
 from xml.etree import ElementTree
 
 import numpy as np
@@ -15,6 +14,7 @@ import archc
 from archc.testing import assert_verified
 from archc.verification.page import page
 from archc.verification.report import Block
+from archc.version import __version__
 from tests.building import cli, tiny
 from tests.oracle import DATA, write_checkpoint
 from tests.verification.faults import FAULTS, plant
@@ -79,7 +79,7 @@ def test_reports_say_what_was_checked_and_by_which_archc(checkpoint, tmp_path):
     bundle = built(checkpoint, tmp_path)
     report, manifest = archc.verify(bundle, cases="split"), json.loads((bundle / "manifest.json").read_text())
     for output in (report.summary(), report.json(), report.junit(), page(report)):
-        assert all(it in output for it in (manifest["name"], version("archc"), manifest["weights"]["fingerprint"]))
+        assert all(it in output for it in (manifest["name"], __version__, manifest["weights"]["fingerprint"]))
 
 
 @pytest.mark.parametrize(
