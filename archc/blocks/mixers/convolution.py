@@ -10,7 +10,7 @@ from archc.ir.value import Value
 
 @dataclass(frozen=True, kw_only=True)
 class GatedConvolution(Convolved):
-    """W (C * conv(B * u)), where B, C and u are projections of x (LFM2, arXiv:2511.23404)."""
+    """W (C * conv(B * u)), where B, C and u are projections of x (arXiv:2511.23404)."""
 
     keyword = "gated_conv"
 

@@ -10,7 +10,7 @@ from archc.ir.value import Value
 
 @dataclass(frozen=True, kw_only=True)
 class Parallel(Mixer):
-    """The sum of two mixers that read one normed input (Falcon-H1, arXiv:2507.22448)."""
+    """The sum of two mixers that read one normed input (arXiv:2507.22448)."""
 
     keyword = "parallel"
 
