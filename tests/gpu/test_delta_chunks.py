@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from archc.options import Options
-from archc.plugins.recur import gpu_chunks
+from archc.plugins.recur import gpu_chunk_products, gpu_chunks
 from tests.gpu.cases import recurrence
 from tests.gpu.harness import GPU, TOLERANCE, Case
 
@@ -35,7 +35,7 @@ def imitate_bfloat16(monkeypatch):
         return replace(usual(SimpleNamespace(dtype="bfloat16", shared=plan.shared), problem), dtype=tl.float32)
 
     monkeypatch.setattr(gpu_chunks, "_tile", tile)
-    monkeypatch.setattr(gpu_chunks, "_operand", _rounded_to_bfloat16)
+    monkeypatch.setattr(gpu_chunk_products, "_operand", _rounded_to_bfloat16)
 
 
 @pytest.mark.parametrize("decays", [1, 20])

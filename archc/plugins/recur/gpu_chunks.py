@@ -25,9 +25,7 @@ from archc.codegen.gpu.numerics import LOG2_E
 from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, Size, blocks, padded
 from archc.plugins.cache.gpu import length_of, state_row
-
-SMALL_LEVELS = constexpr(4)
-SMALL = constexpr(2**4)  # the side of the smallest product that tensor cores take
+from archc.plugins.recur.gpu_chunk_products import add_channelwise, fine_product, invert, product
 
 
 @dataclass(frozen=True)
@@ -129,58 +127,6 @@ def _tile(plan: Planner, p: Problem) -> ChunkTile:
 
 
 @triton.jit
-def _operand(x: tensor, t: constexpr) -> tensor:
-    """Tensor cores cut float32 down to tf32, which would bias every sum unless it is rounded first."""
-    x = x.to(t.dtype)
-    if t.dtype == tl.float32 and t.precision == "tf32":
-        x = (x.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
-    return x
-
-
-@triton.jit
-def _product(a: tensor, b: tensor, total: tensor, t: constexpr) -> tensor:
-    return tl.dot(_operand(a, t), _operand(b, t), total, input_precision=t.precision)
-
-
-@triton.jit
-def _fine_product(a: tensor, b: tensor, total: tensor, t: constexpr) -> tensor:
-    return tl.dot(a.to(t.fine_dtype), b.to(t.fine_dtype), total, input_precision=t.fine_precision)
-
-
-@triton.jit
-def _across(level: constexpr, size: constexpr) -> tensor:
-    """The pairs (i, j) with i in the second half and j in the first half of one block of 2^(level + 1) tokens."""
-    i, j = tl.arange(0, size)[:, None], tl.arange(0, size)[None, :]
-    return ((i ^ j) >> level == 1) & (i > j)
-
-
-@triton.jit
-def _doubled(inverse: tensor, lower: tensor, level: constexpr, t: constexpr) -> tensor:
-    """From the inverses of diagonal blocks of 2^level tokens to those of twice as many."""
-    corners = tl.where(_across(level, lower.shape[1]), -lower, 0.0)
-    return _fine_product(_fine_product(inverse, corners, None, t), inverse, inverse, t)
-
-
-@triton.jit
-def _inverse(lower: tensor, t: constexpr) -> tensor:
-    """(I + lower)^-1, by doubling the blocks on the diagonal. Unlike a power series, it is stable on repeated keys.
-
-    The first levels work on the diagonal's SMALL x SMALL blocks alone, as one batched product.
-    """
-    count: constexpr = t.chunk // SMALL
-    i, block = tl.arange(0, SMALL), tl.arange(0, count)
-    diagonal = block[:, None, None, None] == block[None, None, :, None]
-    small = tl.sum(tl.where(diagonal, tl.reshape(lower, [count, SMALL, count, SMALL]), 0.0), 2)
-    inverse = tl.where(i[:, None] == i[None, :], 1.0, tl.where(_across(0, SMALL), -small, 0.0))
-    for level in tl.static_range(1, SMALL_LEVELS):
-        inverse = _doubled(inverse, small, level, t)
-    inverse = tl.reshape(tl.where(diagonal, inverse[:, :, None, :], 0.0), [t.chunk, t.chunk])
-    for level in tl.static_range(SMALL_LEVELS, t.levels):
-        inverse = _doubled(inverse, lower, level, t)
-    return inverse
-
-
-@triton.jit
 def _log_decays(decay: tensor, live: tensor, t: constexpr) -> tensor:
     """g, the running sum of the log decays, in base 2."""
     return tl.cumsum(tl.maximum(tl.load(decay, live, 0.0), t.least_log_decay) * LOG2_E, 0)
@@ -221,7 +167,7 @@ def _prepare(
         query, key = tl.load(q + key_at + channel, mask, 0.0), tl.load(k + key_at + channel, mask, 0.0)
         if p.decays > 1:
             g = _log_decays(decay + at[:, None] * p.key_width + channel, mask, t)
-            pairs, scores = _channelwise(pairs, scores, query, key, g, beta is not None, t)
+            pairs, scores = add_channelwise(pairs, scores, query, key, g, beta is not None, t)
             last = tl.min(g, 0)[None, :]
             tl.store(logs + mine * p.padded_keys + channel, last)
             place = decayed + (mine * 2 * t.chunk + i[:, None]) * p.padded_keys + channel
@@ -230,10 +176,10 @@ def _prepare(
             if beta is None:
                 tl.store(writes + write_at + channel, key * tl.exp2(last - g))
         elif beta is not None:
-            scores = _fine_product(query, tl.trans(key), scores, t)
-            pairs = _fine_product(key, tl.trans(key), pairs, t)
+            scores = fine_product(query, tl.trans(key), scores, t)
+            pairs = fine_product(key, tl.trans(key), pairs, t)
         else:
-            scores = _product(query, tl.trans(key), scores, t)
+            scores = product(query, tl.trans(key), scores, t)
 
     if p.decays <= 1:
         g = _log_decays(decay + at, live, t) if p.decays else tl.zeros([t.chunk], tl.float32)
@@ -242,8 +188,8 @@ def _prepare(
         pairs, scores = pairs * fade, scores * fade
     if beta is not None:
         strength = tl.load(beta + at, live, 0.0)
-        transform = _inverse(pairs * strength[:, None], t) * strength[None, :]  # T
-        scores = _fine_product(scores, transform, None, t)
+        transform = invert(pairs * strength[:, None], t) * strength[None, :]  # T
+        scores = fine_product(scores, transform, None, t)
     tl.store(reads + (mine * t.chunk + i[:, None]) * t.chunk + i[None, :], scores)
 
     if beta is not None:
@@ -257,44 +203,7 @@ def _prepare(
             if p.decays > 1:
                 logged = _log_decays(decay + at[:, None] * p.key_width + channel, mask, t)
                 key = key * tl.exp2(tl.min(logged, 0)[None, :] - logged)
-            tl.store(writes + write_at + channel, _fine_product(tl.trans(transform), key, None, t))
-
-
-@triton.jit
-def _from_middle(g: tensor, level: constexpr, t: constexpr) -> tensor:
-    """g less its value at the middle of each block of 2^level tokens."""
-    blocks = tl.reshape(g, [t.chunk >> level, 1 << level, t.channels])
-    early = 2 * tl.arange(0, 1 << level)[None, :, None] < (1 << level)
-    return tl.reshape(blocks - tl.min(tl.where(early, blocks, 0.0), 1)[:, None, :], [t.chunk, t.channels])
-
-
-@triton.jit
-def _channelwise(
-    pairs: tensor, scores: tensor, query: tensor, key: tensor, g: tensor, delta: constexpr, t: constexpr
-) -> tl.tuple:
-    """Add some channels to A and P, where each channel has its own decay.
-
-    A matrix product needs e^(g_i - g_j) as a factor for i times a factor for j, and e^-g_j alone would overflow. So
-    each level takes the pairs that lie across the middle m of a block, as e^(g_i - g_m) e^(g_m - g_j), both at most 1.
-    The first level takes every pair within a short block at once.
-    """
-    i, j = tl.arange(0, t.chunk)[:, None], tl.arange(0, t.chunk)[None, :]
-    for level in tl.static_range(t.short_levels, t.levels + 1):
-        offset = _from_middle(g, level, t)
-        if level == t.short_levels:
-            later, earlier, wanted = tl.exp2(offset), tl.exp2(-offset), ((i ^ j) >> level == 0) & (i >= j)
-        else:
-            later = tl.exp2(-tl.abs(offset))
-            earlier, wanted = later, _across(level - 1, t.chunk)
-        faded = tl.trans(key * earlier)
-        if delta and (level > t.short_levels or t.fine_dtype == tl.float32):  # a short block's factors overflow float16
-            scores = tl.where(wanted, _fine_product(query * later, faded, scores, t), scores)
-            pairs = tl.where(wanted, _fine_product(key * later, faded, pairs, t), pairs)
-        else:
-            scores = tl.where(wanted, _product(query * later, faded, scores, t), scores)
-            if delta:
-                pairs = tl.where(wanted, _product(key * later, faded, pairs, t), pairs)
-    return pairs, scores
+            tl.store(writes + write_at + channel, fine_product(tl.trans(transform), key, None, t))
 
 
 @triton.jit
@@ -349,13 +258,13 @@ def _carry(
         before = memory.to(t.dtype)
         error = tl.load(v + first * p.value_width + value_at, live & valued, 0.0)  # E
         if delta:
-            error = error - _product(key, before, None, t) * since
+            error = error - product(key, before, None, t) * since
         if writes is None:
-            memory = _product(tl.trans(key), error * until, memory * whole, t)
+            memory = product(tl.trans(key), error * until, memory * whole, t)
         else:
             written = tl.load(writes + mine * (t.chunk * p.padded_keys) + scratch_at)
-            memory = _product(tl.trans(written), error, memory * whole, t)
-        result = _product(query, before, None, t) * since
-        result = _product(tl.load(reads + mine * (t.chunk * t.chunk) + cell), error, result, t)
+            memory = product(tl.trans(written), error, memory * whole, t)
+        result = product(query, before, None, t) * since
+        result = product(tl.load(reads + mine * (t.chunk * t.chunk) + cell), error, result, t)
         tl.store(out + first * p.value_width + value_at, result, (chunk * t.chunk + i < tokens)[:, None] & valued)
     tl.store(state, memory, keyed[:, None] & valued)
