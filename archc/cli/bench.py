@@ -17,6 +17,7 @@ def bench(
     decode: Annotated[int, counted("Tokens to time one at a time.")] = 32,
     batch: Annotated[int, counted("Rows, each with its own tokens.")] = 1,
     rounds: Annotated[int, counted("Times to repeat the prefill and the decode.")] = 5,
+    choose: Annotated[bool, Option("--choose", help="Time up to each chosen token, not its logits.")] = False,
     threads: Threads = None,
     device: Device = None,
     profile: Annotated[bool, Option("--profile", help="Also give the time by plugin and operator.")] = False,
@@ -26,7 +27,7 @@ def bench(
     from archc.cli.display import Display
     from archc.runtime.bench import Bench, Workload
 
-    work = Workload(depth, prefill, decode, batch, rounds)
+    work = Workload(depth, prefill, decode, batch, rounds, choose)
     timer = Bench(archc.load(bundle, threads=threads, device=device), work)
     result: dict[str, Any] = asdict(work) | {"threads": threads}
     with Display() as progress:

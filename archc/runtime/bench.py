@@ -8,6 +8,7 @@ from time import perf_counter
 import numpy as np
 
 from archc.errors import ArchcError
+from archc.runtime.generation.sampling import Sampler, Sampling
 from archc.runtime.model import Model
 from archc.runtime.runner import Arrays
 
@@ -19,6 +20,7 @@ class Workload:
     decode: int
     batch: int
     rounds: int = 5
+    choose: bool = False  # end each call in a greedy token for each row, as generation does, and not in logits
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,12 @@ class Bench:
             )
         self.model, self.work, self.random = model, work, np.random.default_rng(0)
         self.state = model.new_state(work.batch)
+        self._samplers = [Sampler(Sampling(), ()) for _ in range(work.batch)]
 
     def fill(self, advance: Callable[[int], None]) -> None:
         """Warm up, and feed the depth. `advance` is told the tokens of a row as they go in."""
         for tokens in (min(self.work.prefill, self.model.chunk), 1):
-            self.model(self._ids(tokens), self.state)
+            self._feed(self._ids(tokens))
         self.state = self.model.new_state(self.work.batch)
         stride = 8 * self.model.chunk
         for start in range(0, self.work.depth, stride):
@@ -83,7 +86,7 @@ class Bench:
         """Feed it, and return the tokens a second over all rows."""
         start = perf_counter()
         for ids in phase:
-            self.model(ids, self.state)
+            self._feed(ids)
         return sum(ids.size for ids in phase) / (perf_counter() - start)
 
     def profile(self, phase: list[np.ndarray]) -> dict[str, dict[str, int]]:
@@ -97,6 +100,14 @@ class Bench:
         for (plugin, operator), time in profile.most_common():
             plugins.setdefault(plugin, {})[operator] = time
         return dict(sorted(plugins.items(), key=lambda item: -sum(item[1].values())))
+
+    def _feed(self, ids: np.ndarray) -> None:
+        if not self.work.choose:
+            self.model(ids, self.state)
+            return
+        for token in self.model.chooser.choose(self._samplers, [it[0] for it in self.model.advance(ids, self.state)]):
+            if isinstance(token, Exception):
+                raise token
 
     def _ids(self, tokens: int) -> np.ndarray:
         return self.random.integers(self.model.vocab, size=(self.work.batch, tokens))

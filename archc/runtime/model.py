@@ -10,6 +10,7 @@ from archc import arguments
 from archc.errors import ArchcError
 from archc.ir.types import WANTED
 from archc.runtime.batching import Feed, chunks, feed, inputs_of, plan
+from archc.runtime.generation.sampling import Chooser
 from archc.runtime.runner import Arrays, Memory, Runner
 from archc.runtime.state import MOST_ROWS, State
 from archc.runtime.state_file import load_state
@@ -26,6 +27,7 @@ class Model:
         self.runner, self.max_context = runner, max_context
         self.chunk = min(chunk or runner.chunk, runner.most_tokens or 2**31)
         (self.vocab,) = runner.signature.outputs["logits"].shape
+        self.chooser = runner.chooser or Chooser()  # of tokens, from what `advance` returns
 
     def new_state(self, batch: int = 1) -> State:
         return State(self, self.runner.allocate(batch := arguments.integer("batch", batch, 1, MOST_ROWS)), batch)
@@ -56,20 +58,43 @@ class Model:
         if state is None and (rows is not None or rewindable):
             raise ArchcError("`rows` and `rewindable` need a state; make one with `new_state`")
         state = self.new_state(len(new)) if state is None else self._own(state)
+        feeds = state.begin(new, rows, wanted, rewindable=arguments.flag("rewindable", rewindable))
         if all_logits or last is not None:
             logits: Any = [np.empty((count, self.vocab), np.float32) for count in wanted]
-            targets = logits
+            self.run(feeds, state.memory, logits)
+        elif self.runner.fresh_outputs and all(wanted) and _is_one_call(feeds, self._plan(feeds)):
+            logits = self.runner.step(inputs_of(feeds), state.memory)["logits"][:, 0]
         else:
             logits = (np.empty if all(wanted) else np.zeros)((len(new), self.vocab), np.float32)
-            targets = logits[:, None]
-        feeds = state.begin(new, rows, wanted, rewindable=arguments.flag("rewindable", rewindable))
-        self.run(feeds, state.memory, targets)
+            self.run(feeds, state.memory, logits[:, None])
         state.finish(feeds)
         return logits
 
+    def advance(
+        self,
+        ids: Any,
+        state: State,
+        *,
+        rows: Sequence[int] | None = None,
+        last: int | Sequence[int] = 1,
+        rewindable: bool = False,
+    ) -> list[Sequence[Any]]:
+        """As a call with `last`, but each token's logits [vocab] stay where `chooser` reads them."""
+        if not self.runner.chooser:
+            return self(ids, state, rows=rows, last=last, rewindable=rewindable)
+        new = self._token_rows(ids)
+        feeds = self._own(state).begin(new, rows, _wanted(new, False, last), rewindable=rewindable)
+        calls, found = self._plan(feeds), {it.slot: list[Any]() for it in feeds}
+        steps = self.runner.resident_logits(list(map(inputs_of, calls)), state.memory)
+        for call, logits in zip(calls, steps, strict=True):
+            for index, (slot, _, _, count) in enumerate(call):
+                found[slot] += [logits[index, at] for at in range(count)]
+        state.finish(feeds)
+        return list(found.values())
+
     def run(self, feeds: Sequence[Feed], memory: Memory, targets: Any = ()) -> None:
         """Advance rows of `memory`, and write each feed's wanted logits to its array in `targets`."""
-        calls = plan(feeds, self.chunk, self.runner)
+        calls = self._plan(feeds)
         unfilled = {it.slot: target for it, target in zip(feeds, targets, strict=False)}
         for call, outputs in zip(calls, self.runner.steps(list(map(inputs_of, calls)), memory), strict=True):
             for index, (slot, _, _, count) in enumerate(call):
@@ -103,7 +128,10 @@ class Model:
     def calls(self, rows: Sequence[np.ndarray], past: np.ndarray) -> list[Arrays]:
         """The graph's inputs for feeding these tokens to the first rows of a state."""
         feeds = [Feed(slot, int(past[slot]), row, 1) for slot, row in enumerate(rows)]
-        return list(map(inputs_of, plan(feeds, self.chunk, self.runner)))
+        return list(map(inputs_of, self._plan(feeds)))
+
+    def _plan(self, feeds: Sequence[Feed]) -> list[list[Feed]]:
+        return plan(feeds, self.chunk, self.runner)
 
     def _token_rows(self, ids: Any) -> list[np.ndarray]:
         try:
@@ -122,6 +150,11 @@ class Model:
         if not isinstance(state, State) or state.model.runner is not self.runner:
             raise ArchcError("the state is not this model's; make one with its `new_state`")
         return state
+
+
+def _is_one_call(feeds: Sequence[Feed], calls: list[list[Feed]]) -> bool:
+    """Whether a single call has all these rows, in this order."""
+    return len(calls) == 1 and [it.slot for it in calls[0]] == [it.slot for it in feeds]
 
 
 def _wanted(rows: list[np.ndarray], all_logits: bool, last: Any) -> list[int]:

@@ -1,6 +1,6 @@
 """The stages of a bundle, run one after another in one process."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -22,8 +22,11 @@ def joined(stages: Sequence[Signature]) -> Signature:
 
 def through(stage: Runner, values: Arrays, memory: Memory) -> Arrays:
     """`values`, with what the stage makes of them."""
-    inputs = {name: value for name, value in values.items() if name in stage.signature.inputs or name == SLOTS}
-    return values | stage.step(inputs, memory)
+    return values | stage.step(_inputs(stage, values), memory)
+
+
+def _inputs(stage: Runner, values: Arrays) -> Arrays:
+    return {name: value for name, value in values.items() if name in stage.signature.inputs or name == SLOTS}
 
 
 def spans_in(memory: Memory, spans: Iterable[Sequence[Any]]) -> list[Span]:
@@ -66,6 +69,7 @@ class Chain(Runner):
     def __init__(self, stages: Sequence[Runner]) -> None:
         self.stages = stages
         self.cut_calls_as(stages[0])
+        self.fresh_outputs, self.chooser = stages[-1].fresh_outputs, stages[-1].chooser
         self.signature = joined([stage.signature for stage in stages])
 
     def allocate(self, batch: int) -> StagedMemory:
@@ -76,6 +80,13 @@ class Chain(Runner):
         for stage, part in zip(self.stages, memory.parts, strict=True):
             inputs = through(stage, inputs, part)
         return results(inputs, self.signature)
+
+    def resident_logits(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[Any]:
+        assert isinstance(memory, StagedMemory)
+        for values in calls:
+            for stage, part in zip(self.stages[:-1], memory.parts[:-1], strict=True):
+                values = through(stage, values, part)
+            yield from self.stages[-1].resident_logits([_inputs(self.stages[-1], values)], memory.parts[-1])
 
     def profile(self, calls: Sequence[Arrays], memory: Memory, past: Sequence[int]) -> Profile:
         assert isinstance(memory, StagedMemory)

@@ -1,11 +1,14 @@
 """Continuous batching: each step decodes every answer under way, and reads some more of the new prompts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from archc.runtime.generation.job import Job, Piece
 from archc.runtime.generation.rows import Rows, common_length
+from archc.runtime.generation.sampling import Token
 from archc.runtime.generation.speculation import Draft, Ledger, guess
 from archc.runtime.model import Model
 
@@ -94,23 +97,32 @@ class Engine:
         feeds = {it: [it.last, *ids] for it, ids in guesses.items()} | chunks
         if not feeds:
             return []
-        every_logits = self.model(
+        every_logits = self.model.advance(
             list(feeds.values()),
             self.rows.state,
             rows=[it.row for it in feeds],
             last=[self._logits_wanted(it, len(ids)) for it, ids in feeds.items()],
             rewindable=any(guesses.values()),
         )
-        pieces, wrong = list[Piece](), dict[int, int]()
+        added, due = {it: list[Piece]() for it in feeds}, {}
         for it, logits in zip(feeds, every_logits, strict=True):
-            try:
-                new = self._decoded(it, logits, guesses[it]) if it in guesses else self._prefilled(it, logits)
-            except Exception as error:  # this job's own logits or grammar; the others go on
-                new = [Piece(it.job, finish="error", error=error)]
             if it in guesses:
-                it.ledger.settle(len(guesses[it]), len(new) - 1, len(decoding))
-                wrong[it.row] = len(logits) - len(new)
-            pieces += new
+                due[it] = logits
+                continue
+            try:
+                self._prefilled(it, logits)
+            except Exception as error:  # this job's own logits; the others go on
+                added[it] = [Piece(it.job, finish="error", error=error)]
+                continue
+            if self._past(it) == len(it.prompt) and it.job.max_tokens:
+                due[it] = logits[-1:]
+            elif self._past(it) == len(it.prompt):
+                added[it] = [Piece(it.job, finish="length")]
+        added |= self._decoded(due, guesses)
+        for it, guessed in guesses.items():
+            it.ledger.settle(len(guessed), len(added[it]) - 1, len(decoding))
+        pieces = [piece for new in added.values() for piece in new]
+        wrong = {it.row: len(due[it]) - len(added[it]) for it in guesses}
         if wrong := {row: count for row, count in wrong.items() if count}:
             self.rows.state.rewind(list(wrong.values()), rows=list(wrong))
         finishes = {piece.job: piece.finish for piece in pieces}
@@ -142,28 +154,31 @@ class Engine:
             return fed
         return int(self._past(it) + fed == len(it.prompt))
 
-    def _prefilled(self, it: Running, logits: np.ndarray) -> list[Piece]:
+    def _prefilled(self, it: Running, logits: Sequence[Any]) -> None:
         job, past = it.job, self._past(it)
         if past in it.marks:
             self.rows.snapshot(it.row)
         if job.score_prompt:
-            job.prompt_scores += map(job.sampler.score, logits, job.prompt.ids[past - len(logits) + 1 : past + 1])
-        if past < len(it.prompt):
-            return []
-        return self._decoded(it, logits[-1:], []) if job.max_tokens else [Piece(job, finish="length")]
+            following = job.prompt.ids[past - len(logits) + 1 : past + 1]
+            job.prompt_scores += self.model.chooser.score(job.sampler, logits[: len(following)], following)
 
-    def _decoded(self, it: Running, logits: np.ndarray, guesses: list[int]) -> list[Piece]:
-        """A piece for each row of logits, up to the first token that was not guessed."""
-        pieces = []
-        for scores, guessed in zip(logits, [*guesses, None], strict=True):
-            pieces.append(piece := it.job.extend(scores))
-            if piece.finish or piece.token is None:
-                break
-            it.last = piece.token.id
-            if it.last != guessed:
-                break
-            it.job.speculated += 1
-        return pieces
+    def _decoded(
+        self, due: dict[Running, Sequence[Any]], guesses: dict[Running, list[int]]
+    ) -> dict[Running, list[Piece]]:
+        """A piece for each of a job's logits, up to the first token that was not guessed. Jobs choose together."""
+        added, going, at = {it: list[Piece]() for it in due}, list(due), 0
+        while going:
+            tokens = self.model.chooser.choose([it.job.sampler for it in going], [due[it][at] for it in going])
+            choosing, going = going, []
+            for it, token in zip(choosing, tokens, strict=True):
+                added[it].append(piece := _extended(it.job, token))
+                if piece.token and not piece.finish:
+                    it.last = piece.token.id
+                    if [it.last] == guesses.get(it, [])[at : at + 1]:
+                        it.job.speculated += 1
+                        going.append(it)
+            at += 1
+        return added
 
     def _end(self, it: Running, *, sound: bool = True) -> None:
         self.running.remove(it)
@@ -171,3 +186,11 @@ class Engine:
 
     def _past(self, it: Running) -> int:
         return int(self.rows.state.past[it.row])
+
+
+def _extended(job: Job, token: Token | Exception) -> Piece:
+    """An error from this job's own logits, grammar or text ends it alone."""
+    try:
+        return job.extend(token) if isinstance(token, Token) else Piece(job, finish="error", error=token)
+    except Exception as error:
+        return Piece(job, finish="error", error=error)

@@ -3,8 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from archc.runtime.generation.sampling import Sampler, Token
 from archc.runtime.text import Detokenizer, Scanner
 
@@ -37,9 +35,8 @@ class Job:
     def __post_init__(self) -> None:
         self._scanner = Scanner(self.stops)
 
-    def extend(self, logits: np.ndarray) -> "Piece":
-        """Choose the next token."""
-        token = self.sampler.choose(logits)
+    def extend(self, token: Token) -> "Piece":
+        """Add the token that its sampler chose."""
         self.generated += 1
         if token.id in self.stop_ids:
             return self._piece(token, "stop", is_stop=True)

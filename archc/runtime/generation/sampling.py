@@ -1,10 +1,10 @@
 """Choosing a token from logits. Nothing else in generation reads a logit."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isfinite
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from archc.errors import ArchcError
 
 COLDEST = 1e-6  # a lower temperature is greedy
 BLOCK = 512  # a draw first picks a block of this many tokens, since a running sum of them all is slow
+
+Sparse = tuple[np.ndarray, np.ndarray]  # distinct token ids, and a number for each
 
 
 @dataclass
@@ -81,16 +83,46 @@ class Sampler:
         self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
         self._counts = Counter[int]()
 
-    def choose(self, logits: np.ndarray) -> Token:
-        """The next token, from its logits [vocab]."""
-        scores = self._adjusted(logits)
-        id = _likeliest(scores)
-        if self.settings.temperature >= COLDEST:
-            id = self._draw(scores, scores[id])
+    @property
+    def is_greedy(self) -> bool:
+        return self.settings.temperature < COLDEST
+
+    def fraction(self) -> float:
+        """The random number of the next draw."""
+        return self._random.random()
+
+    def biases(self) -> Sparse | None:
+        """What is added to logits."""
+        bias = self.settings.logit_bias
+        return (np.fromiter(bias, int), np.fromiter(bias.values(), float)) if bias else None
+
+    def repetitions(self) -> Sparse | None:
+        """What then divides positive logits, and multiplies negative ones."""
+        if (penalty := self.settings.repetition_penalty) == 1:
+            return None
+        return np.fromiter(self._seen, int), np.full(len(self._seen), penalty)
+
+    def deductions(self) -> Sparse | None:
+        """What is then taken from logits."""
+        presence, frequency = self.settings.presence_penalty, self.settings.frequency_penalty
+        if not (presence or frequency):
+            return None
+        return np.fromiter(self._counts, int), presence + frequency * np.fromiter(self._counts.values(), float)
+
+    def accept(self, id: int) -> None:
+        """Add a token to the answer."""
         self._seen.add(id)
         self._counts[id] += 1
         if self.constraint:
             self.constraint.accept(id)
+
+    def choose(self, logits: np.ndarray) -> Token:
+        """The next token, from its logits [vocab]."""
+        scores = self._adjusted(logits)
+        id = _likeliest(scores)
+        if not self.is_greedy:
+            id = self._draw(scores, scores[id])
+        self.accept(id)
         return self.score(logits, id)
 
     def score(self, logits: np.ndarray, id: int) -> Token:
@@ -104,15 +136,14 @@ class Sampler:
         return Token(id, float(logprobs[id]), tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True)))
 
     def _adjusted(self, logits: np.ndarray) -> np.ndarray:
-        settings, scores = self.settings, logits.copy()
-        if settings.logit_bias:
-            scores[list(settings.logit_bias)] += list(settings.logit_bias.values())
-        if (penalty := settings.repetition_penalty) != 1:
-            seen = np.fromiter(self._seen, int)
+        scores = logits.copy()
+        if biases := self.biases():
+            scores[biases[0]] += biases[1]
+        if repetitions := self.repetitions():
+            seen, penalty = repetitions
             scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
-        if settings.presence_penalty or settings.frequency_penalty:
-            ids, counts = np.fromiter(self._counts, int), np.fromiter(self._counts.values(), int)
-            scores[ids] -= settings.presence_penalty + settings.frequency_penalty * counts
+        if deductions := self.deductions():
+            scores[deductions[0]] -= deductions[1]
         return np.where(self.constraint.allowed(), scores, -np.inf) if self.constraint else scores
 
     def _draw(self, scores: np.ndarray, best: float) -> int:
@@ -123,15 +154,37 @@ class Sampler:
         weights = np.exp(np.maximum(exponents, -80)) * (exponents > -80)
         if least := max(settings.min_p, _least_in_nucleus(weights, settings.top_p)):
             weights *= weights >= least
-        block, rest = _locate(np.add.reduceat(weights, range(0, len(weights), BLOCK)), self._random.random())
+        block, rest = _locate(np.add.reduceat(weights, range(0, len(weights), BLOCK)), self.fraction())
         index = block * BLOCK + _locate(weights[block * BLOCK :][:BLOCK], rest)[0]
         return index if ids is None else int(ids[index])
+
+
+class Chooser:
+    """Chooses for all the answers of a step. This one reads logits on the host; a runner may have its own."""
+
+    def choose(self, samplers: Sequence[Sampler], logits: Sequence[Any]) -> list[Token | Exception]:
+        """Each sampler's next token from its logits [vocab], or the error that its own logits or grammar caused."""
+        chosen: list[Token | Exception] = []
+        for sampler, row in zip(samplers, logits, strict=True):
+            try:
+                chosen.append(sampler.choose(row))
+            except Exception as error:
+                chosen.append(error)
+        return chosen
+
+    def score(self, sampler: Sampler, logits: Sequence[Any], ids: Sequence[int]) -> list[Token]:
+        """Given tokens, each from its logits [vocab], with the log-probabilities that the settings ask for."""
+        return list(map(sampler.score, logits, ids))
+
+
+def not_finite() -> ArchcError:
+    return ArchcError("the model's logits are not finite; check the bundle with `archc verify`")
 
 
 def _likeliest(scores: np.ndarray) -> int:
     id = int(scores.argmax())  # a NaN counts as the greatest
     if not isfinite(scores[id]):
-        raise ArchcError("the model's logits are not finite; check the bundle with `archc verify`")
+        raise not_finite()
     return id
 
 

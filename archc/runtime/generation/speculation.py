@@ -6,6 +6,7 @@ request then makes the same calls, and rounds the same way.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -58,13 +59,17 @@ class Draft:
             return []
         if len(held := state.tokens(row)) >= len(tokens) or not np.array_equal(held, tokens[: len(held)]):
             state.reset(row)
-        logits = model([tokens[state.past[row] :][: model.chunk]], state, rows=[row])
+
+        def likeliest_after(ids: Any) -> int:
+            ((logits,),) = model.advance([ids], state, rows=[row])
+            return int(logits[:vocab].argmax())
+
+        guesses = [likeliest_after(tokens[state.past[row] :][: model.chunk])]
         if state.past[row] < len(tokens):
             return []
         snapshot = state.snapshot(row)
-        guesses = [int(logits[0, :vocab].argmax())]
         while len(guesses) < count:
-            guesses.append(int(model([guesses[-1:]], state, rows=[row])[0, :vocab].argmax()))
+            guesses.append(likeliest_after(guesses[-1:]))
         state.restore(row, snapshot)
         return guesses
 
