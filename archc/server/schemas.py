@@ -36,7 +36,7 @@ class Strict(BaseModel):
             return cls.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as errors:
             # Of a union's errors, the deepest is about the form that was meant.
-            error = max(errors.errors(include_input=False), key=lambda it: len(it["loc"]))
+            error = max(errors.errors(include_input=False), key=lambda it: (len(it["loc"]), it["type"] != "model_type"))
         path = [str(it) for it in error["loc"] if isinstance(it, int) or not _names_a_type(it)]
         if error["type"] == "extra_forbidden":
             raise RequestError(f"the parameter `{'.'.join(path)[:200]}` is not implemented", path[0][:200])
@@ -46,7 +46,7 @@ class Strict(BaseModel):
 
 def _names_a_type(part: str) -> bool:
     """pydantic puts the member of a union into an error's path."""
-    return part in ("str", "int", "constrained-str") or "[" in part
+    return part in ("str", "int", "constrained-str", "Tool") or "[" in part
 
 
 class StreamOptions(Strict):

@@ -67,6 +67,7 @@ def tool(**function):
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         (tool(parameters=UNIQUE, strict=True), "uniqueItems"),
         ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "any"}, "`tool_choice` is not valid: Input should be 'none'"),
         (tool(parameters={"type": "string"}), "tool `f`"),
         (tool(parameters={"properties": {"a": {"$ref": "#/$defs/absent"}}}), "`tools`"),
     ],
