@@ -183,6 +183,8 @@ def test_missing_keys_take_transformers_defaults(model_type, tmp_path):
         config["num_experts_per_tok"] = 6
     if model_type == "glm4_moe":  # whose default sizes would rotate an odd number of channels
         config["head_dim"] = 128
+    if model_type == "qwen4_exp_text":  # whose indexer has no defaults
+        config |= {key: value for key, value in tiny("qwen4_exp", indexer_head_dim=256).items() if "indexer" in key}
     AutoConfig.for_model(**config).save_pretrained(tmp_path)
     bare = import_config(write_config(tmp_path / "bare", config))
     assert bare.model == import_config(tmp_path / "config.json").model

@@ -1,5 +1,6 @@
 """Siblings of the families with pooled indexers, n-grams and new residuals, and what their importers refuse."""
 
+import json
 import re
 
 import numpy as np
@@ -132,6 +133,11 @@ def test_a_setting_that_is_not_implemented_is_refused(config, message, tmp_path)
         import_config(write_config(tmp_path, config))
 
 
-def test_the_released_config_of_qwen3_8_flash_next_is_its_example(shared):
-    imported = import_config(shared / "models/released/Qwen--Qwen3.8-Flash-Next.json")
-    assert imported.model == read(EXAMPLES / "qwen3_8_flash_next.arch")
+@pytest.mark.parametrize(
+    ("name", "example"),
+    [("Qwen--Qwen3.8-Flash-Next", "qwen3_8_flash_next"), ("zai-org--GLM-5.3-Flash", "glm_5_3_flash")],
+)
+def test_a_released_config_is_its_example(name, example, shared, tmp_path):
+    config = json.loads((shared / "models" / "released" / f"{name}.json").read_text())
+    config.pop("quantization_config", None)  # this copy of GLM's has a placeholder for it
+    assert import_config(write_config(tmp_path, config)).model == read(EXAMPLES / f"{example}.arch")
