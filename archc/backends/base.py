@@ -34,7 +34,6 @@ class Backend(ABC):
     formats: ClassVar[frozenset[str]] = frozenset()  # the quantised formats that it can hold
     fuses_tokenwise: ClassVar[bool] = False  # whether it takes runs of primitives as `tokenwise` nodes
     expands_latents: ClassVar[bool] = False  # whether it takes `attend_latent` where there is no selection
-    fuses_sinkhorn: ClassVar[bool] = False  # whether, with plugins, it takes each `sinkhorn` as a `tokenwise` node
     narrows_activations: ClassVar[bool] = False  # whether its kernels pass activations to each other in 16 bits
     weight_copies: ClassVar[int] = 1  # in a bundle
 
@@ -48,7 +47,6 @@ class Backend(ABC):
             self.formats,
             fuses_tokenwise=self.fuses_tokenwise,
             expands_latents=self.expands_latents,
-            fuses_sinkhorn=self.fuses_sinkhorn and options.plugins,
             narrows_activations=self.narrows_activations,
             cuts=tuple(cuts),
         )

@@ -9,6 +9,7 @@ from torch import fx
 from archc.backends.base import Job
 from archc.backends.onnx_file import OnnxWriter
 from archc.codegen.gpu.library import PluginLibrary, compiler, link
+from archc.codegen.gpu.nodes import result_types, storage
 from archc.errors import UnavailableError
 from archc.graph.listing import listing
 from archc.weights.packing import RowLayout, pack
@@ -62,7 +63,5 @@ def _kind(node: fx.Node) -> Hashable:
         if isinstance(argument, tuple):
             return tuple(map(described, argument))
         return listing(argument) if isinstance(argument, fx.Graph) else argument
-
-    from archc.codegen.gpu.plan import result_types, storage
 
     return node.target, node.meta["place"].wide, *result_types(node), *map(described, node.kwargs.values())

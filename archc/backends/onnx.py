@@ -58,12 +58,14 @@ class StandardWriter(OnnxWriter):
             return replace(self._tensor(operand), rows=self._checked[SLOTS])
         if operand.op != "get_attr":
             return self._tensor(operand)
-        key = operand, user.target is experts and operand.meta["storage"] in FORMATS
-        if key not in self._stored:
-            recipe, storage = operand.meta["recipe"], operand.meta["storage"]
-            self._stored[key] = declare_matrix(self, self.scope, recipe, storage, indexed=key[1])
-        matrix = self._stored[key]
+        matrix = self._matrix(operand, indexed=user.target is experts and operand.meta["storage"] in FORMATS)
         return matrix if user.target in READS_MATRICES else matrix.values.to(type.dtype).typed(type)
+
+    def _matrix(self, weight: fx.Node, *, indexed: bool = False) -> Matrix:
+        if (weight, indexed) not in self._stored:
+            recipe, storage = weight.meta["recipe"], weight.meta["storage"]
+            self._stored[weight, indexed] = declare_matrix(self, self.scope, recipe, storage, indexed=indexed)
+        return self._stored[weight, indexed]
 
     def _tensor(self, node: fx.Node) -> Tensor:
         type = node.meta["type"]

@@ -9,7 +9,7 @@ from archc.graph.lower import prune
 from archc.passes.cache_scales import scale_caches
 from archc.passes.context import Context
 from archc.passes.fold_constants import fold_constants
-from archc.passes.fuse_tokenwise import fuse_sinkhorn, fuse_tokenwise
+from archc.passes.fuse_tokenwise import fuse_tokenwise
 from archc.passes.hoist_pick import hoist_pick
 from archc.passes.latents import absorb_latents
 from archc.passes.narrowing import narrow_activations
@@ -32,7 +32,6 @@ PASSES: tuple[Callable[[fx.Graph, Context], list[fx.Graph] | None], ...] = (
     choose_storage,  # after every pass that makes a weight
     sort_groups,
     merge_projections,  # needs to know the storage
-    fuse_sinkhorn,
     fuse_tokenwise,  # hides the primitives from later passes
     narrow_activations,  # of the fused nodes, whose results are what is stored
 )

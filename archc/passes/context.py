@@ -13,6 +13,5 @@ class Context:
     formats: frozenset[str] = frozenset()  # the quantised formats that the target holds
     fuses_tokenwise: bool = False
     expands_latents: bool = False
-    fuses_sinkhorn: bool = False
     narrows_activations: bool = False
     cuts: tuple[int, ...] = ()  # the layers that begin a pipeline stage; the graph was lowered with the same

@@ -1,7 +1,6 @@
 """Gather the primitives between two plugins into one node."""
 
 from collections import defaultdict
-from functools import partial
 from operator import getitem
 from typing import NamedTuple
 
@@ -42,19 +41,6 @@ def fuse_tokenwise(graph: fx.Graph, context: Context) -> None:
     }
     for (rank, _), members in regions.items():
         _fuse(recorder, members, first_of_rank[rank])
-
-
-def fuse_sinkhorn(graph: fx.Graph, context: Context) -> None:
-    """sinkhorn(x) -> tokenwise(x, sinkhorn), which is one kernel. In TensorRT's own layers it is several a round."""
-    if not context.fuses_sinkhorn:
-        return
-    recorder = GraphRecorder(graph)
-    for node in graph.find_nodes(op="call_function", target=ops.sinkhorn):
-        given = recorder.arguments(node)
-        x = given.pop("x")
-        with recorder.before(node):
-            (fused,) = tokenwise((x,), recorder.trace(partial(ops.sinkhorn, **given), x.type))
-        node.replace_all_uses_with(fused.node)
 
 
 def _is_primitive(node: fx.Node) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from archc.codegen.gpu.plan import operands, storage
+from archc.codegen.gpu.nodes import operands, storage
 from archc.ir import ops
 from archc.ir.types import TOKENS, Type
 from archc.options import Options
@@ -25,7 +25,7 @@ ROUNDED_AS = {
 
 def narrow_activations(graph: fx.Graph, context: Context) -> None:
     """Give such nodes a "storage". The residual stream, router scores and logits stay float32."""
-    if not context.narrows_activations:
+    if not context.narrows_activations or context.options.dtype == "float32":
         return
     options = context.options
     for node in graph.nodes:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from archc.backends.torch.cuda import Call
 from archc.codegen.gpu.library import launchers
-from archc.codegen.gpu.plan import compile_plan, operands
+from archc.codegen.gpu.nodes import operands
+from archc.codegen.gpu.plan import compile_plan
 from archc.graph.lower import GraphRecorder
 from archc.ir.op import Op
 from archc.ir.types import ROWS, TOKENS, Type

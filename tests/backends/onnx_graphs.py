@@ -6,13 +6,15 @@ from archc.graph.lower import lower, signature
 from archc.passes import Context, optimize
 from archc.runtime.model import Model
 from archc.runtime.onnxruntime import open_runner
+from archc.targets import TARGETS
 from archc.weights.source import Seeded
 
 
 def job_for(spec, options, folder, formats=frozenset(), source=None, fuses_tokenwise=False, **abilities):
     source = source or Seeded(0)
-    fuses_sinkhorn = options.target == "tensorrt" and options.plugins
-    context = Context(options, source, formats, fuses_tokenwise, fuses_sinkhorn=fuses_sinkhorn, **abilities)
+    context = Context(options, source, formats, fuses_tokenwise, **abilities)
+    if options.target == "tensorrt":
+        context = TARGETS["tensorrt"].backend().context(options, source)
     graph = optimize(lower(spec, options), context)
     return Job(graph, source, options, folder, WeightStore(folder))
 

@@ -6,29 +6,38 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
+import onnxruntime
 import pytest
+import torch
 
 import archc
 from archc import blocks as b
 from archc import grammar
+from archc.backends.onnx_file import IR_VERSION, OPSET
 from archc.backends.tensorrt import limits
 from archc.backends.tensorrt.backend import BACKEND
 from archc.backends.tensorrt.engine import build_engine, means_wrong_engine
 from archc.backends.tensorrt.graph import EngineWriter
+from archc.backends.tensorrt.unpacking import unpacked
 from archc.blocks.model import Layer
+from archc.codegen.onnx.storage import Matrix
+from archc.codegen.onnx.tensor import Dialect, Scope
 from archc.errors import ArchcError, UnavailableError
 from archc.graph.lower import signature
 from archc.options import Options
 from archc.runtime.tensorrt.settings import Settings
+from archc.weights.packing import pack
 from tests.backends.onnx_graphs import job_for, running
 from tests.building import python
+from tests.gpu.cases import random_quantized
 from tests.zoo import GQA, MLP, ZOO, eager, logits, model, prompts
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OPTIONS = Options(target="tensorrt", max_context=256, sm=(89,))
 HALF = replace(OPTIONS, dtype="bfloat16", cache_dtype="bfloat16")
 FLAGSHIPS = {  # with the plugins that each needs besides attention
-    "deepseek_v4": "append compress experts select tokenwise write_ring",
+    "deepseek_v4": "append compress experts select write_ring",
     "kimi_k3": "append convolve experts recur write_ring",
     "glm_5_2": "append experts select",
     "minimax_m3": "append experts select",
@@ -60,7 +69,7 @@ def assert_engine(spec, options, folder, needed):
     job = job_for(spec, options, folder, BACKEND.formats)
     layers = BACKEND.write(job)["layers"]
     calls = Counter(str(node.target) for node in job.graph.nodes if node.op == "call_function")
-    expected = {f"plugin {name}": calls[name] for name in needed.split()} if options.plugins else {}
+    expected = {f"plugin {name}": calls[name] for name in ["tokenwise", *needed.split()]} if options.plugins else {}
     if options.plugins and spec.tied:
         expected = {"plugin embed": 1, "plugin linear": 1} | expected
     assert {kind: count for kind, count in layers.items() if kind.startswith("plugin")} == expected
@@ -126,6 +135,21 @@ def test_the_graph_that_tensorrt_is_given_matches_eager(name, plugins, tmp_path)
 def test_packed_weights_match_eager(quantize, tmp_path):
     graph, ids = written(SMALL, replace(OPTIONS, quantize=quantize), tmp_path), prompts(length=9)
     np.testing.assert_allclose(logits(graph, ids), logits(eager(SMALL, quantize=quantize), ids), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "format", ["int8", "fp8", "fp4", "int4-float16-g128-zero", "int8-float32-g16-zero", "fp4-float8-g16-global"]
+)
+def test_a_plugins_portable_form_reads_packed_rows(format):
+    matrix = random_quantized(format, (5, 150), torch.Generator().manual_seed(0))
+    scope = Scope(gs.Graph(opset=OPSET, ir_version=IR_VERSION), Dialect(most_tokens=1))
+    rows = scope.input("uint8", tuple(pack(matrix).shape))
+    scope.graph.outputs = [unpacked(Matrix(rows, (5, 150), format)).load().variable]
+    scope.graph.outputs[0].dtype = np.float32
+    session = onnxruntime.InferenceSession(gs.export_onnx(scope.graph).SerializeToString())
+    (read,) = session.run(None, {rows.variable.name: pack(matrix).numpy()})
+    rounding = 2**-22 if "global" in format else 0  # of two products, which are taken in another order
+    np.testing.assert_allclose(read, matrix.dequantize(), rtol=rounding)
 
 
 def test_with_no_gpu_a_build_is_not_executed_and_verify_cannot_be_done(tmp_path, rtx, monkeypatch):

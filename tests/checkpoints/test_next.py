@@ -18,7 +18,7 @@ import archc
 from archc import grammar
 from archc.backends.tensorrt import limits
 from archc.checkpoints.config import import_config
-from archc.codegen.gpu.plan import storage
+from archc.codegen.gpu.nodes import storage
 from archc.cost.ledger import Ledger
 from archc.graph.eager import Eager, torch_dtype
 from archc.graph.lower import lower

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import archc
-from archc.codegen.gpu.plan import operands
+from archc.codegen.gpu.nodes import operands
 from archc.graph.eager import Eager
 from archc.graph.lower import lower
 from archc.options import Options

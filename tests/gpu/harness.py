@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import fx
 
-from archc.codegen.gpu.plan import compile_plans, draft_plan, operands, result_types, storage
+from archc.codegen.gpu.nodes import operands, result_types, storage
+from archc.codegen.gpu.plan import compile_plans, draft_plan
 from archc.graph.eager import torch_dtype
 from archc.graph.lower import GraphRecorder
 from archc.ir.types import ROWS, TOKENS, Type

@@ -4,7 +4,7 @@ import pytest
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from archc.codegen.gpu.plan import storage
+from archc.codegen.gpu.nodes import storage
 from archc.graph.eager import Eager, torch_dtype
 from archc.graph.lower import lower, results
 from archc.options import Options

@@ -68,15 +68,6 @@ def test_the_last_feed_forward_sees_only_wanted_tokens():
     assert (leads["layers.1.ffn.down"], leads["layers.2.ffn.down"]) == ("tokens", "wanted")
 
 
-def test_a_target_can_take_sinkhorn_alone_as_one_node():
-    graph = optimize(lower(ZOO["compressed"], OPTIONS), Context(OPTIONS, Seeded(0), fuses_sinkhorn=True))
-    assert (calls(graph)["sinkhorn"], calls(graph)["tokenwise"]) == (0, 6)
-    ids = prompts(length=20)
-    np.testing.assert_allclose(
-        logits(Model(Eager(graph, Seeded(0)), 256), ids), logits(eager(ZOO["compressed"]), ids), atol=1e-4
-    )
-
-
 def retype(graph, context):
     node = graph.find_nodes(op="call_function", target=linear)[0]
     node.meta["type"] = replace(node.meta["type"], lead=WANTED)

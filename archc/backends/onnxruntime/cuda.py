@@ -12,7 +12,7 @@ from archc.backends.base import Backend, Job
 from archc.backends.gpu_plugins import DEFAULT_SM, check_tools, local_sm, packed_weight, plugin_names, write_library
 from archc.backends.onnx_file import OnnxWriter
 from archc.backends.onnxruntime.registration import DOMAIN
-from archc.codegen.gpu.plan import operands, result_types
+from archc.codegen.gpu.nodes import operands, result_types
 from archc.errors import ArchcError
 from archc.graph.lower import signature
 from archc.ir import ops

@@ -19,13 +19,14 @@ from archc.weights.source import Source
 
 
 class TensorRT(Backend):
-    formats = frozenset(FORMATS)
-    fuses_sinkhorn = True
     weight_copies = 2  # beside the graph, and in the engine
 
     def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
         context = super().context(options, source, cuts)
-        return context if options.plugins else replace(context, formats=frozenset())
+        if not options.plugins:
+            return context
+        # TensorRT's own fusion of the token-wise work takes minutes at full size, and keeps memory for every layer.
+        return replace(context, formats=frozenset(FORMATS), fuses_tokenwise=True, narrows_activations=True)
 
     def check(self, options: Options) -> None:
         check_options(options)

@@ -80,17 +80,13 @@ def settings_for(graph: fx.Graph, options: Options) -> Settings:
 
 
 def _check_node(node: fx.Node, options: Options) -> None:
-    if node.target is experts and options.quantize and not options.plugins:
+    if options.plugins:
+        return
+    if node.target is experts and options.quantize:
         raise ArchcError("TensorRT's own layers cannot look up int8 experts; build with plugins, or without --quantize")
-    if node.target is ops.choose or (node.target is select and not options.plugins):
-        top, remedy = (
-            node.meta["type"].shape[-1],
-            "build with plugins" if node.target is select else "use --target torch",
-        )
-        if top > TOP_K:
-            raise ArchcError(
-                f"layer {node.meta['place'].layer} keeps the top {top:,}, and TensorRT's limit is {TOP_K:,}; {remedy}"
-            )
+    if node.target in (ops.choose, select) and (top := node.meta["type"].shape[-1]) > TOP_K:
+        layer = node.meta["place"].layer
+        raise ArchcError(f"layer {layer} keeps the top {top:,}, and TensorRT's limit is {TOP_K:,}; build with plugins")
 
 
 def _package_and_gpus(options: Options) -> tuple[str, list[int]]:

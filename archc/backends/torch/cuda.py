@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from archc.codegen.gpu.library import launchers
-from archc.codegen.gpu.plan import compile_plans, operands, result_types
+from archc.codegen.gpu.nodes import operands, result_types
+from archc.codegen.gpu.plan import compile_plans
 from archc.errors import UnavailableError
 from archc.graph.lower import results, signature
 from archc.graph.memory import torch_dtype

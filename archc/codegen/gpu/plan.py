@@ -5,7 +5,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import is_dataclass, replace
 from functools import cache
 from itertools import count
-from operator import getitem
 from os import cpu_count
 from typing import Any
 
@@ -14,9 +13,9 @@ from torch import fx
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from archc.codegen.gpu.nodes import operands, result_types, storage
 from archc.codegen.gpu.planner import Buffer, Kernel, Planner
 from archc.errors import ArchcError
-from archc.ir import ops
 from archc.ir.signature import SLOTS
 from archc.ir.types import ROWS, Type
 from archc.options import BITS, Options
@@ -33,27 +32,6 @@ def shared_memory(sm: int) -> int:
     if sm not in SHARED:
         raise ArchcError(f"the GPU kernels do not support SM {sm}; they support {', '.join(map(str, SHARED))}")
     return SHARED[sm] * 1024
-
-
-def storage(node: Any) -> str:
-    """How a value is held in memory: as its type says, unless a pass gave it a "storage"."""
-    if node.target is ops.reshape:
-        return storage(node.kwargs["x"])
-    return node.meta.get("storage", node.meta["type"].dtype)
-
-
-def operands(node: fx.Node) -> list[tuple[str, fx.Node]]:
-    """The plan's inputs, each with its argument's name."""
-    given = ((name, it) for name, value in node.kwargs.items() for it in (value if type(value) is tuple else (value,)))
-    return [(name, it) for name, it in given if isinstance(it, fx.Node)]
-
-
-def result_types(node: fx.Node) -> list[Type]:
-    """The plan's outputs, with the dtypes that they are stored in."""
-    if isinstance(types := node.meta["type"], Type):
-        return [replace(types, dtype=storage(node))]
-    stored = {user.args[1]: storage(user) for user in node.users if user.target is getitem}
-    return [replace(it, dtype=stored.get(index, it.dtype)) for index, it in enumerate(types)]
 
 
 def draft_plan(node: fx.Node, options: Options, sm: int, share: float = 1.0, *, slots: bool = False) -> Plan[Kernel]:

@@ -1,0 +1,115 @@
+"""What an engine's bundle needs to be deployed: real sizes, packed weights, stages and a server's repository."""
+
+import json
+import re
+import tarfile
+from dataclasses import replace
+from math import prod
+
+import onnx
+import pytest
+
+import archc
+from archc import blocks as b
+from archc import grammar
+from archc.backends.tensorrt import engine, limits
+from archc.backends.tensorrt.triton_server import write_repository
+from archc.bundle import Bundle
+from archc.errors import ArchcError, UnavailableError
+from archc.graph.lower import lower, signature
+from archc.options import Options
+from tests.backends.test_tensorrt import CREATORS
+from tests.building import EXAMPLES, ROOT, python, tiny
+from tests.zoo import ZOO, model
+
+pytest.importorskip("tensorrt_rtx")
+FLAGS = {"target": "tensorrt", "dtype": "bfloat16", "sm": 89, "verify": False}
+
+
+def built(spec, folder, **flags):
+    (source := folder.with_suffix(".arch")).write_text(grammar.render(spec))
+    return Bundle.read(archc.build(source, folder, size="full", **FLAGS | flags))
+
+
+def test_a_published_model_builds_at_full_size_with_its_weights_as_inputs(tmp_path):
+    spec = grammar.read(EXAMPLES / "llama4.arch")
+    bundle = built(spec, tmp_path / "full", graph_only=True, max_context="256K")
+    inputs = onnx.load(bundle.path / "model.onnx").graph.input
+    assert any(prod(axis.dim_value for axis in it.type.tensor_type.shape.dim) > 2**31 for it in inputs)
+    assert bundle.details["layers"]["plugin attend"] == len(spec.layers)
+    assert bundle.details["settings"]["rows"] == 8 and 0 < bundle.details["scratch_bytes"] < 2**30
+
+
+def test_packed_weights_and_a_tied_embedding_are_stored_once_and_never_widened(tmp_path):
+    layer = b.Gqa(heads=8, kv_heads=4, head_dim=64), b.Mlp(width=4096)
+    spec = replace(model(*[layer] * 3), width=512, vocab=8192, tied=True)
+    wide, packed = (built(spec, tmp_path / str(it), quantize=it, max_tokens=64) for it in (None, "int4"))
+
+    def beyond_weights(bundle):
+        return bundle.files["model.engine"].bytes - bundle.files["weights-00000.bin"].bytes
+
+    table = 2 * spec.vocab * spec.width
+    assert packed.files["weights-00000.bin"].bytes < 0.35 * wide.files["weights-00000.bin"].bytes
+    assert max(map(beyond_weights, (wide, packed))) < table
+    assert "gemm" in wide.details["layers"] and "gemm" not in packed.details["layers"]
+    assert packed.details["scratch_bytes"] <= wide.details["scratch_bytes"]
+
+
+def test_each_stage_has_an_engine_with_the_limits_asked_for(tmp_path):
+    bundle = Bundle.open(tiny(tmp_path, stages=2, max_rows=3, max_tokens=40, max_wanted=5, **FLAGS))
+    stages = [bundle.stage(index) for index in range(2)]
+    for stage in stages:
+        settings = stage.details["settings"]
+        assert (settings["rows"], settings["tokens"], settings["wanted"]) == (3, 40, 5)
+        assert "model.engine" in stage.files
+    assert stages[0].details["library"] != stages[1].details["library"]
+
+
+def test_a_build_that_cannot_fit_memory_says_so_first(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "_available_memory", lambda: 10**9)
+    with pytest.raises(UnavailableError, match=r"needs about \d+\.\d GB .* 1\.0 GB is available; use more --stages"):
+        archc.build(EXAMPLES / "llama3.arch", tmp_path / "out", size="full", **FLAGS)
+    assert not list(tmp_path.rglob("*.bin"))
+
+
+def test_a_format_1_engine_is_built_again_once_and_then_needs_no_python(tmp_path, monkeypatch):
+    with tarfile.open(ROOT / "tests/data/format1.tar.xz") as archive:
+        archive.extractall(tmp_path, [it for it in archive if it.name.startswith("tensorrt")], filter="data")
+    monkeypatch.setattr(engine, "cache_folder", lambda _: tmp_path)
+    bundle = Bundle.read(tmp_path / "tensorrt")
+    rebuilt = engine.current_engine(bundle.path, bundle.details)
+    found = python(CREATORS, rebuilt, without=("archc",))
+    assert sorted(found.stdout.split()) == sorted(it.stem for it in bundle.path.glob("kernels/*"))
+    monkeypatch.setattr(engine, "build_engine", None)
+    assert engine.current_engine(bundle.path, bundle.details) == rebuilt
+
+
+def test_the_servers_repository_declares_every_state(tmp_path):
+    interface = signature(lower(ZOO["delta"], Options(dtype="bfloat16", cache_dtype="bfloat16", max_context=64)))
+    (tmp_path / "model.engine").write_bytes(b"engine")
+    write_repository(tmp_path, interface, 4)
+    config = (tmp_path / "triton/model/config.pbtxt").read_text()
+    declared = re.findall(r'input_name: "(.*?)" output_name: "\1\.next" data_type: TYPE_(\w+) dims: (.*)', config)
+    types = {"BF16": "bfloat16", "FP32": "float32"}
+    assert {name: (types[type], tuple(json.loads(dims))) for name, type, dims in declared} == {
+        name: (it.dtype, it.shape) for name, it in interface.state.items()
+    }
+    assert 'input { name: "past" data_type: TYPE_INT32 dims: [1] reshape { shape: [] } }' in config
+    assert 'output { name: "logits" data_type: TYPE_FP32 dims: [-1, 97] }' in config
+    assert (tmp_path / "triton/model/1/model.plan").read_bytes() == b"engine"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"triton_server": True, "plugins": False}, "--triton-server needs plugins"),
+        ({"triton_server": True, "graph_only": True}, "cannot go with --graph-only"),
+        ({"triton_server": True}, "cannot load engines of tensorrt-rtx"),
+        ({"max_rows": 0}, "--max-rows must be a whole number from 1"),
+        ({"target": "onnx", "sm": (), "max_wanted": 4}, "--max-wanted is for --target tensorrt"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(flags, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "local_sm", lambda: None)
+    with pytest.raises(ArchcError, match=message):
+        tiny(tmp_path, **FLAGS | flags)
