@@ -48,12 +48,12 @@ def write_metadata(model: Any, vocab_only: bool, original: Any = base.TextModel.
 
 
 def write_vocabulary(writer: Any, size: int) -> None:
-    """SentencePiece's control and byte tokens, and then numbers."""
-    kind, fixed = gguf.TokenType, ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    """SentencePiece's control and ASCII tokens, and then numbers. The server would withhold any other byte."""
+    kind, fixed = gguf.TokenType, ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(128))]
     writer.add_tokenizer_model("llama")
     writer.add_token_list([*fixed, *(f"▁{id}" for id in range(len(fixed), size))])
     writer.add_token_types(
-        [kind.UNKNOWN, *[kind.CONTROL] * 2, *[kind.BYTE] * 256, *[kind.NORMAL] * (size - len(fixed))]
+        [kind.UNKNOWN, *[kind.CONTROL] * 2, *[kind.BYTE] * 128, *[kind.NORMAL] * (size - len(fixed))]
     )
     writer.add_vocab_size(size)
 
