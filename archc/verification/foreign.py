@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from archc.blocks.base import Mixer
+from archc.blocks.mixers.attention import Attention
+from archc.blocks.mixers.mla import Mla
 from archc.blocks.model import Model
 from archc.errors import ArchcError, UnavailableError
 from archc.ir.signature import Signature
@@ -130,10 +133,8 @@ class ForeignRunner(Runner):
     def _empty_shape(self, input: Any) -> list[int]:
         """The graph leaves open the batch, the length, which starts at 0, and sometimes the width of a head."""
         sizes = [int(size) if str(size).isdigit() else int(axis == 0) for axis, size in enumerate(input.shape)]
-        layer = re.search(r"\d+", input.name)
-        if len(sizes) == 4 and layer and int(layer[0]) < len(self.spec.layers):
-            mixer = self.spec.layers[int(layer[0])].mixer
-            sizes[3] = sizes[3] or getattr(mixer, "head_dim", 0)
+        if len(sizes) == 4 and (mixer := _owner(self.spec, input.name)):
+            sizes[3] = sizes[3] or _head_width(mixer, input.name)
             if input.shape[2] == "past_sliding_length":  # GenAI's buffer, whose oldest tokens the graph evicts
                 sizes[2] = (getattr(mixer, "window", None) or 0) + LONGEST_CALL
         return sizes
@@ -158,6 +159,23 @@ class ForeignRunner(Runner):
 def _state(name: str) -> str | None:
     """What the names of one cache tensor's input and output have in common."""
     return match[1] if (match := STATE.fullmatch(name)) else None
+
+
+def _owner(spec: Model, name: str) -> Mixer | None:
+    """The mixer that a cache tensor belongs to. Of two in one layer, the one that attends has the keys and values."""
+    layer = re.search(r"\d+", name)
+    if not layer or int(layer[0]) >= len(spec.layers) or not (mixer := spec.layers[int(layer[0])].mixer):
+        return None
+    attends = bool(ENTRIES.search(_state(name) or ""))
+    return next((it for it in mixer.parts() if isinstance(it, Attention | Mla) == attends), mixer)
+
+
+def _head_width(mixer: Mixer, name: str) -> int:
+    """The last axis of a mixer's keys, or else of its values or recurrent state."""
+    width = getattr(mixer, "head_dim", 0)
+    if (entries := ENTRIES.search(_state(name) or "")) and entries[1] == "key":
+        return width + getattr(mixer, "rope_dim", 0)
+    return getattr(mixer, "value_dim", None) or width
 
 
 def _prunes_logits(session: ort.InferenceSession) -> bool:

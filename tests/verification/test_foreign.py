@@ -8,6 +8,10 @@ import pytest
 import torch
 
 import archc
+from archc import blocks as b
+from archc.runtime.model import Model
+from archc.verification.foreign import ForeignRunner
+from tests import zoo
 from tests.building import cli
 from tests.oracle import tiny, write_checkpoint, write_config
 
@@ -130,6 +134,35 @@ def test_a_window_keeps_its_place_in_a_made_up_past(tmp_path):
     model = write_checkpoint(tmp_path, config | {"model_type": "mistral", "sliding_window": 40})
     report = archc.verify(export(tmp_path / "model.onnx", model, "a window that the model lacks"), source=tmp_path)
     assert (report.passed, report.jumps) == (True, [992]), report.summary()
+
+
+WINDOWED = b.Gqa(**zoo.GQA, value_dim=10, window=9)
+
+
+@pytest.mark.parametrize(
+    ("mixer", "shapes"),
+    [
+        (WINDOWED, {"key": (521, 12), "value": (521, 10)}),
+        (b.Parallel(first=b.Mamba2(**zoo.SSM), second=WINDOWED), {"key": (521, 12), "value": (521, 10)}),
+        (b.Mla(**zoo.MLA, value_dim=14), {"key": (0, 16), "value": (0, 14)}),
+        (b.GatedDeltaNet(key_heads=2, value_heads=2, head_dim=12, value_dim=20), {"recurrent_state": (0, 20)}),
+    ],
+    ids=["value_dim", "parallel", "mla", "recurrent"],
+)
+def test_a_width_that_the_graph_leaves_open_is_its_mixers(mixer, shapes, tmp_path):
+    axes = f"[batch, 2, {'past_sliding_length' if WINDOWED in mixer.parts() else 'past'}, width]"
+    old, new = (", ".join(f'float{axes} "{side}.0.{name}"' for name in shapes) for side in ("past", "present"))
+    copies = "\n".join(f'"present.0.{name}" = Identity("past.0.{name}")' for name in shapes)
+    text = f"""<ir_version: 10, opset_import: ["": 20]>
+        echo (int64[1, n] input_ids, {old}) => (float[1, 97] logits, {new}) {{
+            size = Constant<value = int64[2] {{1, 97}}>()
+            logits = ConstantOfShape(size)
+            {copies}
+        }}"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    model = Model(ForeignRunner(tmp_path / "model.onnx", zoo.model((mixer,))), 64)
+    model([[5]], state := model.new_state())
+    assert {name: state.memory.rows[0][f"0.{name}"].shape[2:] for name in shapes} == shapes
 
 
 def test_what_cannot_be_checked_is_refused(llama, tmp_path):
