@@ -160,7 +160,11 @@ class Report:
         return [boundary for boundary in self.boundaries if boundary.missed]
 
     def reproduce(self, mismatch: Mismatch) -> str:
-        return join(self.command if mismatch.check == "quality" else [*self.command, "--case", mismatch.case])
+        words = self.command if mismatch.check == "quality" else [*self.command, "--case", mismatch.case]
+        if mismatch.case == "far" and "--against" in words:  # transformers cannot run that case
+            at = words.index("--against")
+            words = words[:at] + words[at + 2 :]
+        return join(words)
 
     def distinct(self) -> list[Mismatch]:
         """The first mismatch of each check in each layer."""

@@ -78,6 +78,8 @@ def verify(
         tokens=None if tokens is None else arguments.integer("tokens", tokens, 1),
         seed=arguments.integer("seed", seed, 0),
     )
+    if against is not None and set(coverage.cases) == {"far"}:
+        raise ArchcError("transformers cannot start from the made-up state of the case `far`; name another case too")
     max_kl = None if max_kl is None else arguments.real("max_kl", max_kl, 0)
     request = Request(coverage, None if text is None else Path(text), max_kl, device, status)
     if path.suffix.lower() == ".onnx" and not path.is_dir():

@@ -17,7 +17,7 @@ from archc.verification.report import Block
 from archc.version import __version__
 from tests.building import cli, tiny
 from tests.oracle import DATA, write_checkpoint
-from tests.verification.faults import FAULTS, plant
+from tests.verification.faults import FAULTS, build_with, plant
 
 
 @pytest.fixture(scope="module")
@@ -189,6 +189,15 @@ def test_against_transformers(checkpoint, tmp_path):
     report = archc.verify(built(checkpoint, tmp_path), against="transformers", cases=["split"])
     assert report.passed
     assert 0 < report.worst["transformers"] < 1e-4
+
+
+def test_transformers_is_not_asked_to_run_the_far_case(checkpoint, tmp_path, capsys):
+    bundle = build_with(FAULTS["zeroed attention"].edit, checkpoint, tmp_path, max_context=48)
+    with pytest.raises(archc.ArchcError, match="cannot start from the made-up state"):
+        archc.verify(bundle, against="transformers", cases=["far"])
+    report = archc.verify(bundle, against="transformers", cases=["repeated", "far"])
+    far = next(it for it in report.mismatches if it.case == "far")
+    assert cli(capsys, *shlex.split(report.reproduce(far))[1:])[0] == 1
 
 
 def test_only_transformers_can_tell_that_a_setting_was_misread(checkpoint, tmp_path):
