@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, fx
 
 from archc.graph.eager import Eager
+from archc.ir.ops import binary
 from archc.ir.signature import NEXT
+from archc.plugins.tokenwise import pick
 from archc.runtime.model import feed
 from archc.runtime.runner import Memory
 from archc.verification.choices import judge
@@ -35,7 +37,7 @@ class Replay:
         for row, track in enumerate(self.rows):
             if track.made_up:
                 track.made_up.fill(reference, self.memory, row)
-        self._residual: Tensor | None = None
+        self._residual: Tensor | None = None  # that the next block adds to
 
     def backlog(self, more: int) -> int:
         """The padded tokens that `catch_up` would run if the longest row had `more`."""
@@ -82,17 +84,21 @@ class Replay:
         for track in self.tracks:
             track.taps[name].clear()
         if own.is_floating_point():
-            return self._follow_residual(name, own, theirs)
+            return self._follow_residual(name, node, arguments, own, theirs)
         return self._follow_choice(name, node, arguments, own, theirs)
 
-    def _follow_residual(self, name: str, own: Tensor, theirs: Tensor) -> Tensor:
-        update = own if self._residual is None else own - self._residual
+    def _follow_residual(
+        self, name: str, node: fx.Node, arguments: dict[str, Any], own: Tensor, theirs: Tensor
+    ) -> Tensor:
+        update = own if self._residual is None else own - self._residual * _layer_scalar(node, arguments)
         size = update.flatten(2).norm(dim=-1) + STREAM_SHARE * own.flatten(2).norm(dim=-1)
         errors = relative_error(theirs.flatten(2).numpy(), own.flatten(2).numpy(), size.numpy())
         for track, here, positions in self._spans():
             self.findings.measurements.append(Measurement("residual", name, track, positions, errors[here]))
-        self._residual = theirs.where(theirs.isfinite(), own)
-        return self._residual
+        followed = theirs.where(theirs.isfinite(), own)
+        # With attention residuals, a sum that the head reads is finished, and the next block begins a new one.
+        self._residual = None if any(user.target is pick for user in node.users) else followed
+        return followed
 
     def _follow_choice(
         self, name: str, node: fx.Node, arguments: dict[str, Any], own: Tensor, theirs: Tensor
@@ -115,6 +121,11 @@ class Replay:
         for row, track in enumerate(self.tracks):
             if length := track.fed - track.replayed:
                 yield track, (row, slice(length)), track.start + np.arange(track.replayed, track.fed)
+
+
+def _layer_scalar(residual: fx.Node, arguments: dict[str, Any]) -> Tensor | float:
+    """What a layer's last residual was multiplied by. Shrinking the stream is not something that a block added."""
+    return arguments["y"] if residual.target is binary and arguments["fn"] == "mul" else 1.0
 
 
 def _entries(memory: Memory, name: str, row: int, indices: np.ndarray) -> np.ndarray:

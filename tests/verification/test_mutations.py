@@ -6,8 +6,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import archc
+from archc.blocks.model import Layer
 from archc.sources import find_weights
-from tests.verification.faults import FAULTS, LAYER, RELEASED, build_with, plant
+from tests.verification.faults import FAULTS, LAYER, MLP, RELEASED, build_with, plant, source
 
 PRECISIONS = {
     "float32": {"dtype": "float32"},
@@ -56,6 +57,19 @@ def test_a_planted_fault_is_found_in_its_layer_alone(name, precision, tmp_path):
 def test_a_fault_is_found_at_released_sizes_by_a_few_hundred_tokens(name, precision, tmp_path):
     bundle = plant(FAULTS[name], tmp_path, RELEASED, **PRECISIONS[precision])
     assert_found(archc.verify(bundle, tokens=48, cases=["split", "ragged", "far"]), FAULTS[name])
+
+
+@pytest.mark.parametrize("setting", ["layer_scalars=true", "residual=attention_residuals(block=1)"])
+def test_a_stream_that_shrinks_or_begins_anew_does_not_hide_a_fault(setting, tmp_path):
+    arch, fault = source(tmp_path, Layer(None, MLP), context=16), FAULTS["zeroed feed-forward"]
+    tensors = archc.module(arch, size="full", set=[setting]).state_dict()
+    tensors[f"layers.{LAYER}.scalar" if "scalar" in setting else f"layers.{LAYER}.ffn.down"].mul_(0.02)
+    save_file(tensors, weights := tmp_path / "weights.safetensors")
+    options = {"size": "full", "set": [setting], "weights": weights, "dtype": "bfloat16"}
+    assert archc.verify(build_with(lambda _: None, arch, tmp_path, **options), cases=["split"]).passed
+    report = archc.verify(build_with(fault.edit, arch, tmp_path, **options), cases=["split"])
+    assert_found(report, fault)
+    assert report.mismatches[0].error == pytest.approx(1, abs=0.05)
 
 
 @pytest.fixture(scope="module")
