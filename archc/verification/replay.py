@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from archc.graph.eager import Eager
-from archc.ir.ops import binary
+from archc.ir.ops import binary, mix
 from archc.ir.signature import NEXT
 from archc.plugins.tokenwise import pick
 from archc.runtime.model import feed
@@ -90,7 +90,7 @@ class Replay:
     def _follow_residual(
         self, name: str, node: fx.Node, arguments: dict[str, Any], own: Tensor, theirs: Tensor
     ) -> Tensor:
-        update = own if self._residual is None else own - self._residual * _layer_scalar(node, arguments)
+        update = own if self._residual is None else own - _carried(self._residual, node, arguments)
         size = update.flatten(2).norm(dim=-1) + STREAM_SHARE * own.flatten(2).norm(dim=-1)
         errors = relative_error(theirs.flatten(2).numpy(), own.flatten(2).numpy(), size.numpy())
         for track, here, positions in self._spans():
@@ -123,9 +123,13 @@ class Replay:
                 yield track, (row, slice(length)), track.start + np.arange(track.replayed, track.fed)
 
 
-def _layer_scalar(residual: fx.Node, arguments: dict[str, Any]) -> Tensor | float:
-    """What a layer's last residual was multiplied by. Shrinking the stream is not something that a block added."""
-    return arguments["y"] if residual.target is binary and arguments["fn"] == "mul" else 1.0
+def _carried(before: Tensor, residual: Any, arguments: dict[str, Any]) -> Tensor:
+    """What the node `residual` would be if its block had added nothing to the residual `before`."""
+    if residual.target is binary and arguments["fn"] == "mul":  # by a layer's scalar
+        return before * arguments["y"]
+    if residual.target is binary and residual.kwargs["x"].target is mix:  # hyper-connections mix the streams first
+        return arguments["x"]
+    return before
 
 
 def _entries(memory: Memory, name: str, row: int, indices: np.ndarray) -> np.ndarray:

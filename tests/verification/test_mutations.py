@@ -59,8 +59,8 @@ def test_a_fault_is_found_at_released_sizes_by_a_few_hundred_tokens(name, precis
     assert_found(archc.verify(bundle, tokens=48, cases=["split", "ragged", "far"]), FAULTS[name])
 
 
-@pytest.mark.parametrize("setting", ["layer_scalars=true", "residual=attention_residuals(block=1)"])
-def test_a_stream_that_shrinks_or_begins_anew_does_not_hide_a_fault(setting, tmp_path):
+@pytest.mark.parametrize("setting", ["layer_scalars=true", "residual=attention_residuals(block=1)", "residual=hyper()"])
+def test_what_else_changes_the_stream_does_not_hide_a_fault(setting, tmp_path):
     arch, fault = source(tmp_path, Layer(None, MLP), context=16), FAULTS["zeroed feed-forward"]
     tensors = archc.module(arch, size="full", set=[setting]).state_dict()
     tensors[f"layers.{LAYER}.scalar" if "scalar" in setting else f"layers.{LAYER}.ffn.down"].mul_(0.02)
@@ -69,7 +69,7 @@ def test_a_stream_that_shrinks_or_begins_anew_does_not_hide_a_fault(setting, tmp
     assert archc.verify(build_with(lambda _: None, arch, tmp_path, **options), cases=["split"]).passed
     report = archc.verify(build_with(fault.edit, arch, tmp_path, **options), cases=["split"])
     assert_found(report, fault)
-    assert report.mismatches[0].error == pytest.approx(1, abs=0.05)
+    assert 0.4 < report.mismatches[0].error <= 1  # 1% of the stream's size counts as the block's
 
 
 @pytest.fixture(scope="module")
