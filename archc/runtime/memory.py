@@ -194,7 +194,7 @@ class HostMemory(AddressedMemory):
 
     def copy(self, past: Sequence[int]) -> Self:
         other = super().copy(past)
-        other._looked = dict(enumerate(past))  # `copy_from` has given it its huge pages
+        other._looked = {row: n for row, n in enumerate(past) if n}  # `copy_from` has given it its huge pages
         return other
 
     def prepare(self, rows: Sequence[int], tokens: Sequence[int]) -> None:

@@ -61,10 +61,10 @@ class State:
 
     def copy(self) -> "State":
         """An independent state with the same rows."""
-        settled = [self._rows[row].settled for row in range(self.batch)]
+        settled = [self._rows[row].settled if row in self._rows else 0 for row in range(self.batch)]
         other = State(self.model, self.memory.copy(settled), self.batch)
         other._unsure = set(self._unsure)
-        for row in range(self.batch):
+        for row in self._rows:
             other._copy_history(self, row, row)
         return other
 
@@ -128,7 +128,8 @@ class State:
     def save(self, path: str | PathLike[str]) -> None:
         """Write every row to a file, for `Model.load_state`."""
         name = arguments.path("path", path)
-        self.settle(self._chosen(None, self.batch))
+        self._chosen(None, self.batch)  # refuses rows that are half advanced
+        self.settle()
         save_state(self, name)
 
     def assume(self, row: int, past: int, tokens: np.ndarray | None = None) -> None:

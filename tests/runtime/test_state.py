@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -95,6 +96,17 @@ def test_short_rows_do_not_attend_as_far_as_a_long_one_where_the_graph_pads_that
     shapes = counting(model, monkeypatch)
     model([[1]] * 4, state)
     assert [ids for ids, _ in shapes] == [(2, 1), (2, 1)] and state.past.tolist() == [6, 5001, 701, 7001]
+
+
+def test_empty_rows_add_nothing_to_a_state_that_is_copied_and_saved(model, tmp_path):
+    model([[5, 6]], state := model.new_state(2**15), rows=[7])
+    tracemalloc.start()
+    copy = state.copy()
+    state.save(tmp_path / "state")
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 2**19
+    assert_array_equal(model([[8]], copy, rows=[7]), model([[8]], state, rows=[7]))
 
 
 def test_last_gives_each_rows_final_logits_across_chunks():
