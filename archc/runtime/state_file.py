@@ -1,4 +1,4 @@
-"""A state as a safetensors file. docs/bundles.md gives the format."""
+"""A state as a safetensors file. docs/state.md gives the format."""
 
 import os
 from collections.abc import Mapping

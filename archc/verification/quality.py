@@ -17,7 +17,7 @@ from archc.verification.report import Divergence
 
 SAMPLE = "Pride and Prejudice"  # sample.txt is its opening: Jane Austen, 1813, in the public domain
 PIECE = 2048  # tokens that are read from one empty state, unless the context is shorter
-LARGEST_TEXT = 2**24  # bytes
+LARGEST_TEXT = 2**24  # characters
 
 Encode = Callable[[str], list[int]]  # with the special tokens that begin a document
 
