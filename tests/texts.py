@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import archc
 from archc.runtime.generation.job import Job
+from archc.runtime.generation.sampling import Sampler
 from tests.building import tiny, tiny_source
 
 TEMPLATE = (
@@ -15,7 +16,7 @@ TEMPLATE = (
     "{% generation %}{{ m.content }}{%- endgeneration %}{{ eos_token }}{% endfor %}bot:"
 )
 START, END = 256, 257
-EXTEND = Job.extend
+CHOOSE, EXTEND = Sampler.choose, Job.extend
 
 WEATHER = {
     "type": "function",
@@ -69,9 +70,9 @@ def script(monkeypatch, tokens):
     """Make every model want these tokens. Returns a list that gets the job of each."""
     wanted, jobs = iter(tokens), []
 
-    def scripted(job, logits):
-        jobs.append(job)
-        return EXTEND(job, 100 * np.eye(len(logits), dtype=np.float32)[next(wanted)])
+    def choose(sampler, logits):
+        return CHOOSE(sampler, 100 * np.eye(len(logits), dtype=np.float32)[next(wanted)])
 
-    monkeypatch.setattr(Job, "extend", scripted)
+    monkeypatch.setattr(Sampler, "choose", choose)
+    monkeypatch.setattr(Job, "extend", lambda job, token: jobs.append(job) or EXTEND(job, token))
     return jobs
