@@ -1,13 +1,17 @@
 """Matrices stored as small codes with one scale for each group of inputs."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from archc.weights.formats import FORMATS, FP4_VALUES
+from archc.weights.formats import ACTIVATION_GROUP, FORMATS, FP4_VALUES, LEAST_PEAK
+
+GROUPS_FOR_TASK = 1000  # which stay in the cache, and which torch converts without starting threads of its own
 
 
 @dataclass(frozen=True)
@@ -56,31 +60,41 @@ def levels(codes: Tensor, code: str) -> Tensor:
 
 def quantize(matrix: Tensor, format: str) -> Quantized:
     """Round to int8 or int4. Each row is rounded alone, so pieces of a matrix round as the whole does."""
-    inputs, group = matrix.shape[-1], FORMATS[format].group
-    groups = functional.pad(matrix.float(), (0, -inputs % group)).unflatten(-1, (-1, group))
-    peak = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
-    scales = _searched_scales(groups, peak) if format == "int4" else (peak / 127).bfloat16().float()
-    codes = _codes(groups, scales, format).flatten(-2)[..., :inputs]
-    return Quantized(format, codes.to(torch.int8), scales.squeeze(-1))
+    from archc.weights import rounding  # importing Numba takes a while
+
+    grouped = _in_groups(matrix.detach(), FORMATS[format].group)
+    groups = grouped.flatten(0, -2).contiguous()
+    scales, codes = torch.empty(len(groups), dtype=torch.float32), torch.empty(groups.shape, dtype=torch.int8)
+    low, high = np.array((-8, 7) if format == "int4" else (-127, 127), np.float32)
+
+    def round_from(first: int) -> None:
+        part = slice(first, first + GROUPS_FOR_TASK)
+        values = groups[part].float()
+        importance = _importance(values) if format == "int4" else values[:0]
+        rounding.choose_scales(values.numpy(), importance.numpy(), scales[part].numpy())
+        scales[part] = scales[part].bfloat16()
+        rounding.write_codes(values.numpy(), scales[part].numpy(), low, high, codes[part].numpy())
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(round_from, range(0, len(groups), GROUPS_FOR_TASK)))
+    codes = codes.view(grouped.shape).flatten(-2)[..., : matrix.shape[-1]]
+    return Quantized(format, codes.contiguous(), scales.view(grouped.shape[:-1]))
 
 
-def _codes(groups: Tensor, scales: Tensor, format: str) -> Tensor:
-    low, high = (-8, 7) if format == "int4" else (-127, 127)
-    return (groups / scales).nan_to_num_(0.0).round_().clamp_(low, high)
-
-
-def _searched_scales(groups: Tensor, peak: Tensor) -> Tensor:
-    """With so few levels, it often pays to clip a group's peak or to leave room above it.
-
-    Errors in large weights count for more, which costs a model less than plain least squares does.
-    """
+def _importance(groups: Tensor) -> Tensor:
+    """Errors in large weights count for more, which costs a model less than plain least squares does."""
     squares = groups.square()
-    importance = (squares + squares.mean(-1, keepdim=True)).sqrt()
-    best, least = peak / -8, torch.full_like(peak, torch.inf)
-    for level in (-8.6, -8.3, -8.0, -7.7, -7.4, -7.0, 7.0, 7.4):
-        codes = _codes(groups, peak / level, "int4")
-        weighted = importance * codes
-        fit, norm = (weighted * groups).sum(-1, keepdim=True), (weighted * codes).sum(-1, keepdim=True)
-        error = -fit * (fit / norm)  # up to a constant
-        best, least = (fit / norm).where(error < least, best), error.where(error < least, least)
-    return best.bfloat16().float()
+    return squares.add_(squares.mean(-1, keepdim=True)).sqrt_()
+
+
+def round_activations(x: Tensor) -> Tensor:
+    """What an integer product takes x to be: 8-bit codes, with each group's peak at 127."""
+    groups = _in_groups(x, ACTIVATION_GROUP)
+    peaks = groups.abs().amax(-1, keepdim=True).clamp_min(LEAST_PEAK)
+    codes = (groups * torch.full_like(peaks, 127).div(peaks)).round()
+    return (codes * (peaks * (1 / 127))).flatten(-2)[..., : x.shape[-1]]
+
+
+def _in_groups(x: Tensor, group: int) -> Tensor:
+    padding = -x.shape[-1] % group
+    return (functional.pad(x, (0, padding)) if padding else x).unflatten(-1, (-1, group))
