@@ -1,7 +1,7 @@
-"""Time archc beside llama.cpp, ONNX Runtime GenAI and transformers' exported graphs, on Linux.
+"""Time archc beside ik_llama.cpp, llama.cpp, ONNX Runtime GenAI and transformers' exported graphs, on Linux.
 
 Checkpoints, converted models, bundles and llama.cpp's filled caches are kept in the work folder, so only the
-first run is long. Exits 1 if a runtime failed; a missed target is only marked in the table.
+first run is long. Exits 1 if a runtime failed; a missed target is not a failure.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from benchmarks import limits, report
+from benchmarks.engines.llama_library import BUILT_IN, library_in
 from benchmarks.measure import Trial
 from benchmarks.results import Results
 from benchmarks.suites import SUITES, Sizes
@@ -36,9 +37,9 @@ def python(text: str) -> str:
     return text
 
 
-def bindings(text: str) -> Path:
-    if not Path(text, "vendor/llama.cpp/build/bin/libllama.so").exists():
-        raise argparse.ArgumentTypeError(f"{text} has no vendor/llama.cpp/build/bin/libllama.so")
+def built_source(text: str) -> Path:
+    if not library_in(Path(text)) or not Path(text, "include/llama.h").exists():
+        raise argparse.ArgumentTypeError(f"{text} needs include/llama.h, and libllama.so in {' or '.join(BUILT_IN)}")
     return absolute(text)
 
 
@@ -62,8 +63,9 @@ def parse() -> argparse.Namespace:
     add("--prefill", type=count, default=512)
     add("--decode", type=count, default=32)
     add = parser.add_argument_group("peers (one that is not named is left out)").add_argument
-    add("--llama-cpp-python", type=bindings, help="its unpacked sdist, with a CMake build in vendor/llama.cpp/build")
-    add("--peer-python", type=python, help="a Python with diskcache and jinja2, and transformers with onnxscript")
+    add("--llama-cpp", type=built_source, help="its source tree, with a CMake build of shared libraries in build/")
+    add("--ik-llama-cpp", type=built_source, help="the same; its GGUF files are written with --llama-cpp")
+    add("--peer-python", type=python, help="a Python with transformers and onnxscript")
     add("--genai-python", type=python, help="a Python with onnxruntime-genai, onnx-ir, torch and transformers 5.14")
     add = parser.add_argument_group("the run").add_argument
     add("--work", type=absolute, default="build/benchmarks", help="default: %(default)s")
@@ -77,7 +79,12 @@ def parse() -> argparse.Namespace:
 
 def plan(options: argparse.Namespace) -> list[Trial]:
     tools = Tools(
-        options.work, options.llama_cpp_python, options.peer_python, options.genai_python, options.reuse_bundles
+        options.work,
+        options.llama_cpp,
+        options.ik_llama_cpp,
+        options.peer_python,
+        options.genai_python,
+        options.reuse_bundles,
     )
     rounds = options.rounds or (3 if options.quick else 5)
     sizes = Sizes(options.prefill, options.decode, rounds, options.max_depth or (4096 if options.quick else None))

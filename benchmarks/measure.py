@@ -16,7 +16,7 @@ from benchmarks.results import SPEEDS, Cell
 from benchmarks.suites import Row
 from benchmarks.worker import BenchmarkError, Contender, Worker
 
-WEIGHT_BYTES = {"bfloat16": 2, "int8": 1}  # without scales, so the share of bandwidth errs low
+WEIGHT_BYTES = {"bfloat16": 2, "int8": 1, "int4": 0.5}  # without scales, so the share of bandwidth errs low
 TRUSTED_SECONDS = 1.5
 WINDOWS, WINDOW_TOKENS = 8, 512  # of the text whose perplexity is taken
 
@@ -91,7 +91,7 @@ class Trial:
             if row.ours.label not in self.failed:
                 cell.ours = cell.peers.pop(row.ours.label)
                 cell.method["bundle"] = row.ours.artifact().name
-            if self.suite == "empty" and cell.measure == "decode" and cell.ours:
+            if self.suite in ("empty", "quantized") and cell.measure == "decode" and cell.ours:
                 cell.method["bytes a token"] = size = row.model.parameters()[1] * WEIGHT_BYTES[row.precision]
                 cell.method["memory GB/s"] = limit = limits.bandwidth(self.threads)
                 cell.bandwidth_share = median(cell.ours) * size / 1e9 / limit
@@ -119,10 +119,12 @@ class Trial:
 
     def drop_slow_modes(self, cell: Cell) -> None:
         """Stop timing a mode that lost its first round, if that round was long enough to be trusted."""
-        modes = [each.label for each in self.row.peers if each.mode and each.label in cell.peers]
-        for label in sorted(modes, key=lambda label: cell.peers[label])[:-1]:
-            if getattr(self.row.ours.workload, cell.measure) / cell.peers[label][0] > TRUSTED_SECONDS:
-                (cell.outpaced[label],) = cell.peers.pop(label)
+        for name in {each.name for each in self.row.peers if each.mode}:
+            modes = [each.label for each in self.row.peers if each.name == name and each.label in cell.peers]
+            work = self.row.ours.workload
+            for label in sorted(modes, key=lambda label: cell.peers[label])[:-1]:
+                if getattr(work, cell.measure) * work.batch / cell.peers[label][0] > TRUSTED_SECONDS:
+                    (cell.outpaced[label],) = cell.peers.pop(label)
 
     def score(self, cell: Cell) -> None:
         for contender in self.contenders:

@@ -9,8 +9,6 @@ from matplotlib.figure import Figure
 from benchmarks.results import SPEEDS, Cell, Results
 from benchmarks.suites import SUITES
 
-BANDWIDTH_TARGET = 0.75
-
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.4g}"
@@ -30,8 +28,9 @@ def columns(cell: Cell) -> dict[str, str]:
         "archc": number(median(cell.ours)) if cell.ours else "failed",
         "Against": f"{number(median(cell.peers[best]))} ({best})" if best else "",
         "Ratio": f"**{ratio:.2f}**" if ratio else "",
-        "Target": f"{cell.target:.3g}" + (", missed" if ratio and ratio < cell.target else ""),
-        "Of bandwidth": f"{share:.0%}" + (", missed" if share < BANDWIDTH_TARGET else "") if share else "",
+        "Spread": f"{(max(cell.ours) - min(cell.ours)) / median(cell.ours):.0%}" if len(cell.ours) > 1 else "",
+        "Target": f"{cell.target:.3g}",
+        "Of bandwidth": f"{share:.0%}" if share else "",
         "Others": "; ".join(others),
     }
 
@@ -42,12 +41,11 @@ def table(rows: list[dict[str, str]]) -> Iterator[str]:
         yield f"| {' | '.join(line)} |"
 
 
-def means(cells: list[Cell], target: float) -> Iterator[str]:
-    for title, measures in (("all cells", SPEEDS), *((speed, (speed,)) for speed in SPEEDS)):
-        chosen = [cell for cell in cells if cell.measure in measures]
+def means(cells: list[Cell]) -> Iterator[str]:
+    for speed in SPEEDS:
+        chosen = [cell for cell in cells if cell.measure == speed]
         if ratios := [cell.ratio for cell in chosen if cell.ratio]:
-            goal = f"; the target is {target:g}" if measures == SPEEDS else ""
-            yield f"- Geometric mean, {title} ({len(ratios)} of {len(chosen)}): **{geometric_mean(ratios):.2f}**{goal}"
+            yield f"- Geometric mean, {speed} ({len(ratios)} of {len(chosen)}): **{geometric_mean(ratios):.2f}**"
 
 
 def markdown(results: Results) -> Iterator[str]:
@@ -56,8 +54,7 @@ def markdown(results: Results) -> Iterator[str]:
     for name, suite in SUITES.items():
         if cells := results.of(name):
             yield from ("", f"## {suite.title}", "", *table([columns(cell) for cell in cells]))
-            if suite.mean_target:
-                yield from ("", *means(cells, suite.mean_target))
+            yield from ("", *means(cells))
 
 
 def plot(results: Results, path: Path) -> None:

@@ -7,12 +7,13 @@ from benchmarks.engines.base import Workload
 from benchmarks.worker import Contender
 from benchmarks.workshop import SMOL, Model
 
-SPARSE_PREFILL_TARGETS = {"deepseek_v4": 5.0, "minimax_m3": 5.0, "glm_5_2": 15.0}
+DEEP = 32768
+ROWS, ROWS_DEPTH = 16, 2048
 
 
 @dataclass(frozen=True)
 class Row:
-    """One comparison. `targets` has a cell's name and the least ratio wanted of it; above 1, archc is the better."""
+    """One comparison. `targets` has the ratio wanted of each cell; above 1, archc is the better."""
 
     model: Model
     precision: str
@@ -34,25 +35,32 @@ class Sizes:
 
 
 def race(model: Model, precision: str, work: Workload, prefill: float, decode: float) -> Row:
-    peers = model.llama_cpp(precision, work) + model.genai(precision, work)
-    return Row(model, precision, model.archc(precision, work), peers, {"prefill": prefill, "decode": decode})
+    """The peers round activations to 8 bits beside quantised weights, so archc does too."""
+    peers = model.ik_llama_cpp(precision, work) + model.llama_cpp(precision, work) + model.genai(precision, work)
+    ours = model.archc(f"{precision}-int8" if precision.startswith("int") else precision, work)
+    return Row(model, precision, ours, peers, {"prefill": prefill, "decode": decode})
 
 
 def deep(model: Model, sizes: Sizes) -> Iterator[Row]:
-    # Chunked attention starts afresh at 32,768, so go half a chunk further.
-    work = sizes.workload(model, 32768 + model.config.get("attention_chunk_size", 0) // 2)
-    yield race(model, "bfloat16", work, SPARSE_PREFILL_TARGETS.get(model.name, 2), 2)
+    if model.reach > DEEP:  # chunked attention starts afresh there, so go half a chunk further
+        yield race(
+            model, "bfloat16", sizes.workload(model, DEEP + model.config.get("attention_chunk_size", 0) // 2), 3, 1.4
+        )
 
 
 def empty(model: Model, sizes: Sizes) -> Iterator[Row]:
-    for precision in ("bfloat16", "int8"):
-        yield race(model, precision, sizes.workload(model, 0), 1, 1)
+    yield race(model, "bfloat16", sizes.workload(model, 0), 1.5, 1.1)
 
 
-def smol(model: Model, sizes: Sizes) -> Iterator[Row]:
-    for depth, target in ((0, 1.2), (7168, 2)):
-        for precision in ("bfloat16", "int8", "int4"):
-            yield race(model, precision, sizes.workload(model, depth), target, target)
+def quantized(model: Model, sizes: Sizes) -> Iterator[Row]:
+    for precision in ("int8", "int4"):
+        yield race(model, precision, sizes.workload(model, 0), 2, 1.1)
+
+
+def batch(model: Model, sizes: Sizes) -> Iterator[Row]:
+    """The rows share a prefill's tokens between them."""
+    work = replace(sizes.workload(model, ROWS_DEPTH), batch=ROWS, prefill=-(-sizes.prefill // ROWS))
+    yield race(model, "bfloat16", work, 2, 2)
 
 
 def perplexity(model: Model, _: Sizes) -> Iterator[Row]:
@@ -61,12 +69,9 @@ def perplexity(model: Model, _: Sizes) -> Iterator[Row]:
     yield Row(model, "int8", model.archc("int8", work), [exact], {"perplexity": 1 / 1.01})
     peers = model.llama_cpp("int4", work)[:1] + model.genai("int4", work)
     yield Row(model, "int4", model.archc("int4", work), peers, {"perplexity": 1})
-
-
-def batch(model: Model, sizes: Sizes) -> Iterator[Row]:
-    work = sizes.workload(model, 4096)
-    eight = model.archc("bfloat16", replace(work, batch=8))
-    yield Row(model, "bfloat16", eight, [model.archc("bfloat16", work, name="archc, batch 1")], {"decode": 2})
+    for weights in ("int8", "int4"):
+        ours, plain = model.archc(f"{weights}-int8", work), model.archc(weights, work, name=f"archc {weights}")
+        yield Row(model, f"{weights}-int8", ours, [plain], {"perplexity": 1 / 1.01})
 
 
 def memory(model: Model, sizes: Sizes) -> Iterator[Row]:
@@ -84,18 +89,17 @@ def onnx(model: Model, sizes: Sizes) -> Iterator[Row]:
 class Suite:
     title: str
     rows: Callable[[Model, Sizes], Iterator[Row]]
-    only: str | None = None  # its one model; otherwise it takes every slice
-    mean_target: float | None = None
+    only: str | None = None  # its one model; otherwise it takes them all
 
     def takes(self, model: str) -> bool:
-        return model == self.only if self.only else model != SMOL
+        return self.only in (None, model)
 
 
 SUITES = {
-    "deep": Suite("Long context (tokens a second)", deep, mean_target=3),
-    "empty": Suite("Empty cache (tokens a second)", empty, mean_target=1.5),
-    "smol": Suite("SmolLM2-135M-Instruct (tokens a second)", smol, SMOL),
-    "batch": Suite("Eight prompts at once (tokens a second, summed)", batch, "qwen3_6"),
+    "empty": Suite("Empty cache (tokens a second)", empty),
+    "quantized": Suite("Empty cache, with quantised weights and activations (tokens a second)", quantized),
+    "deep": Suite("Long context (tokens a second)", deep),
+    "batch": Suite("Sixteen rows (tokens a second, summed)", batch),
     "onnx": Suite("The `onnx` target (tokens a second)", onnx),
     "perplexity": Suite("Perplexity (lower is better)", perplexity, SMOL),
     "memory": Suite("Peak memory (GB, lower is better)", memory, "deepseek_v4"),

@@ -16,16 +16,18 @@ from safetensors import safe_open
 from tokenizers import Tokenizer
 
 from benchmarks.engines.base import Workload
-from benchmarks.worker import ROOT, Contender, environment, failure
+from benchmarks.worker import ROOT, BenchmarkError, Contender, environment, failure
 
 HERE = Path(__file__).parent
 SLICES = {path.stem: str(path) for path in sorted((HERE / "slices").glob("*.json"))}
-SMOL = "smollm2"
-SOURCES = SLICES | {SMOL: "HuggingFaceTB/SmolLM2-135M-Instruct"}
+WIDE = {path.stem: str(path) for path in sorted((HERE / "wide").glob("*.json"))}
+SMOL = "smollm2_360m"
+SOURCES = SLICES | WIDE | {SMOL: "HuggingFaceTB/SmolLM2-360M-Instruct"}
 
 GGUF_TYPES = {"bfloat16": "bf16", "int8": "q8_0", "int4": "q4_0"}
 GENAI_TYPES = {"bfloat16": "fp32", "int8": "int8", "int4": "int4"}  # it has no 16-bit type on a CPU
 GENAI_FAMILIES = {"qwen3_5_moe_text", "gemma4_text", "llama"}
+IK_FAMILIES = {"qwen3_5_moe_text", "gemma4_text", "llama4_text", "deepseek_v4", "llama"}
 # GLM's graph asks for 14 GB at 2,600 tokens, and the others' crash or do not export.
 EXPORTED_FAMILIES = {"minimax_m3_vl_text", "gemma4_text", "nemotron_h"}
 
@@ -35,7 +37,8 @@ class Tools:
     """Where the peers are installed, and how archc's bundles are kept."""
 
     work: Path
-    llama_cpp_python: Path | None
+    llama_cpp: Path | None
+    ik_llama_cpp: Path | None
     peer_python: str | None
     genai_python: str | None
     reuse_bundles: bool
@@ -80,6 +83,11 @@ class Model:
     def config(self) -> dict[str, Any]:
         return dict(json.loads((self.checkpoint / "config.json").read_text()))
 
+    @property
+    def reach(self) -> int:
+        """The model's own context."""
+        return int(self.config["max_position_embeddings"])
+
     def parameters(self) -> tuple[int, int]:
         """All the weights, and those that one token reads: no embedding table, and only its share of the experts."""
         with safe_open(self.checkpoint / "model.safetensors", "numpy") as file:
@@ -98,14 +106,16 @@ class Model:
         return [ids[start : start + length] for start in range(0, count * length, length)]
 
     def bundle(self, precision: str, target: str, context: int) -> Path:
+        """A precision such as `int4-int8` names the weights' and then the activations'."""
         stem = f"archc-{target}-{precision}-{context}"
         name = f"{stem}@{self.tools.revision}"
         older = [path for path in self.folder.glob(f"{stem}@*") if path.is_dir() and path.name != name]
         if older and self.tools.reuse_bundles:
             return older[0]
-        quantize = precision if precision.startswith("int") else None
-        dtype = "bfloat16" if quantize else precision
-        options = {"target": target, "dtype": dtype, "quantize": quantize, "max_context": context}
+        weights, _, activations = precision.partition("-")
+        quantize = weights if weights.startswith("int") else None
+        options = {"target": target, "dtype": "bfloat16" if quantize else weights, "max_context": context}
+        options |= {"quantize": quantize, "activations": activations or None}
         bundle = self.convert(name, sys.executable, "to_bundle", json.dumps(options))
         for path in older:
             shutil.rmtree(path)
@@ -113,39 +123,50 @@ class Model:
 
     def archc(self, precision: str, workload: Workload, target: str = "onnxruntime", name: str = "archc") -> Contender:
         # One bundle serves a model's empty and deep rows.
-        context = max(8192 if self.name == SMOL or target == "onnx" else 40960, workload.context)
+        context = max(8192 if target == "onnx" else min(40960, self.reach), workload.context)
         bundle = partial(self.bundle, precision, target, context)
         return Contender(name, "bundle", sys.executable, workload, self.folder, bundle)
 
-    def gguf(self, source: Path, kind: str) -> Path:
+    def gguf(self, kind: str) -> Path:
+        if not (source := self.tools.llama_cpp):
+            raise BenchmarkError("writing a GGUF file needs --llama-cpp")
         if kind == "bf16":
             return self.convert("bf16.gguf", sys.executable, "to_gguf", paths=(source, source / "gguf-py"))
-        quantize = source / "build/bin/llama-quantize"
-        return self.make(f"{kind}.gguf", lambda out: [quantize, self.gguf(source, "bf16"), out, kind])
+        command = sys.executable, "-m", "benchmarks.convert.requantize", source
+        return self.make(f"{kind}.gguf", lambda out: [*command, self.gguf("bf16"), out, kind])
 
     def llama_cpp(self, precision: str, workload: Workload) -> list[Contender]:
-        if not (bindings := self.tools.llama_cpp_python):
-            return []
-        source, kind = bindings / "vendor/llama.cpp", GGUF_TYPES[precision]
+        modes = {"-fa on": {"flash": True, "repack": False}, "-fa off": {"flash": False, "repack": False}}
+        return self._gguf_runtime("llama.cpp", self.tools.llama_cpp, modes, precision, workload)
+
+    def ik_llama_cpp(self, precision: str, workload: Workload) -> list[Contender]:
+        source = self.tools.ik_llama_cpp if self.config["model_type"] in IK_FAMILIES else None
+        modes = {"-rtr 1": {"flash": True, "repack": True}, "-rtr 0": {"flash": True, "repack": False}}
+        return self._gguf_runtime("ik_llama.cpp", source, modes, precision, workload)
+
+    def _gguf_runtime(
+        self, name: str, source: Path | None, modes: dict[str, dict[str, Any]], precision: str, workload: Workload
+    ) -> list[Contender]:
+        kind = GGUF_TYPES[precision]
         return [
             Contender(
-                f"llama.cpp {kind}",
+                f"{name} {kind}",
                 "llama_cpp",
-                self.tools.peer_python or sys.executable,
+                sys.executable,
                 workload,
                 self.folder,
-                partial(self.gguf, source, kind),
-                options={"flash": flash == "on"},
-                env=environment(bindings, LLAMA_CPP_LIB_PATH=str(source / "build/bin")),
-                mode=f"-fa {flash}",
-                state=self.folder / f"{kind}-fa-{flash}-{workload.depth}.state",
+                partial(self.gguf, kind),
+                options=options | {"source": str(source)},
+                mode=mode,
+                state=self.folder / f"{name}-{kind}-flash-{options['flash']}-{workload.depth}x{workload.batch}.state",
             )
-            for flash in ("on", "off")
+            for mode, options in modes.items()
+            if source
         ]
 
     def genai(self, precision: str, workload: Workload) -> list[Contender]:
         python, kind = self.tools.genai_python, GENAI_TYPES[precision]
-        if not python or self.config["model_type"] not in GENAI_FAMILIES:
+        if not python or self.config["model_type"] not in GENAI_FAMILIES or workload.batch > 1:
             return []
         export = partial(self.convert, f"genai-{kind}", python, "to_genai", kind)
         return [Contender(f"GenAI {kind}", "genai", python, workload, self.folder, export)]

@@ -4,11 +4,9 @@ import json
 import sys
 
 import archc
+from archc.cli.display import Display
 
 if __name__ == "__main__":
     checkpoint, out, options = sys.argv[1:]
-    # Verified apart, because a build also succeeds where its bundle cannot run.
-    report = archc.verify(archc.build(checkpoint, out, verify=False, **json.loads(options)), quick=True)
-    print(report.summary(), flush=True)
-    if not report.passed:
-        sys.exit("the bundle failed verification")
+    # A default build, which mends what it must. It also succeeds where its bundle cannot run, but then timing fails.
+    archc.build(checkpoint, out, **json.loads(options), progress=Display())

@@ -22,7 +22,7 @@ def finite(logits: Logits) -> None:
 
 @dataclass(frozen=True)
 class Workload:
-    """Feed `depth` tokens to each of `batch` rows; from there, time a prefill, and time a decode."""
+    """Bring each of `batch` rows to `depth` tokens; from there, time a prefill, and time a decode."""
 
     vocab: int
     depth: int = 0
@@ -48,27 +48,27 @@ class Engine(ABC):
 
     @abstractmethod
     def feed(self, tokens: Tokens) -> Logits:
-        """Append `[batch, count]` tokens and return each row's last logits."""
+        """Append `[rows, count]` tokens to the first rows, and return each one's last logits."""
 
     @abstractmethod
     def mark(self) -> None:
-        """Remember the present state."""
+        """Remember the first row's state."""
 
     @abstractmethod
     def rewind(self) -> None:
-        """Return to the marked state."""
+        """Bring every row to the marked state, each in memory of its own."""
 
     def feed_all(self, tokens: Tokens) -> Logits:
         """Append one row of tokens and return the logits `[count, vocab]` after each."""
         return np.concatenate([self.feed(token[None]).copy() for token in tokens.T])
 
     def fill(self) -> None:
-        """Bring the state to the workload's depth and mark it."""
+        """Bring the first row to the workload's depth and mark it."""
         self.feed_depth(self.workload.depth)
         self.mark()
 
     def feed_depth(self, depth: int) -> None:
-        tokens = self.workload.tokens(depth, seed=0)
+        tokens = self.workload.tokens(depth, seed=0)[:1]
         for start in range(0, depth, CHUNK):
             finite(self.feed(tokens[:, start : start + CHUNK]))
 

@@ -13,12 +13,14 @@ class Runtime(Engine):
         self.state = self.model.new_state(workload.batch)
 
     def feed(self, tokens: Tokens) -> Logits:
-        return np.asarray(self.model(tokens, self.state))
+        return np.asarray(self.model(tokens, self.state, rows=None if len(tokens) == self.state.batch else [0]))
 
     def feed_all(self, tokens: Tokens) -> Logits:
         return np.asarray(self.model(tokens, self.state, all_logits=True)[0])
 
     def mark(self) -> None:
+        for row in range(1, self.state.batch):
+            self.state.copy_row(0, row)
         self.marked = self.state.copy()
 
     def rewind(self) -> None:
