@@ -8,6 +8,7 @@ from archc.errors import ArchcError
 DTYPES = ("float32", "bfloat16", "float16")
 CACHE_DTYPES = (*DTYPES, "float8")  # E4M3, saturating at 448 times the cache's scale
 QUANTIZATIONS = ("int8", "int4")
+ACTIVATIONS = ("int8",)
 BITS = {
     "float32": 32,
     "int32": 32,
@@ -29,6 +30,7 @@ class Options:
     dtype: str = "float32"  # of matrices, and of the operands of their products
     cache_dtype: str = "float32"
     quantize: str | None = None
+    activations: str | None = None  # what the inputs of quantised matrices are rounded to, if anything
     max_context: int = 1024
     plugins: bool = True
     graph_only: bool = False

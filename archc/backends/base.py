@@ -35,6 +35,7 @@ class Backend(ABC):
     fuses_tokenwise: ClassVar[bool] = False  # whether it takes runs of primitives as `tokenwise` nodes
     expands_latents: ClassVar[bool] = False  # whether it takes `attend_latent` where there is no selection
     narrows_activations: ClassVar[bool] = False  # whether its kernels pass activations to each other in 16 bits
+    widens_matrices: ClassVar[bool] = False  # whether its kernels multiply a 16-bit matrix in float32 where asked
     weight_copies: ClassVar[int] = 1  # in a bundle
 
     def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
@@ -48,6 +49,7 @@ class Backend(ABC):
             fuses_tokenwise=self.fuses_tokenwise,
             expands_latents=self.expands_latents,
             narrows_activations=self.narrows_activations,
+            widens_matrices=self.widens_matrices,
             cuts=tuple(cuts),
         )
 

@@ -18,6 +18,9 @@ def build(
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16; by default the checkpoint's.")] = None,
     cache_dtype: Annotated[str | None, Option(help="A dtype, or float8; by default --dtype.")] = None,
     quantize: Annotated[str | None, Option(help="Store matrices as int8 or int4.")] = None,
+    activations: Annotated[
+        str | None, Option(help="With --quantize, int8 rounds those matrices' inputs too, for integer products.")
+    ] = None,
     size: Annotated[str | None, Option(help="mini or full; by default full with weights, and mini without.")] = None,
     max_context: Annotated[
         int | None, counted("Tokens that a row can hold; by default the model's, up to 32K.")
@@ -36,7 +39,7 @@ def build(
         bool, Option("--triton-server", help="With an engine, write a model repository for Triton Inference Server.")
     ] = False,
     cpu: Annotated[
-        str | None, Option(help="The processors to compile for: avx512-bf16, avx512, avx2 or aarch64.")
+        str | None, Option(help="The processors to compile for: avx512-bf16, avx512-vnni, avx512, avx2 or aarch64.")
     ] = None,
     device: Device = None,
     chat_template: ChatTemplateFile = None,

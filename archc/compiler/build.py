@@ -17,7 +17,7 @@ from archc.compiler.summary import headline
 from archc.compiler.write import STEPS, Writer
 from archc.cost import balanced_cuts
 from archc.errors import ArchcError, MismatchError, UnavailableError
-from archc.options import CACHE_DTYPES, DTYPES, QUANTIZATIONS, Options, one_of
+from archc.options import ACTIVATIONS, CACHE_DTYPES, DTYPES, QUANTIZATIONS, Options, one_of
 from archc.runtime.chat import read_template
 from archc.sources import Name
 from archc.targets import TARGETS
@@ -36,6 +36,7 @@ def build(
     dtype: str | None = None,
     cache_dtype: str | None = None,
     quantize: str | None = None,
+    activations: str | None = None,
     size: str | None = None,
     max_context: int | str | None = None,
     graph_only: bool = False,
@@ -75,6 +76,7 @@ def build(
     one_of("dtype", dtype, DTYPES)
     one_of("cache dtype", cache_dtype, CACHE_DTYPES)
     one_of("quantization", quantize, QUANTIZATIONS)
+    one_of("type of activations", activations, ACTIVATIONS)
     one_of("pass", dump_after, STEPS)
     one_of("device", device, ("cpu", "cuda"))
     max_rows, max_tokens, max_wanted = limits = [
@@ -89,6 +91,10 @@ def build(
             raise ArchcError(f"{flag} is for --target {own}, not {target}")
     if sm and target != "tensorrt" and not (target == "onnxruntime" and on_cuda):
         raise ArchcError("--sm is for --target tensorrt, and for --target onnxruntime with --device cuda")
+    if activations and (target != "onnxruntime" or on_cuda):
+        raise ArchcError("--activations is for --target onnxruntime on a CPU; no other kernels have integer products")
+    if activations and not quantize:
+        raise ArchcError(f"--activations {activations} needs integer weights; add --quantize int8 or --quantize int4")
     subject = choose(source, set, weights, size, seed, graph_only, adapter)
     model = subject.model
     max_context = context_for(model, max_context)
@@ -98,6 +104,7 @@ def build(
         dtype=dtype or subject.dtype,
         cache_dtype=cache_dtype or dtype or subject.dtype,
         quantize=quantize,
+        activations=activations,
         max_context=max_context,
         plugins=plugins,
         graph_only=graph_only,

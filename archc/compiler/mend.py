@@ -12,7 +12,7 @@ from archc.options import Options
 from archc.verification.quality import checkpoint_encoder, sample_text
 from archc.verification.report import BlockResult, Report
 from archc.verification.simulation import Simulation
-from archc.verification.tolerances import CEILINGS, TOLERANCES
+from archc.verification.tolerances import CEILINGS, TOLERANCES, product_precision
 
 ROUNDS = 6  # of mending and checking again, in one build
 # Shares of the verifier's limits that a block is mended at, so that a longer check on other tokens passes too. Every
@@ -37,7 +37,7 @@ class Mender:
 
     def rehearsed(self, options: Options) -> Options:
         """Mended by what the reference shows when it rounds as the build will."""
-        while options.dtype != "float32" or options.cache_dtype != "float32":
+        while product_precision(options) != "float32" or options.cache_dtype != "float32":
             if (mended := self.mended(self._simulation.report(options), options)) == options:
                 break
             options = mended
@@ -47,10 +47,10 @@ class Mender:
         """A failure that rounding does not explain is a fault, which a wider type could only hide."""
         if self.rounds == ROUNDS or (report.mismatches and not report.mismatches[0].remedy):
             return options
-        caches, blocks = set(options.wide_caches), set(options.wide_blocks)
+        caches, blocks, products = set(options.wide_caches), set(options.wide_blocks), product_precision(options)
         for block in _sensitive(report, options, NEARER if self.rounds else NEAR):
             if block.precision != "float32":
-                (blocks if block.precision == options.dtype else caches).update([block.scope, *block.borrows])
+                (blocks if block.precision == products else caches).update([block.scope, *block.borrows])
         order = [block.scope for block in report.blocks]
         wide_caches, wide_blocks = (tuple(it for it in order if it in chosen) for chosen in (caches - blocks, blocks))
         if new := [it for it in wide_caches if it not in options.wide_caches]:
@@ -59,7 +59,7 @@ class Mender:
             )
         if new := [it for it in wide_blocks if it not in options.wide_blocks]:
             self.progress.say(
-                f"mending: {options.dtype} is too coarse, so products and caches are float32 in {_listed(new)}"
+                f"mending: {products} is too coarse, so products and caches are float32 in {_listed(new)}"
             )
         mended = replace(options, wide_caches=wide_caches, wide_blocks=wide_blocks)
         self.rounds += mended != options

@@ -21,6 +21,7 @@ def headline(subject: Subject, options: Options) -> str:
     else:
         weights = f"with seeded random weights (seed {origin.seed})"
     precision = f"{options.dtype}, {options.quantize} weights" if options.quantize else options.dtype
+    precision += f", {options.activations} activations" if options.activations else ""
     return (
         f"building {what} {weights}\n"
         f"  {len(model.layers)} layers of width {model.width}, {precision}, context {options.max_context:,}, "

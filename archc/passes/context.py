@@ -14,4 +14,5 @@ class Context:
     fuses_tokenwise: bool = False
     expands_latents: bool = False
     narrows_activations: bool = False
+    widens_matrices: bool = False
     cuts: tuple[int, ...] = ()  # the layers that begin a pipeline stage; the graph was lowered with the same

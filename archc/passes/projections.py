@@ -13,15 +13,16 @@ from archc.weights.recipes import Stacked
 def merge_projections(graph: fx.Graph, context: Context) -> None:
     """linear(x, A), linear(x, B) -> split(linear(x, [A; B])).
 
-    Leaves alone grouped matrices, tied ones, and siblings in another storage or another layer.
+    Leaves alone grouped matrices, tied ones, and siblings in another storage, layer or precision.
     """
     recorder = GraphRecorder(graph)
     siblings = defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=linear):
         weight = node.kwargs["weight"]
         if len(weight.meta["type"].shape) == 2 and len(weight.users) == 1:
-            siblings[node.kwargs["x"], weight.meta["storage"], node.meta["place"].layer].append(node)
-    for (_, storage, _), nodes in siblings.items():
+            place = node.meta["place"]
+            siblings[node.kwargs["x"], weight.meta["storage"], place.layer, place.wide].append(node)
+    for (_, storage, *_), nodes in siblings.items():
         if len(nodes) == 1:
             continue
         parts = tuple(node.kwargs["weight"].meta["recipe"] for node in nodes)

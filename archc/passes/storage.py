@@ -4,11 +4,14 @@ from typing import Any
 
 from torch import fx
 
+from archc.errors import ArchcError
 from archc.graph.lower import GraphRecorder
+from archc.graph.memory import torch_dtype
 from archc.passes.context import Context
 from archc.plugins.experts import experts
+from archc.plugins.linear import linear
 from archc.plugins.tokenwise import embed
-from archc.weights.formats import plain_storage
+from archc.weights.formats import plain_storage, quantized_as
 from archc.weights.recipes import AsStored, Original
 from archc.weights.source import Source
 
@@ -22,9 +25,14 @@ def choose_storage(graph: fx.Graph, context: Context) -> None:
     recorder = GraphRecorder(graph)
     for node in graph.find_nodes(op="get_attr"):
         recipe = node.meta["recipe"]
-        wide = any(user.meta["place"].wide for user in node.users)
+        wide = any(user.meta["place"].wide for user in node.users) and not _stays_narrow(node, context)
         plain = plain_storage(recipe.role, "float32" if wide else context.options.dtype)
         rounded = recipe.rounded_to(context.source, context.options.quantize)
+        if context.options.activations and not rounded and quantized_as(recipe.role, context.options.quantize):
+            raise ArchcError(
+                f"--activations {context.options.activations} takes only matrices that --quantize has rounded, but "
+                f"`{recipe.name}` stays in the checkpoint's own format; leave out --activations"
+            )
         if kept := not rounded and _kept(node, context):
             node.meta["recipe"] = AsStored(recipe.name, recipe.shape, recipe.role, recipe.weight)
         node.meta["storage"] = rounded or kept or plain
@@ -35,6 +43,13 @@ def choose_storage(graph: fx.Graph, context: Context) -> None:
                 table = recorder.recipe(recipe).node
             table.meta["storage"] = plain
             user.replace_input_with(node, table)
+
+
+def _stays_narrow(node: fx.Node, context: Context) -> bool:
+    """Whether a wide block's matrix is exact in the build's dtype, and the target can widen it as it multiplies."""
+    if not context.widens_matrices or any(user.target not in (linear, experts) for user in node.users):
+        return False
+    return node.meta["recipe"].read(context.source, 0, 1).dtype == torch_dtype(context.options.dtype)
 
 
 def _kept(node: fx.Node, context: Context) -> str | None:

@@ -8,6 +8,7 @@ from archc.ir.types import Shape, Type
 
 MODEL_FILE = "model.onnx"
 TAPS_FILE = "taps.pb"  # a model that has only outputs; appended to the model's bytes, it adds them to the graph's
+TICKS_FILE = "ticks.pb"  # likewise makes outputs of the time that each step of a CPU node took
 
 
 def lead_sizes(types: Mapping[str, Type], arrays: Mapping[str, np.ndarray]) -> dict[str, int]:

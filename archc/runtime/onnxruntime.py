@@ -2,7 +2,7 @@
 
 Of a bundle's details it reads "library" (the custom operators' file), "machine" and "cpu_features" (what that
 file needs), "device" and "sm" (of a graph for the CUDA provider),
-and "in_place" (the state whose input and output are one buffer).
+"steps" (the operators that each CPU node runs), and "in_place" (the state whose input and output are one buffer).
 """
 
 import platform
@@ -27,8 +27,8 @@ from archc.ir.signature import NEXT, SLOTS, Signature
 from archc.runtime.batching import in_windows, slots_of
 from archc.runtime.device_memory import EVERYTHING, DeviceMemory, window_block
 from archc.runtime.memory import AddressedMemory
-from archc.runtime.onnx_format import MODEL_FILE, TAPS_FILE, lead_sizes, sized
-from archc.runtime.ort_profile import read_profile
+from archc.runtime.onnx_format import MODEL_FILE, TAPS_FILE, TICKS_FILE, lead_sizes, sized
+from archc.runtime.ort_profile import by_step, read_profile
 from archc.runtime.runner import Arrays, Memory, Profile, Runner
 
 if TYPE_CHECKING:
@@ -78,6 +78,8 @@ class OrtRunner(Runner):
         self._dtypes |= {SLOTS: "int32"} if self.takes_slots else {}
         self._taps, self._reopen = signature.taps if taps else {}, reopen
         self._bindings: WeakKeyDictionary[Memory, Bound] = WeakKeyDictionary()
+        self.steps_timed: dict[str, list[str]] = {}  # in a runner that is opened to profile, as "steps" has them
+        self._ticks: list[Arrays] = []  # of those steps, in each call
 
     def allocate(self, batch: int) -> Memory:
         if not self.gpu:
@@ -135,6 +137,10 @@ class OrtRunner(Runner):
         with _reported("the step failed"):
             for name, array in outputs.items():
                 binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+            if self.steps_timed:
+                self._ticks.append({name: np.empty(len(it), np.int64) for name, it in self.steps_timed.items()})
+                for name, array in self._ticks[-1].items():
+                    binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
             for name in self._taps:
                 binding.bind_output(name)
             self.session.run_with_iobinding(binding)
@@ -148,7 +154,8 @@ class OrtRunner(Runner):
             twin = self._reopen(profile_to=Path(folder))
             for _ in ("to warm up", "to count"):
                 deque(twin.steps(calls, memory.copy(past)), 0)
-            return read_profile(Path(twin.session.end_profiling()), len(calls))
+            profile = read_profile(Path(twin.session.end_profiling()), len(calls))
+        return by_step(profile, twin.steps_timed, twin._ticks[len(calls) :]) if twin.steps_timed else profile
 
 
 def open_runner(
@@ -179,13 +186,15 @@ def open_runner(
         with _reported("cannot load the bundle's kernels", UnavailableError):
             options.register_custom_ops_library(str(folder.resolve() / details["library"]))
     model: Path | bytes = folder / MODEL_FILE
-    if taps:
-        model = (folder / MODEL_FILE).read_bytes() + (folder / TAPS_FILE).read_bytes()
+    steps_timed = details.get("steps", {}) if profile_to else {}
+    if taps or steps_timed:
+        model = (folder / MODEL_FILE).read_bytes() + (folder / (TAPS_FILE if taps else TICKS_FILE)).read_bytes()
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
     session = _cuda_session(model, options, gpu) if gpu else _session(model, options, device)
     reopen = partial(open_runner, folder, signature, details, threads=threads, device=device)
     runner = OrtRunner(session, signature, set(details.get("in_place", ())), reopen, taps=taps, gpu=gpu)
     runner.reads_only_tokens, runner.pads_past = "library" in details, "library" not in details
+    runner.steps_timed = steps_timed
     return runner
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from archc.errors import ArchcError
-from archc.runtime.runner import Profile
+from archc.runtime.runner import Arrays, Profile
 
 # Finds archc's operator in a node's name: `attend_3/MatMul7` in standard ONNX, `layers.3.attend#2` as a plugin.
 OPERATOR = re.compile(r"(?:layers\.\w+\.)?([a-z_]+?)(?:_\d+)?(?:[/#]|_kernel_time)")
@@ -35,3 +35,14 @@ def own_times(events: list[dict[str, Any]]) -> Profile:
             times[enclosing[-1][1]] -= event["dur"]
         enclosing.append((event["ts"] + event["dur"], key))
     return +times
+
+
+def by_step(profile: Profile, steps: dict[str, list[str]], calls: list[Arrays]) -> Profile:
+    """Divide the time of the CPU's nodes among their steps, in proportion to the ticks that each counted."""
+    ticks = Profile()
+    for name, labels in steps.items():
+        for label, count in zip(labels, sum(call[name] for call in calls).tolist(), strict=True):
+            operator, _, kernel = label.partition(" ")
+            ticks[operator, kernel] += count
+    time = profile.pop(("other", "Run"))
+    return profile + Profile({key: max(1, time * count // ticks.total()) for key, count in ticks.items()})

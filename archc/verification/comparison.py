@@ -26,7 +26,7 @@ from archc.verification.repeats import Repeats
 from archc.verification.replay import Replay
 from archc.verification.report import Divergence, Mismatch, Report
 from archc.verification.rounded import Rounded
-from archc.verification.tolerances import TOLERANCES
+from archc.verification.tolerances import TOLERANCES, product_precision
 from archc.verification.tracks import Logits, Track, begin, calls, last_logits, record, tracks_of
 from archc.weights.source import Source
 
@@ -56,7 +56,7 @@ class Comparison:
     ) -> None:
         self.spec, self.source, self.options, self.cuts = spec, source, options, cuts
         self.asked, self.sample, self.status, self.foreign = asked, sample, status, repeats is not None
-        self.reference = Reference(reference_graph(spec, options, cuts), source, quantize=options.quantize)
+        self.reference = Reference(reference_graph(spec, options, cuts), source, options)
         self.built = built_graph(spec, options, cuts)
         starts = None if repeats is None else [it.start for it in repeats]
         text = sample.tokens if sample else ()
@@ -166,7 +166,7 @@ class Comparison:
     def _far_reference(self) -> Reference:
         if not self.reference.graph.find_nodes(op="call_function", target=attend_latent):
             return self.reference
-        return Reference(far_graph(self.spec, self.options, self.cuts), self.source, quantize=self.options.quantize)
+        return Reference(far_graph(self.spec, self.options, self.cuts), self.source, self.options)
 
     @cached_property
     def _unquantized(self) -> Reference:
@@ -180,7 +180,7 @@ class Comparison:
     def _check_cases(self, runner: Runner, stride: int | None) -> None:
         self._taps = runner.signature.taps.keys() & signature(self.built).taps.keys()
         self.locator = Locator(self.built, self.options, self._taps)
-        self.findings = Findings(self.options.dtype, self.locator.precisions())
+        self.findings = Findings(product_precision(self.options), self.locator.precisions())
         for group in self.plan.groups():
             cases = [self.cases[case.name] for case in group]
             self._follow(runner, self._reference_for(group[0]), cases, stride, self.findings, self._taps)

@@ -15,7 +15,7 @@ from archc.plugins.attend import attend
 from archc.plugins.linear import linear
 from archc.verification.findings import HEAD, LOGITS, REFERENCE, Findings, Measurement, errors_of
 from archc.verification.report import Block, BlockResult, LayerResult, Mismatch
-from archc.verification.tolerances import coarsest
+from archc.verification.tolerances import coarsest, product_precision
 
 WHOLE_MODEL = (LOGITS, REFERENCE)
 
@@ -44,7 +44,9 @@ class Locator:
         scopes[LOGITS] = list(self._caches)
         del scopes[REFERENCE]
         return {
-            name: coarsest(self.options.dtype, *(dtype for block in blocks for dtype in self._caches[block]))
+            name: coarsest(
+                product_precision(self.options), *(dtype for block in blocks for dtype in self._caches[block])
+            )
             for name, blocks in scopes.items()
         }
 
@@ -145,8 +147,10 @@ class Locator:
         )
 
     def _remedy(self, precision: str) -> str | None:
-        if precision != self.options.dtype:
+        if precision != product_precision(self.options):
             return f"--cache-dtype {self.options.dtype}"
+        if self.options.activations:
+            return "--dtype float32 and no --activations"
         return None if precision == "float32" else "--dtype float32"
 
     def _of(self, it: Measurement) -> list[Place]:

@@ -14,6 +14,7 @@ from archc.passes.cache_scales import scale_caches
 from archc.passes.context import Context
 from archc.passes.latents import absorb_latents
 from archc.passes.widening import widen_blocks
+from archc.verification.activations import with_rounded_activations
 from archc.weights.source import Source
 
 
@@ -22,9 +23,16 @@ class Reference(Eager):
 
     before: Callable[[fx.Node, dict[str, Any]], None] | None = None  # sees each operator's arguments
 
+    def __init__(self, graph: fx.Graph, source: Source, options: Options) -> None:
+        """Weights and activations are quantised as `options` say, until `quantize` is set to None."""
+        super().__init__(graph, source, quantize=options.quantize)
+        self._options = options
+
     def call(self, node: Any, arguments: dict[str, Any]) -> Any:
         if self.before:
             self.before(node, arguments)
+        if self.quantize:
+            arguments = with_rounded_activations(node, arguments, self._options)
         return super().call(node, arguments)
 
 

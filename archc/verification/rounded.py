@@ -10,6 +10,7 @@ from archc.ir.ops import phases
 from archc.ir.types import Weight
 from archc.options import Options
 from archc.runtime.runner import Arrays, Memory
+from archc.verification.activations import has_integer_products, with_rounded_activations
 from archc.weights.formats import plain_storage, quantized_as
 from archc.weights.source import Source
 
@@ -49,8 +50,10 @@ class Rounded(Eager):
             return arguments["amplitude"] * torch.stack([angles.cos(), angles.sin()], -2)
         if node.target.plugin in PRODUCTS:
             dtype = "float32" if _has_exact_weight(node) else node.meta["place"].within(self._options).dtype
+            if has_integer_products(node, self._options):
+                dtype = "bfloat16"  # which tips some ties at every token, as a kernel's own inputs may
             arguments = arguments | {name: self._round(arguments[name], dtype) for name in arguments.keys() & OPERANDS}
-        return super().call(node, arguments)
+        return super().call(node, with_rounded_activations(node, arguments, self._options))
 
     def _round(self, x: Tensor, dtype: str) -> Tensor:
         if dtype != "float32":

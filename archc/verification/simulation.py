@@ -37,7 +37,7 @@ class Simulation:
     def cache_scales(self, options: Options) -> dict[str, float]:
         """A power of two for each cache whose entries, on the sample and on random tokens, are outside `PEAKS`."""
         self.status("measuring the caches' ranges")
-        reference = Reference(reference_graph(self.spec, options, self.cuts), self.source, quantize=options.quantize)
+        reference = Reference(reference_graph(self.spec, options, self.cuts), self.source, options)
         peaks: dict[fx.Node, float] = defaultdict(float)
 
         def watch(node: fx.Node, arguments: dict[str, Any]) -> None:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from archc.options import Options
+
 
 class Tolerance(NamedTuple):
     layer: float  # a token's error in one block, or in the head, over the size of that block's own update
@@ -13,6 +15,7 @@ TOLERANCES = {
     "float32": Tolerance(layer=1e-4, margin=1e-4, logits=5e-4),
     "float16": Tolerance(layer=0.005, margin=0.004, logits=0.015),
     "bfloat16": Tolerance(layer=0.04, margin=0.03, logits=0.1),
+    "int8": Tolerance(layer=0.04, margin=0.03, logits=0.1),  # activations; the reference has the same weights
     "float8": Tolerance(layer=0.12, margin=0.2, logits=0.25),
 }
 
@@ -24,14 +27,20 @@ CEILINGS = {
     "float32": Tolerance(layer=0.005, margin=0.004, logits=0.02),
     "float16": Tolerance(layer=0.05, margin=0.03, logits=0.05),
     "bfloat16": Tolerance(layer=0.25, margin=0.1, logits=0.1),
+    "int8": Tolerance(layer=0.25, margin=0.1, logits=0.1),
     "float8": Tolerance(layer=0.4, margin=0.2, logits=0.25),
 }
 
 # A bundle's logits without taps against its own with them, by the build's dtype. These never widen. They leave room
 # only for the last block and the head, whose products for one token and for many may round differently.
-SHIPPED = {"float32": 1e-4, "float16": 0.003, "bfloat16": 0.03}
+SHIPPED = {"float32": 1e-4, "float16": 0.003, "bfloat16": 0.03, "int8": 0.03}
 
 
 def coarsest(*dtypes: str) -> str:
     """The precision that decides the tolerance, of those that a graph computes or caches in."""
     return max(dtypes, key=TOLERANCES.__getitem__)
+
+
+def product_precision(options: Options) -> str:
+    """The row for a build's products, which its caches may make coarser."""
+    return options.activations or options.dtype

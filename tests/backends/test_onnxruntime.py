@@ -2,9 +2,11 @@
 
 import platform
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 
@@ -17,7 +19,7 @@ from archc.graph.lower import signature
 from archc.options import Options
 from archc.runtime.model import feed
 from tests.backends.onnx_graphs import job_for, running
-from tests.building import tiny
+from tests.building import TINY, tiny
 from tests.zoo import SCHEDULES, ZOO, eager, logits, prompts
 
 OPTIONS = Options(max_context=150)
@@ -56,6 +58,23 @@ def test_results_do_not_depend_on_the_number_of_threads(name, tmp_path):
     job, ids = onnxruntime_job(name, tmp_path), prompts(length=150)
     details = BACKEND.write(job)
     np.testing.assert_array_equal(*(logits(running(job, details, threads), ids, "split") for threads in (1, 3)))
+
+
+def test_threads_that_share_a_session_and_outnumber_the_cores_agree(tmp_path):
+    job, ids = onnxruntime_job("compressed", tmp_path), prompts(length=40)
+    model = running(job, BACKEND.write(job), 4)
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(lambda _: logits(model, ids, "split"), range(6))
+    assert all(np.array_equal(first, it) for it in others)
+
+
+def test_a_node_runs_four_layers(tmp_path):
+    (tmp_path / "deep.arch").write_text(
+        TINY.replace("stack 2", "stack 10").replace("[local, delta]", "local : delta = 1 : 1")
+    )
+    bundle = archc.build(tmp_path / "deep.arch", tmp_path / "out", size="full")
+    nodes = onnx.load(bundle / "model.onnx", load_external_data=False).graph.node
+    assert [node.op_type for node in nodes] == ["Run"] * 3
 
 
 @pytest.fixture(scope="module", params=["compressed", "state_space"])
@@ -115,11 +134,12 @@ def test_state_that_is_not_a_number_cannot_crash_a_kernel(bare):
 
 def test_kernels_compile_for_aarch64(tmp_path):
     target, variants = processor("aarch64"), {}
-    for name, quantize in (("compressed", "int4"), ("state_space", "int4")):
-        options = Options(dtype="bfloat16", cache_dtype="bfloat16", quantize=quantize, graph_only=True)
+    for name, activations in (("compressed", None), ("state_space", "int8")):
+        options = Options(dtype="bfloat16", cache_dtype="bfloat16", quantize="int4", graph_only=True)
+        options = replace(options, activations=activations)
         writer = OnnxRuntimeWriter(onnxruntime_job(name, tmp_path, options), target)
         writer.write()
-        variants |= writer.operators
+        variants |= writer.kernels
     assert {"Attend", "Select", "Compress", "Experts", "Recur", "Scan", "Linear"} <= set(variants.values())
     for path in compiled([HOST, *variants], target).values():
         assert struct.unpack_from("<H", path.read_bytes(), 18) == (183,)  # the ELF header's EM_AARCH64

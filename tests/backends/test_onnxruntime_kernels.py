@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch import fx
 
 from archc import blocks
 from archc.codegen.cpu.processors import processor
@@ -15,6 +16,7 @@ from archc.options import Options
 from archc.plugins.cache import append, write_ring
 from archc.plugins.linear import linear
 from archc.plugins.tokenwise import tokenwise
+from archc.weights.quantize import Quantized, quantize, round_activations
 from tests.backends.onnxruntime_cases import OnnxRuntimeCase
 from tests.gpu.cases import QUANTIZED, attention, hashes, matrix, mixture, recurrence, selection
 
@@ -115,6 +117,48 @@ def test_experts(activation, weigh_input, tokens, new_case):
     case = new_case((0, tokens))
     sizes = {"width": 150, "inner": 70, "shuffled": weigh_input}
     case.check(mixture(case, case.options.dtype, activation, weigh_input, bias=True, **sizes))
+
+
+INTEGER_CPUS = dict.fromkeys([OWN, OLD, *["avx512"] * processor(None).avx512, *["avx512-vnni"] * processor(None).vnni])
+
+
+def integer_case(folder, cpu, tokens):
+    return OnnxRuntimeCase(folder, Options(cpu=cpu, quantize="int8", activations="int8"), (0, tokens))
+
+
+@pytest.mark.parametrize("stored", ["int8", "int4"])
+@pytest.mark.parametrize("cpu", INTEGER_CPUS)
+def test_integer_products_are_those_of_rounded_activations(cpu, stored, tmp_path):
+    """The first row and output are all of one size and sign, which would saturate a sum of 16 bits."""
+    for tokens in (1, 2, 9, 23, 200):
+        case = integer_case(tmp_path / str(tokens), cpu, tokens)
+        x, weight = case.randn(1, tokens, 2, 1141) * case.randn(1, tokens, 1, 1).exp(), case.randn(2, 270, 1141)
+        x[0, 0], x[0, -1, :, 64:128], weight[:, 0] = 3.0, 0.0, 1.0
+        weight = quantize(weight, stored)
+        (got,) = case.run(linear(case.given(x), case.weight(weight, stored)).node, [(1, tokens, 2, 270)])
+        expected = torch.einsum("btgi,goi->btgo", round_activations(x).double(), weight.dequantize().double())
+        assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 2e-6
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_an_integer_product_hides_no_input_that_is_not_finite(bad, tmp_path):
+    case = integer_case(tmp_path, OWN, 2)
+    x = case.activation(2, 70)
+    case.values[x.node][0, 1, :, 37] = bad
+    (got,) = case.run(linear(x, matrix(case, "int8", 2, 20, 70)).node, [(1, 2, 2, 20)])
+    assert got[0, 0].isfinite().all() and not got[0, 1].isfinite().any()
+
+
+@pytest.mark.parametrize("tokens", [1, 500])
+@pytest.mark.parametrize(("cpu", "stored"), [(OWN, "int4"), (OLD, "int8")])
+def test_experts_round_the_inputs_of_every_product(cpu, stored, tokens, tmp_path):
+    """The typical token is exact. At a few, a hidden value falls on the other side of a tie."""
+    case = integer_case(tmp_path, cpu, tokens)
+    node = mixture(case, stored, blocks.SwiGlu(), width=150, inner=70, bias=True).node
+    meant = {key: it.dequantize() if isinstance(it, Quantized) else it for key, it in case.values.items()}
+    expected = node.target.form("definition")(**fx.map_arg(node.kwargs, meant.get), rounded=round_activations)
+    errors = (case.run(node, [expected.shape])[0] - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.median() < 2e-6 and errors.max() < 5e-3
 
 
 @pytest.mark.parametrize("fn", ["exp", "log", "sqrt", "tanh", "sigmoid", "silu", "softplus", "gelu_tanh"])

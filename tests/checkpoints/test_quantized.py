@@ -268,3 +268,9 @@ def test_a_faulty_tensor_is_named(variant, edit, named, original, tmp_path):
     edit(*(content := q.read(packed)))
     with pytest.raises(ArchcError, match=re.escape(named)):
         optimized(q.write(tmp_path / "faulty", *content))
+
+
+def test_activations_are_not_rounded_beside_matrices_that_keep_their_own_format(original, tmp_path):
+    packed, _ = q.quantize_checkpoint(original, tmp_path, *SCATTERED)
+    with pytest.raises(ArchcError, match="stays in the checkpoint's own format; leave out --activations"):
+        archc.build(packed, tmp_path / "bundle", quantize="int4", activations="int8")

@@ -80,6 +80,26 @@ def test_a_block_with_huge_scores_is_kept_wider(biased, flags, tmp_path, capsys)
     assert archc.verify(tmp_path / "out", seed=1).passed
 
 
+def test_a_wide_block_keeps_16_bit_matrices_on_the_cpu_and_gives_the_same_logits(tmp_path):
+    model = write_checkpoint(tmp_path / "wide", QWEN2 | {"tie_word_embeddings": True}).bfloat16()
+    with torch.no_grad():
+        large_biases(model.model.layers[1].self_attn)
+    model.save_pretrained(tmp_path / "narrow")
+    model.float().save_pretrained(tmp_path / "wide")
+    narrow, wide = (archc.build(tmp_path / it, tmp_path / f"{it}.out", dtype="bfloat16") for it in ("narrow", "wide"))
+    assert options(narrow)["wide_blocks"] == ["layers.1.mixer"]
+    sizes = [sum(file.stat().st_size for file in it.glob("weights-*")) for it in (narrow, wide)]
+    assert sizes[1] - sizes[0] == 2 * 128 * (128 + 32 + 32 + 128)
+    np.testing.assert_array_equal(*(archc.load(it)(prompts()) for it in (narrow, wide)))
+
+
+def test_a_block_that_is_too_sensitive_for_int8_activations_keeps_its_own(biased, tmp_path, capsys):
+    flags = "--quantize", "int8", "--activations", "int8"
+    status, out, error = cli(capsys, "build", biased[0], "-o", tmp_path / "out", "--dtype", "bfloat16", *flags)
+    assert status == 0, error
+    assert "mending: int8 is too coarse, so products and caches are float32 in the mixer of layer 1\n" in out
+
+
 def test_unmended_it_fails_and_names_the_layer_and_the_flag(biased, tmp_path, capsys, monkeypatch):
     cause = "cause: layer 1 is too sensitive to rounding; build with --dtype float32"
     bundle = archc.build(biased[0], tmp_path / "out", dtype="bfloat16", verify=False)

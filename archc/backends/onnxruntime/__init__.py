@@ -1,4 +1,4 @@
-"""The `onnxruntime` target: a graph of plugin nodes, and a library of their kernels."""
+"""The `onnxruntime` target: a graph of a few custom nodes, and a library of the kernels that they run."""
 
 from importlib.util import find_spec
 from typing import Any
@@ -16,6 +16,7 @@ from archc.weights.formats import FORMATS
 class OnnxRuntime(Backend):
     formats = frozenset(FORMATS)
     fuses_tokenwise = True
+    widens_matrices = True
 
     def for_options(self, options: Options) -> Backend:
         if not options.plugins:
@@ -36,11 +37,12 @@ class OnnxRuntime(Backend):
         writer = OnnxRuntimeWriter(job, target)
         writer.write()
         return {
-            "library": link(writer.operators, target, job.folder, job.status),
+            "library": link(list(writer.kernels), target, job.folder, job.status),
             "machine": target.machine,
             "cpu_features": list(target.flags),
             "in_place": list(signature(job.graph).state),
             "plugins": sorted(writer.plugins),
+            "steps": writer.timed,
         }
 
 

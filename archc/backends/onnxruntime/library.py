@@ -44,14 +44,14 @@ def linker(processor: Processor) -> list[str]:
     return command
 
 
-def link(operators: dict[Variant, str], processor: Processor, folder: Path, status: Callable[[str], None]) -> str:
+def link(kernels: list[Variant], processor: Processor, folder: Path, status: Callable[[str], None]) -> str:
     """Write the library to `folder` and return its name.
 
     The name depends on the content: a process that has loaded a path never reads that path again, so it would run
     a rebuilt bundle on the old kernels.
     """
-    objects = compiled([HOST, *operators], processor, status)
-    table = registration({name: objects[variant].stem for variant, name in operators.items()}, objects[HOST].stem)
+    objects = compiled([HOST, *kernels], processor, status)
+    table = registration([objects[variant].stem for variant in kernels], objects[HOST].stem)
     name = f"kernels-{blake2b(f'{processor.name} {table}'.encode(), digest_size=6).hexdigest()}.so"
     with TemporaryDirectory() as scratch:
         entry = Path(scratch, "registration.o")

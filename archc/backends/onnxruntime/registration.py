@@ -1,4 +1,4 @@
-"""The part of a kernel library that ONNX Runtime calls: `RegisterCustomOps` and an `OrtCustomOp` for each kernel."""
+"""The part of a kernel library that ONNX Runtime calls: `RegisterCustomOps` and its one `OrtCustomOp`."""
 
 from llvmlite import ir
 
@@ -7,38 +7,41 @@ from archc.codegen.cpu.dialect import ADDRESS, I8, I32, I64, external
 from archc.codegen.cpu.host import API_VERSION
 
 DOMAIN = "archc"
+OPERATOR = "Run"
+ONLINE_PROCESSORS = 84  # for `sysconf`
 CREATE_STATUS, CREATE_DOMAIN, ADD_TO_DOMAIN, ADD_DOMAIN = 0, 26, 27, 28  # slots in the OrtApi table
 INVALID_ARGUMENT, VARIADIC = 2, 2
 NULL = ADDRESS(None)
 
 
-def registration(operators: dict[str, str], host: str) -> ir.Module:
-    """`operators` maps ONNX names to kernels' symbols, and `host` is the symbol of `host.compute`.
+def registration(kernels: list[str], host: str) -> ir.Module:
+    """`kernels` has the symbol of each kernel that a step can name, and `host` is that of `host.compute`.
 
-    Each operator takes and gives any number of tensors of any types; the graph declares what they are.
+    The operator takes and gives any number of tensors of any types; the graph declares what they are.
     """
     module = ir.Module()
     create, (_, api, _, kernel) = c_function(module, "create", ADDRESS, *[ADDRESS] * 3, ADDRESS.as_pointer())
-    create.store(api, kernel)  # the only state that a kernel has is the table of functions
+    create.store(api, kernel)  # the only state that a node has is the table of functions
     create.ret(NULL)
     zero, one, variadic = (_returning(module, I64(n)) for n in (0, 1, VARIADIC))
-    failures = _global(module, ir.Constant.literal_array([_text(module, message or "") for message in FAILURES]))
+    processors = ir.GlobalVariable(module, I64, "processors")
+    processors.initializer, processors.linkage = I64(1), "internal"
 
     b, (options, base) = c_function(module, "RegisterCustomOps", ADDRESS, ADDRESS, ADDRESS)
+    b.store(external(b, "sysconf", I64, I32(ONLINE_PROCESSORS)), processors)
     api = _call(b, base, 0, I32(API_VERSION))
     domain = b.alloca(ADDRESS)
     _checked(b, _call(b, api, CREATE_DOMAIN, _text(module, DOMAIN), domain))
-    for name, symbol in operators.items():
-        table = [
-            *(NULL, _returning(module, _text(module, name)), zero),  # CreateKernel, GetName, the provider: the CPU's
-            *(zero, one, zero, one),  # the inputs' type and count, and the outputs'
-            *(NULL, zero, variadic, variadic, zero),  # KernelCompute, KernelDestroy, characteristics, memory type
-            *(one, zero, one, zero),  # the inputs' least arity and homogeneity, and the outputs'
-            *(create.function.bitcast(ADDRESS), _compute(module, host, symbol, failures), NULL),  # no shape inference
-            *(one, one, *[NULL] * 4),  # first and last versions; no aliasing hints
-        ]
-        operator = _global(module, ir.Constant.literal_struct([I32(API_VERSION), *table]))
-        _checked(b, _call(b, api, ADD_TO_DOMAIN, b.load(domain), operator))
+    table = [
+        *(NULL, _returning(module, _text(module, OPERATOR)), zero),  # CreateKernel, GetName, the provider: the CPU's
+        *(zero, one, zero, one),  # the inputs' type and count, and the outputs'
+        *(NULL, zero, variadic, variadic, zero),  # KernelCompute, KernelDestroy, characteristics, memory type
+        *(one, zero, one, zero),  # the inputs' least arity and homogeneity, and the outputs'
+        *(create.function.bitcast(ADDRESS), _compute(module, host, kernels, processors), NULL),  # no shape inference
+        *(one, one, *[NULL] * 4),  # first and last versions; no aliasing hints
+    ]
+    operator = _global(module, ir.Constant.literal_struct([I32(API_VERSION), *table]))
+    _checked(b, _call(b, api, ADD_TO_DOMAIN, b.load(domain), operator))
     b.ret(_call(b, api, ADD_DOMAIN, options, b.load(domain)))
     for function in module.functions:
         if function.blocks and function is not b.function:
@@ -46,10 +49,12 @@ def registration(operators: dict[str, str], host: str) -> ir.Module:
     return module
 
 
-def _compute(module: ir.Module, host: str, symbol: str, failures: ir.Constant) -> ir.Constant:
+def _compute(module: ir.Module, host: str, symbols: list[str], processors: ir.GlobalVariable) -> ir.Constant:
+    failures = _global(module, ir.Constant.literal_array([_text(module, message or "") for message in FAILURES]))
+    functions = [ir.Function(module, ir.FunctionType(ir.VoidType(), [ADDRESS]), symbol) for symbol in symbols]
+    kernels = _global(module, ir.Constant.literal_array([function.bitcast(ADDRESS) for function in functions]))
     b, (api, context) = c_function(module, "compute", ADDRESS, ADDRESS, ADDRESS)
-    kernel = ir.Function(module, ir.FunctionType(ir.VoidType(), [ADDRESS]), symbol)
-    outcome = external(b, host, I64, api, b.ptrtoint(context, I64), b.ptrtoint(kernel, I64))
+    outcome = external(b, host, I64, api, b.ptrtoint(context, I64), b.ptrtoint(kernels, I64), b.load(processors))
     with b.if_then(b.icmp_unsigned("<", b.sub(outcome, I64(1)), I64(len(FAILURES) - 1)), likely=False):
         message = b.load(b.gep(b.bitcast(failures, ADDRESS.as_pointer()), [outcome]))
         b.ret(_call(b, api, CREATE_STATUS, I32(INVALID_ARGUMENT), message))

@@ -31,8 +31,8 @@ HEADER = {
     "slots": "int",
     "failure": "int64",  # where a kernel leaves one of the codes below
     "tensors": "int64",  # the address of every input and then of every output
-    "context": "uint8",
-    "parallel_for": "uint8",
+    "team": "uint8",
+    "share": "uint8",  # `team.share`, which is compiled once and not into every kernel
 }
 FAILURES = (
     None,
@@ -141,8 +141,33 @@ def c_function(module: ir.Module, name: str, result: ir.Type, *operands: ir.Type
     return ir.IRBuilder(function.append_basic_block()), function.args
 
 
+@primitive
+def call_address(function: Any, *operands: Any) -> Any:
+    """Call the C function at an address. It takes pointers and sizes, and returns a status or nothing."""
+
+    def emit(b: ir.IRBuilder, target: ir.Value, *values: ir.Value) -> ir.Value:
+        kind = ir.FunctionType(I64, [value.type for value in values])
+        return b.call(b.inttoptr(target, kind.as_pointer()), values)
+
+    return types.int64, emit
+
+
+def _address_of(typing: Any, routine: Any) -> Any:
+    """A routine that takes and returns integers, as a C function."""
+    function = routine.dispatcher
+    kinds = (types.int64,) * function.py_func.__code__.co_argcount
+
+    def emit(context: Any, b: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        inner, operands = c_function(b.module, function.__name__, I64, *[I64] * len(kinds))
+        inner.function.linkage = "internal"
+        inner.ret(call_routine(context, inner, function, kinds, operands))
+        return b.ptrtoint(inner.function, I64)
+
+    return types.int64(routine), emit
+
+
 def _parallel(typing: Any, task: Any, count: Any, threaded: Any, shared: Any) -> Any:
-    """task(index, *shared) for each index below `count`: on ONNX Runtime's threads if `threaded`, else on this one.
+    """task(index, *shared) for each index below `count`: on the node's threads if `threaded`, else on this one.
 
     `shared` is a tuple that starts with the call.
     """
@@ -156,12 +181,12 @@ def _parallel(typing: Any, task: Any, count: Any, threaded: Any, shared: Any) ->
         call_routine(context, inner, task.dispatcher, kinds, [index, *cgutils.unpack_tuple(inner, inner.load(data))])
         inner.ret_void()
         call = b.extract_value(values[3], 0)
-        runtime, parallel_for = (_field(context, b, shared[0], call, name) for name in ("context", "parallel_for"))
-        operands = runtime, inner.function, values[1], I64(0), slot
-        kind = ir.FunctionType(ADDRESS, [operand.type for operand in operands])
+        team, share = (_field(context, b, shared[0], call, name) for name in ("team", "share"))
+        operands = team, inner.function, values[1], slot
+        kind = ir.FunctionType(I64, [operand.type for operand in operands])
         with b.if_else(b.and_(values[2], b.icmp_signed(">", values[1], I64(1)))) as (threads, here):
             with threads:
-                b.call(b.bitcast(parallel_for, kind.as_pointer()), operands)
+                b.call(b.bitcast(share, kind.as_pointer()), operands)
             with here, cgutils.for_range(b, values[1]) as loop:
                 b.call(inner.function, [slot, loop.index])
         return context.get_dummy_value()
@@ -169,4 +194,5 @@ def _parallel(typing: Any, task: Any, count: Any, threaded: Any, shared: Any) ->
     return types.none(task, types.int64, types.boolean, shared), emit
 
 
+address_of: Any = intrinsic(_address_of)
 parallel: Any = intrinsic(_parallel)

@@ -48,7 +48,7 @@ def main() -> None:
         if job["fields"]:
             kinds: tuple[types.Type, ...] = (CallType(tuple(map(tuple, job["fields"]))),)
         else:
-            kinds = PointerType("int64"), types.int64, types.int64  # host.compute
+            kinds = PointerType("int64"), types.int64, types.int64, types.int64  # host.compute
         partial, path = Path(job["partial"]), Path(job["path"])
         partial.write_bytes(compile_routine(function, kinds, path.stem))
         partial.replace(path)

@@ -6,7 +6,7 @@ from typing import Any
 
 from archc.codegen.cpu.processors import Processor
 from archc.ir.value import Value
-from archc.options import Options
+from archc.options import QUANTIZATIONS, Options
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,10 @@ class Machine:
 
     def operand(self, *weights: Value) -> "Absent":
         """A null pointer that tells a kernel the type of its products' operands. Exact weights keep float32."""
-        exact = any(weight.node.meta["storage"] == "float32" for weight in weights)
-        return Absent("float32" if exact else self.processor.operand(self.options.dtype))
+        storages = {weight.node.meta["storage"] for weight in weights}
+        if self.options.activations and storages and storages <= set(QUANTIZATIONS):
+            return Absent(self.options.activations)
+        return Absent("float32" if "float32" in storages else self.processor.operand(self.options.dtype))
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,10 @@ class Absent:
 
 @dataclass(frozen=True)
 class Packed:
-    """A weight matrix, in panels."""
+    """A weight matrix, in panels that suit the type of the other operand."""
 
     weight: Value
+    operand: str
 
 
 @dataclass(frozen=True)

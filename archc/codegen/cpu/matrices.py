@@ -1,4 +1,4 @@
-"""Products with packed weight matrices (see `packing.py`). Activations are never quantised."""
+"""Products with packed weight matrices (see `packing.py`)."""
 
 from typing import Any
 
@@ -26,6 +26,7 @@ from archc.codegen.cpu.dialect import (
     tile_of,
 )
 from archc.codegen.cpu.formats import at, like, read, widen
+from archc.codegen.cpu.integers import GROUP, STAGED_BYTES, group_bytes, multiply_integers, stage_integers
 from archc.codegen.cpu.launch import float_bits
 from archc.codegen.cpu.memory import (
     LINE,
@@ -39,7 +40,7 @@ from archc.codegen.cpu.memory import (
     round_up,
     store_tile,
 )
-from archc.codegen.cpu.panels import PANEL, ROWS, VECTORS, add_products, multiply, store_panel_rows
+from archc.codegen.cpu.panels import PANEL, ROWS, VECTORS, add_products, left_stride, multiply, stage, store_panel_rows
 from archc.codegen.cpu.processors import DEPTH, LANES, TARGET
 from archc.codegen.cpu.vectors import WORDS, full, lane_sum, sum_rows, zeros
 from archc.weights.formats import FORMATS, stored_bits
@@ -47,6 +48,7 @@ from archc.weights.formats import FORMATS, stored_bits
 CHUNK = 1024  # inputs multiplied at once, so that a panel and a block of rows share the second-level cache
 BLOCK = 32 * ROWS  # rows multiplied at once
 FEW = 2  # up to this many rows, a quantised panel is decoded in registers
+Matrix = tuple[Ptr, int, int, int]
 LEAD = 8192  # bytes by which a single pass over the weights fetches ahead
 
 
@@ -216,19 +218,14 @@ def panels_for_task(rows: int, inputs: int) -> int:
 
 
 @routine
-def project(
+def _project_floats(
     c: Call,
     result: tuple[Ptr, int],
     block: tuple[Ptr, int, int],
-    matrix: tuple[Ptr, int, int, int],
+    matrix: Matrix,
     first: int,
     count: int,
 ) -> None:
-    """`count` panels, from the `first`, of result = block @ matrix'.
-
-    `result` is (pointer, stride); `block` is staged (pointer, stride, rows); `matrix` is (weights, which of them,
-    outputs, inputs).
-    """
     (out, out_stride), (left, stride, rows), (weights, which, outputs, inputs) = result, block, matrix
     group, header, size = _layout(weights)
     depth, panels = padded_depth(weights, inputs), cdiv(outputs, PANEL)
@@ -254,3 +251,65 @@ def project(
                     _decode_times(to[0] + row * out_stride, to[2], left + row * stride, panel, depth)
     if decodes:
         release(decoded)
+
+
+@routine
+def _project_integers(
+    c: Call,
+    result: tuple[Ptr, int],
+    block: tuple[Ptr, int, int],
+    matrix: Matrix,
+    first: int,
+    count: int,
+) -> None:
+    (out, out_stride), (left, stride, rows), (weights, which, outputs, inputs) = result, block, matrix
+    groups, panels = cdiv(inputs, GROUP), cdiv(outputs, PANEL)
+    panel_bytes, chunk = groups * group_bytes(weights), CHUNK // GROUP if rows > ROWS else groups
+    for start in range(0, groups, chunk):
+        part, span = (left + start * STAGED_BYTES, stride, rows), GROUP * min(chunk, groups - start)
+        for index in range(first, min(first + count, panels)):
+            panel = weights + ((which * panels + index) * panel_bytes + start * group_bytes(weights))
+            to = out + index * PANEL, out_stride, outputs - index * PANEL
+            multiply_integers(
+                to, part, panel, span, start > 0, address(panel) + (LEAD if rows <= ROWS else panel_bytes)
+            )
+
+
+@primitive
+def _for_operand(left: Any, floats: Any, integers: Any) -> Any:
+    """The one of two routines that suits the type of a left operand. The other is never compiled."""
+    return (integers, lambda b, _, __, it: it) if left.element == "int8" else (floats, lambda b, _, it, __: it)
+
+
+@inlined
+def _integer_stride(depth: int) -> int:
+    return left_stride(depth) // GROUP * STAGED_BYTES
+
+
+@inlined
+def staged_stride(left: Ptr, depth: int) -> int:
+    """The elements from one staged row to the next."""
+    return _for_operand(left, left_stride, _integer_stride)(depth)
+
+
+@routine
+def stage_row(to: Ptr, row: Ptr, depth: int, padded: int, factor: float) -> None:
+    """`panels.stage`, for an operand of any type."""
+    _for_operand(to, stage, stage_integers)(to, row, depth, padded, factor)
+
+
+@routine
+def project(
+    c: Call,
+    result: tuple[Ptr, int],
+    block: tuple[Ptr, int, int],
+    matrix: Matrix,
+    first: int,
+    count: int,
+) -> None:
+    """`count` panels, from the `first`, of result = block @ matrix'.
+
+    `result` is (pointer, stride); `block` is staged (pointer, stride, rows); `matrix` is (weights, which of them,
+    outputs, inputs).
+    """
+    _for_operand(block[0], _project_floats, _project_integers)(c, result, block, matrix, first, count)

@@ -124,14 +124,18 @@ def store_tile(x: Any, p: Any, stride: Any, count: Any = None) -> Any:
     return types.none, emit
 
 
-@primitive
-def prefetch(where: Any) -> Any:
-    """Start to fetch the line at an address, which need not be valid."""
+def _prefetching(locality: int) -> Any:
+    def start_fetch(where: Any) -> Any:
+        def emit(b: ir.IRBuilder, x: ir.Value) -> None:
+            external(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(x, ADDRESS), I32(0), I32(locality), I32(1))
 
-    def emit(b: ir.IRBuilder, x: ir.Value) -> None:
-        external(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(x, ADDRESS), I32(0), I32(3), I32(1))
+        return types.none, emit
 
-    return types.none, emit
+    return primitive(start_fetch)
+
+
+# Start to fetch the line at an address, which need not be valid, into the first-level cache or only into the second.
+prefetch, prefetch_far = _prefetching(3), _prefetching(2)
 
 
 @primitive

@@ -82,6 +82,12 @@ def _tile(
     store_tile(sums, out, out_stride, columns)
 
 
+@inlined
+def tile_height(rows: int, tiles: int) -> int:
+    """Of the first of some tiles. Rows are shared evenly, since short tiles wait on latency."""
+    return ROWS if rows >= ROWS * tiles else cdiv(rows, tiles)
+
+
 @routine
 def multiply(result: Rows, block: Rows, panel: Ptr, depth: int, add: bool, ahead: int) -> None:
     """result = block @ panel, or += if `add`. `result` is (pointer, stride, columns), `block` (pointer, stride, rows).
@@ -94,7 +100,7 @@ def multiply(result: Rows, block: Rows, panel: Ptr, depth: int, add: bool, ahead
     tiles = cdiv(rows, ROWS)
     pace = cdiv(LANES * step * itemsize(panel), tiles)
     for remaining in range(tiles, 0, -1):
-        height = ROWS if rows >= ROWS * remaining else cdiv(rows, remaining)  # evenly: short tiles wait on latency
+        height = tile_height(rows, remaining)
         rest = (out, out_stride, columns), left, stride, panel, depth, add, ahead, pace
         if height == 6:
             _tile(zeros(6, VECTORS), *rest)

@@ -10,6 +10,8 @@ from archc.errors import ArchcError, UnavailableError
 
 LANES = 16  # float32 values in a vector; LLVM splits it on narrower machines
 DEPTH = 32  # the operands of a product are padded with zeros to a multiple of this
+QUAD = 4  # inputs that one lane of an integer product takes at once
+OFFSET = 128  # is added to the weights of an integer product
 VARIABLE = "ARCHC_KERNEL_PROCESSOR"  # tells a compiling process its target
 
 
@@ -39,6 +41,11 @@ class Processor:
         return "avx512_bf16" in self.flags
 
     @property
+    def vnni(self) -> bool:
+        """Whether one instruction multiplies and adds fours of bytes."""
+        return "avx512_vnni" in self.flags
+
+    @property
     def panel(self) -> int:
         """Columns in a tile of a matrix product: as many as six rows of accumulators leave registers for."""
         return LANES * (4 if self.avx512 else 1)
@@ -53,7 +60,8 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 PROCESSORS = {  # the best first
     processor.name: processor
     for processor in (
-        Processor("avx512-bf16", "x86_64", (*_AVX512, "avx512_bf16")),
+        Processor("avx512-bf16", "x86_64", (*_AVX512, "avx512_vnni", "avx512_bf16")),
+        Processor("avx512-vnni", "x86_64", (*_AVX512, "avx512_vnni")),
         Processor("avx512", "x86_64", _AVX512),
         Processor("avx2", "x86_64", _AVX2),
         Processor("aarch64", "aarch64", ()),

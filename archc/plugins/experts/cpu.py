@@ -7,9 +7,9 @@ from torch import fx
 from archc.codegen.cpu.calls import BAD_ID, allocate, parallel, release
 from archc.codegen.cpu.dialect import Call, Ptr, routine
 from archc.codegen.cpu.launch import Absent, Field, Launch, Machine, Packed, Result, Words
-from archc.codegen.cpu.matrices import block_rows, padded_depth, panels_for_task, project
+from archc.codegen.cpu.matrices import block_rows, padded_depth, panels_for_task, project, stage_row, staged_stride
 from archc.codegen.cpu.memory import LINE, address, cast, cdiv, itemsize, load, round_up, store
-from archc.codegen.cpu.panels import PANEL, left_stride, stage
+from archc.codegen.cpu.panels import PANEL
 from archc.codegen.cpu.processors import LANES
 from archc.codegen.cpu.vectors import full
 from archc.ir.value import Value
@@ -47,11 +47,12 @@ def experts(
     count, hidden, width = up.shape
     fields: dict[str, Field] = {name: value or Absent() for name, value in others.items()}
     fields |= {"order": order or Absent("int32"), "hidden_order": hidden_order or Absent("int32")}
-    fields |= {"ids": ids, "out": Result(), "operand": on.operand(up), "weigh_input": weigh_input}
+    operand = on.operand(up, down)
+    fields |= {"ids": ids, "out": Result(), "operand": operand, "weigh_input": weigh_input}
     fields |= {
-        "gate": Packed(gate) if gate else Absent(up.node.meta["storage"]),
-        "up": Packed(up),
-        "down": Packed(down),
+        "gate": Packed(gate, operand.element) if gate else Absent(up.node.meta["storage"]),
+        "up": Packed(up, operand.element),
+        "down": Packed(down, operand.element),
     }
     fields |= {"experts": count, "active": ids.shape[0], "hidden": hidden, "width": width}
     return Launch(experts_kernel, fields | {"gated": gate is not None, "activation": Words(assemble(activation))})
@@ -60,9 +61,9 @@ def experts(
 @routine
 def experts_kernel(c: Call) -> None:
     tokens = c.batch * c.slots
-    choices, stride = tokens * c.active, left_stride(round_up(max(c.width, c.hidden), PADDING))
+    choices, stride = tokens * c.active, staged_stride(c.operand, round_up(max(c.width, c.hidden), PADDING))
     indices = round_up(8 * (5 * choices + c.experts), LINE)
-    staged = choices * stride * itemsize(c.operand)
+    staged = round_up(choices * stride * itemsize(c.operand), LINE)
     memory = allocate(c, indices + staged + 4 * choices * max(2 * c.hidden, c.width))
     if not address(memory):
         return
@@ -110,11 +111,11 @@ def _sort(c: Call, work: Work, counts: Ptr) -> int:
 
 @routine
 def _stage_in_order(to: Ptr, row: Ptr, orders: Ptr, expert: int, size: int, padded: int, factor: float) -> None:
-    if address(orders):
+    if address(orders):  # only a checkpoint's own formats have one, and their operands are never integers
         for i in range(padded):
             to[i] = row[orders[expert * size + i]] * factor if i < size else 0.0
     else:
-        stage(to, row, size, padded, factor)
+        stage_row(to, row, size, padded, factor)
 
 
 @routine

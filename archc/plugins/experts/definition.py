@@ -1,5 +1,7 @@
 """What a mixture of experts means."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, fx
 
@@ -21,7 +23,9 @@ def experts(
     down_bias: Tensor | None,
     order: Tensor | None,
     hidden_order: Tensor | None,
+    rounded: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> Tensor:
+    """`rounded` is no operand: it lets the verifier round the inputs of every product, as some kernels do."""
     # A pair is a token and one of its experts. Sorted by expert, each expert's pairs are one matrix product.
     chosen, pairs = ids.flatten().sort(stable=True)
     used, counts = (it.tolist() for it in chosen.unique_consecutive(return_counts=True))
@@ -31,7 +35,7 @@ def experts(
     def products(vectors: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # Indexing a stack that needs a gradient would make a whole stack of zeros for each expert.
         matrices = weight.unbind() if getattr(weight, "requires_grad", False) else weight
-        parts = zip(used, vectors.split(counts), strict=True)
+        parts = zip(used, rounded(vectors).split(counts), strict=True)
         result = torch.cat([part @ matrices[expert].T for expert, part in parts])
         return result if bias is None else result + bias[chosen].to(result.dtype)
 

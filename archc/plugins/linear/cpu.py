@@ -3,9 +3,9 @@
 from archc.codegen.cpu.calls import allocate, parallel, release
 from archc.codegen.cpu.dialect import Call, Ptr, routine
 from archc.codegen.cpu.launch import Launch, Machine, Packed, Result
-from archc.codegen.cpu.matrices import block_rows, padded_depth, panels_for_task, project
+from archc.codegen.cpu.matrices import block_rows, padded_depth, panels_for_task, project, stage_row, staged_stride
 from archc.codegen.cpu.memory import address, cast, cdiv, itemsize
-from archc.codegen.cpu.panels import PANEL, left_stride, stage
+from archc.codegen.cpu.panels import PANEL
 from archc.ir.value import Value
 
 ROWS_FOR_TASK = 32
@@ -14,13 +14,14 @@ SMALL = 2**19  # multiplications that take less time than handing half of them t
 
 def linear(on: Machine, x: Value, weight: Value) -> Launch:
     groups, outputs, inputs = (1, *weight.shape)[-3:]
-    operands = {"x": x, "weight": Packed(weight), "out": Result(), "operand": on.operand(weight)}
+    operand = on.operand(weight)
+    operands = {"x": x, "weight": Packed(weight, operand.element), "out": Result(), "operand": operand}
     return Launch(linear_kernel, {**operands, "groups": groups, "outputs": outputs, "inputs": inputs})  # type: ignore[dict-item]
 
 
 @routine
 def linear_kernel(c: Call) -> None:
-    rows, stride = c.batch * c.slots, left_stride(padded_depth(c.weight, c.inputs))
+    rows, stride = c.batch * c.slots, staged_stride(c.operand, padded_depth(c.weight, c.inputs))
     memory = allocate(c, c.groups * rows * stride * itemsize(c.operand))
     if address(memory):
         left = cast(memory, c.operand)  # [groups, rows, stride]
@@ -38,7 +39,8 @@ def _stage_rows(task: int, c: Call, left: Ptr, stride: int) -> None:
     rows, depth = c.batch * c.slots, padded_depth(c.weight, c.inputs)
     for row in range(task * ROWS_FOR_TASK, min((task + 1) * ROWS_FOR_TASK, rows)):
         for group in range(c.groups):
-            stage(left + (group * rows + row) * stride, c.x + (row * c.groups + group) * c.inputs, c.inputs, depth, 1.0)
+            x = c.x + (row * c.groups + group) * c.inputs
+            stage_row(left + (group * rows + row) * stride, x, c.inputs, depth, 1.0)
 
 
 @routine

@@ -43,8 +43,8 @@ def embed(on: Machine, ids: Value, table: Value) -> Launch:
     fields["each"] = ids.type.size
     if not any(user.target is linear for user in table.node.users):
         return Launch(embed_kernel, fields | {"table": table})
-    paired = on.processor.operand(table.node.meta["storage"]) == "bfloat16"
-    return Launch(embed_from_panels_kernel, fields | {"table": Packed(table), "paired": paired})
+    operand = on.processor.operand(table.node.meta["storage"])
+    return Launch(embed_from_panels_kernel, fields | {"table": Packed(table, operand), "paired": operand == "bfloat16"})
 
 
 @routine
