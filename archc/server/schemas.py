@@ -1,6 +1,6 @@
 """The bodies of requests. A parameter that is not listed here is refused by name."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -9,6 +9,8 @@ from archc.errors import ArchcError
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP, MOST_TOOLS = 16, 20, 32, 256, 128
 MOST_MESSAGES = 8192  # some templates take time that is quadratic in their number
 
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # or each bad item gets an error, a thousand times its size
 Count = Annotated[int, Field(ge=0)]
 Logprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
@@ -27,8 +29,16 @@ class Strict(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, data: Any) -> Any:
-        return {key: it for key, it in data.items() if it is not None} if isinstance(data, dict) else data
+    def _pruned(cls, data: Any) -> Any:
+        """Null is absent. Of the keys that will be refused, only the first is kept, since each would get an error."""
+        if not isinstance(data, dict):
+            return data
+        given = {key: it for key, it in data.items() if it is not None}
+        if cls.model_config.get("extra") == "forbid":
+            known = {field.alias or name for name, field in cls.model_fields.items()}
+            for key in [key for key in given if key not in known][1:]:
+                del given[key]
+        return given
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -69,7 +79,7 @@ class Request(Strict):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float] = {}
+    logit_bias: Annotated[dict[Annotated[str, Field(pattern="^[0-9]{1,9}$")], float], Field(fail_fast=True)] = {}
     seed: int | None = None
     ignore_eos: bool = False
     return_token_ids: bool = False
@@ -77,7 +87,7 @@ class Request(Strict):
 
 
 class CompletionRequest(Request):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     max_tokens: Count = 16
     echo: bool = False
     logprobs: Logprobs | None = None
@@ -125,8 +135,8 @@ class Call(Loose):
 
 class Message(Loose):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
-    tool_calls: list[Call] | None = None
+    content: str | Items[dict[str, Any]] | None = None
+    tool_calls: Items[Call] | None = None
 
 
 class ChatRequest(Request):

@@ -6,8 +6,10 @@ from threading import Event
 
 import numpy as np
 import pytest
+from pydantic import ValidationError
 
 import archc
+from archc.server.schemas import ChatRequest, CompletionRequest
 from tests.building import tiny
 from tests.server.serving import command, in_thread
 from tests.texts import END, WEATHER, chatting, script, user
@@ -92,6 +94,23 @@ def test_a_bad_chat_is_a_400_that_names_the_cause(server, change, named):
 )
 def test_a_bad_completion_is_a_400(server, body):
     assert server.ask(COMPLETE, body)[0] == 400
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        (CompletionRequest, {"prompt": [1] * 999 + ["a"]}),
+        (CompletionRequest, {"prompt": [[1.5] * 999]}),
+        (CompletionRequest, {"prompt": "a", "logit_bias": {f"word{it}": 1 for it in range(999)}}),
+        (CompletionRequest, {"prompt": "a"} | {f"key{it}": 1 for it in range(999)}),
+        (ChatRequest, {"messages": [user([1] * 999) | {"tool_calls": [1] * 999}]}),
+    ],
+    ids=range(5),
+)
+def test_the_errors_of_a_bad_body_do_not_grow_with_it(kind, body):
+    with pytest.raises(ValidationError) as refusal:
+        kind.model_validate_json(json.dumps(body))
+    assert refusal.value.error_count() <= 4
 
 
 def test_sampling_takes_the_checkpoints_defaults(model, server):
