@@ -1,11 +1,13 @@
 """`/v1/completions`: text or token ids to continue."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 from archc.runtime.generation.job import Job, Piece, Prompt
 from archc.runtime.generation.prompts import text_prompt
 from archc.runtime.generation.sampling import Token
+from archc.runtime.text import Detokenizer
 from archc.server.schemas import CompletionRequest, RequestError
 from archc.server.service import Choice, Exchange, Json, Service, finite
 
@@ -31,33 +33,46 @@ def _text_of(service: Service, ids: list[int]) -> str:
     return service.model.codec.decode(ids) if service.model.has_tokenizer else "".join(map(service.spelling, ids))
 
 
+def _widths(service: Service, after: Sequence[int] = ()) -> Callable[[int], int]:
+    """Takes tokens in turn, and gives the characters that each adds to the text. Part of a character adds none."""
+    spell = Detokenizer(service.model.codec, after).add if service.model.has_tokenizer else service.spelling
+    return lambda id: len(spell(id))
+
+
+def _prompt_offsets(service: Service, ids: list[int], text: str) -> list[int]:
+    """Where each token starts in `text`, which lacks those that the tokenizer puts around it."""
+    lead = max(_text_of(service, ids).find(text), 0)
+    return [min(max(at - lead, 0), len(text)) for at in accumulate(map(_widths(service), ids[:-1]), initial=0)]
+
+
 class CompletionChoice(Choice):
     def __init__(self, job: Job, service: Service, echo: str | None) -> None:
         super().__init__(job)
-        self._service, self._echo, self._offset = service, echo, 0
+        self._service, self._echo = service, echo
+        self._echo_offsets = _prompt_offsets(service, job.prompt.ids, echo or "") if job.score_prompt else []
+        self._offset, self._width = len(echo or ""), _widths(service, job.prompt.ids)
 
     def add(self, piece: Piece) -> Json:
         # A stop token has logprobs too: lm-evaluation-harness always drops the last entry as the generated one.
         job, text, tokens = self.job, piece.text, [piece.token] if piece.token else []
         if piece.token and not piece.is_stop and job.detokenizer is None:
             text = self._service.spelling(piece.token.id)
+        offsets = [self._offset] * len(tokens)
+        self._offset += sum(self._width(it.id) for it in tokens)
         if self._echo is not None:
             text, self._echo = self._echo + text, None
-            tokens = [Token(job.prompt.ids[0]), *job.prompt_scores, *tokens]
-        return {"text": text, "logprobs": None if job.sampler.settings.logprobs is None else self._logprobs(tokens)}
+            tokens, offsets = [Token(job.prompt.ids[0]), *job.prompt_scores, *tokens], self._echo_offsets + offsets
+        wanted = job.sampler.settings.logprobs is not None
+        return {"text": text, "logprobs": self._logprobs(tokens, offsets) if wanted else None}
 
     def whole(self, deltas: Sequence[Json]) -> Json:
         first = deltas[0]["logprobs"]
         logprobs = first and {key: [item for it in deltas for item in it["logprobs"][key]] for key in first}
         return {"text": "".join(it["text"] for it in deltas), "logprobs": logprobs}
 
-    def _logprobs(self, tokens: list[Token]) -> Json:
-        spellings, offsets = [self._service.spelling(it.id) for it in tokens], []
-        for spelling in spellings:
-            offsets.append(self._offset)
-            self._offset += len(spelling)
+    def _logprobs(self, tokens: list[Token], offsets: list[int]) -> Json:
         return {
-            "tokens": spellings,
+            "tokens": [self._service.spelling(it.id) for it in tokens],
             "token_logprobs": [finite(it.logprob) for it in tokens],
             "top_logprobs": [None if it.logprob is None else self._top(it) for it in tokens],
             "text_offset": offsets,

@@ -7,12 +7,13 @@ from threading import Event
 import numpy as np
 import pytest
 from pydantic import ValidationError
+from tokenizers.processors import TemplateProcessing
 
 import archc
 from archc.server.schemas import ChatRequest, CompletionRequest
 from tests.building import tiny
 from tests.server.serving import command, in_thread
-from tests.texts import END, WEATHER, chatting, script, user
+from tests.texts import END, START, WEATHER, chatting, script, user
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [user("hello")], "max_tokens": 4, "temperature": 0}
@@ -154,6 +155,15 @@ def test_scoring_a_prompt_needs_no_answer(model, server):
     logits = model([ids], all_logits=True)[0][:-1]
     expected = logits[range(599), ids[1:]] - np.log(np.exp(logits).sum(-1))
     assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-4)
+
+
+def test_offsets_count_the_characters_of_the_text(model, server, monkeypatch):
+    script(monkeypatch, model.tokenize("é!", raw=True))
+    with_start = TemplateProcessing("<s> $A", special_tokens=[("<s>", START)])
+    monkeypatch.setattr(model.tokenizer, "post_processor", with_start)
+    (choice,) = server.ask(COMPLETE, {"prompt": "a東b", "max_tokens": 3, "echo": True, "logprobs": 0})[1]["choices"]
+    assert (choice["text"], choice["logprobs"]["tokens"][0]) == ("a東bé!", "<s>")
+    assert choice["logprobs"]["text_offset"] == [0, 0, 1, 1, 1, 2, 3, 3, 4]
 
 
 def test_strangers_are_refused(model):
