@@ -90,9 +90,9 @@ def _grammar(
     if toolbox:
         optional = request.tool_choice == "auto" and not answers
         several = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
-        answers.append(grammar.calls(toolbox.format, toolbox.schemas, several=several, optional=optional))
-        if optional and not reasoning:  # its free text takes in any reasoning
-            markup = None
+        # The free text before optional calls takes in any reasoning that the model begins by itself.
+        inner, markup = (markup, None) if optional and not reasoning else (None, markup)
+        answers.append(grammar.calls(toolbox.format, toolbox.schemas, several=several, optional=optional, markup=inner))
     if not answers:
         return None
     return grammar.source(answers, markup, reasoning=reasoning), "tools" if toolbox else "response_format"

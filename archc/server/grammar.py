@@ -34,8 +34,13 @@ class Grammar:
         options = LAYOUT | {"lenient": not self._strict, "coerce_one_of": not self._strict}
         return self._rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 
-    def calls(self, format: CallFormat, schemas: Schemas, *, several: bool, optional: bool) -> str:
-        """Calls of these tools. If they are `optional`, any text may come before them, or in their place."""
+    def calls(
+        self, format: CallFormat, schemas: Schemas, *, several: bool, optional: bool, markup: Markup | None = None
+    ) -> str:
+        """Calls of these tools. If they are `optional`, any text may come before them, or in their place.
+
+        That text may open with reasoning in `markup`, inside which the trigger starts no call.
+        """
         index = len(self._rules)
         self._rules.append("")  # filled in below, since it refers to itself
 
@@ -54,7 +59,11 @@ class Grammar:
         self._rules[index] = f"rule{index}: {' | '.join(options)}"
         if not optional:
             return f"{_fixed(format.opening)} rule{index}"
-        return f"TEXT | {self._until(format.trigger)} {_fixed(format.opening[len(format.trigger) :])} rule{index}"
+        lead = "TEXT"
+        if markup:
+            unfinished = rf"/\s*/ {_quoted(markup.start)} (~(TEXT {_quoted(markup.end)} TEXT))"
+            self._rules.append(f"{(lead := 'NOT_REASONING')}: TEXT & ~({unfinished})")
+        return f"TEXT | {self._until(format.trigger, lead)} {_fixed(format.opening[len(format.trigger) :])} rule{index}"
 
     def _tagged(self, format: CallFormat, schema: dict[str, Any]) -> str:
         """At least one argument, in the schema's order. Built from the last back, as those from each on."""
@@ -95,8 +104,8 @@ class Grammar:
             raise RequestError(f"the schema of `{key}` allows no value", "tools")
         return " | ".join(options)
 
-    def _until(self, marker: str) -> str:
-        return self._rule(f"TEXT {_quoted(marker)}", "[lazy]")
+    def _until(self, marker: str, text: str = "TEXT") -> str:
+        return self._rule(f"{text} {_quoted(marker)}", "[lazy]")
 
     def _rule(self, expression: str, attributes: str = "") -> str:
         name = f"rule{len(self._rules)}"

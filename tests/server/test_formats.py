@@ -113,6 +113,14 @@ def test_whatever_the_grammar_allows_is_read_as_a_valid_call(source):
             assert allows(grammar.source([grammar.json(schema)]), json.dumps(arguments)) == (name == "weather")
 
 
+def test_the_trigger_starts_a_call_only_outside_reasoning():
+    format, grammar = learn(ChatTemplate(TEMPLATES["JSON"], {}), STOPS), Grammar()
+    calls = grammar.calls(format, {"weather": SCHEMA}, several=False, optional=True, markup=MARKUPS[0])
+    source, good = grammar.source([calls]), '<call>{"name": "weather", "arguments": {}}</call>'
+    for lead in ("", "Say <think> ", "\n<think>A <call> then</think>"):
+        assert allows(source, lead + good) and not allows(source, lead + "<call> no")
+
+
 def test_a_template_without_tools_has_no_format():
     assert learn(ChatTemplate("{% for m in messages %}{{ m.content }}{% endfor %}", {}), STOPS) is None
 

@@ -13,7 +13,7 @@ import archc
 from archc.server.schemas import ChatRequest, CompletionRequest
 from tests.building import tiny
 from tests.server.serving import command, in_thread
-from tests.texts import END, START, WEATHER, chatting, script, user
+from tests.texts import END, START, TEMPLATE, WEATHER, chatting, script, user
 
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [user("hello")], "max_tokens": 4, "temperature": 0}
@@ -133,12 +133,13 @@ def test_reasoning_text_and_calls_come_apart_in_a_stream(model, server, monkeypa
     calls = "\n".join(
         f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{it}"}}}}\n</tool_call>' for it in "AB"
     )
-    script(monkeypatch, [*model.tokenize(f"<think>\nhm\n</think>\n\nLet me see.\n{calls}", raw=True), END])
+    script(monkeypatch, [*model.tokenize(f"<think>\n<tool_call>?\n</think>\n\nLet me see.\n{calls}", raw=True), END])
+    monkeypatch.setattr(model, "codec", model.codec.with_template(TEMPLATE + "{# <think> #}"))
     with server.openai.chat.completions.stream(
         model="", messages=[user("hi")], tools=[WEATHER], temperature=0
     ) as stream:
         (choice,) = stream.until_done().current_completion_snapshot.choices
-    assert (choice.message.reasoning_content, choice.message.content) == ("hm", "Let me see.")
+    assert (choice.message.reasoning_content, choice.message.content) == ("<tool_call>?", "Let me see.")
     assert [json.loads(it.function.arguments) for it in choice.message.tool_calls] == [{"city": "A"}, {"city": "B"}]
     assert choice.finish_reason == "tool_calls"
 
