@@ -44,6 +44,12 @@ def chat(service: Service, body: bytes) -> Exchange:
     toolbox = Toolbox(format, schemas, earlier) if schemas else None
     end = prompt_end(model.codec, prompt.ids)
     reasoning = opened_by(end)
+    if reasoning and options.get("enable_thinking") is False:
+        raise RequestError(
+            "this model's chat template begins reasoning whatever `enable_thinking` says; "
+            "if it has a switch of another name, give that in `chat_template_kwargs`",
+            "reasoning_effort" if request.reasoning_effort == "none" else "enable_thinking",
+        )
     markup = reasoning or (None if closed_by(end) else _markup_of(service, template))
     grammar = _grammar(request, toolbox, markup, reasoning=reasoning is not None)
     if request.top_logprobs and not request.logprobs:

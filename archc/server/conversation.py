@@ -33,6 +33,8 @@ def options_of(request: ChatRequest, template: ChatTemplate) -> Json:
         options["enable_thinking"] = request.enable_thinking
     if request.reasoning_effort == "none":
         options["enable_thinking"] = False
+        if not template.reads("enable_thinking"):
+            options["reasoning_effort"] = "none"
     elif request.reasoning_effort is not None:
         if not template.reads("reasoning_effort"):
             raise RequestError("this model's chat template has no `reasoning_effort`", "reasoning_effort")

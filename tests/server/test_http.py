@@ -144,6 +144,17 @@ def test_reasoning_text_and_calls_come_apart_in_a_stream(model, server, monkeypa
     assert choice.finish_reason == "tool_calls"
 
 
+def test_thinking_is_turned_off_or_the_request_is_refused(model, server, monkeypatch):
+    def status(switch, **request):
+        template = TEMPLATE + "{% if " + switch + " %}<think>{% endif %}"
+        monkeypatch.setattr(model, "codec", model.codec.with_template(template))
+        return server.ask(CHAT, HELLO | request)[0]
+
+    assert status("enable_thinking is not false", reasoning_effort="none") == 200
+    assert status("reasoning_effort != 'none'", reasoning_effort="none") == 200
+    assert status("true", reasoning_effort="none") == status("thinking is not false", enable_thinking=False) == 400
+
+
 def test_a_named_tool_is_called_though_a_keyword_cannot_be_enforced(server):
     request = tool(parameters=UNIQUE) | {"tool_choice": tool()["tools"][0], "max_tokens": 99}
     (call,) = server.ask(CHAT, HELLO | request)[1]["choices"][0]["message"]["tool_calls"]
