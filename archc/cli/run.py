@@ -142,7 +142,16 @@ def _print(answer: "Answer[Any]") -> str:
 
 
 def _print_json(answer: "Answer[Any]") -> None:
-    text = "".join(piece for piece in answer if isinstance(piece, str))
+    pieces = []
+    try:
+        for piece in answer:
+            pieces.append(piece if isinstance(piece, str) else "")
+    finally:
+        if answer.finish_reason:  # an answer that filled the context is an error, but is not lost
+            print(jsonlib.dumps(_document(answer, "".join(pieces))))
+
+
+def _document(answer: "Answer[Any]", text: str) -> dict[str, Any]:
     document: dict[str, Any] = {
         "text": text,
         "ids": [it.id for it in answer.tokens],
@@ -150,7 +159,7 @@ def _print_json(answer: "Answer[Any]") -> None:
     }
     if scored := [asdict(it) for it in answer.tokens if it.logprob is not None]:
         document["logprobs"] = scored
-    print(jsonlib.dumps(document | answer.usage))
+    return document | answer.usage
 
 
 def _read(path: Path | None) -> str:

@@ -132,6 +132,13 @@ def test_run_reads_a_file_or_standard_input(model, tmp_path, monkeypatch, capsys
     assert "is not UTF-8" in cli(capsys, *run, "--prompt-file", file)[2]
 
 
+def test_run_keeps_the_json_of_an_answer_that_fills_the_context(model, monkeypatch, capsys):
+    script(monkeypatch, [7, 8, 9])
+    ids = ",".join(["5"] * (model.max_context - 2))
+    status, output, errors = cli(capsys, "run", model.bundle.path, "--ids", ids, "--json")
+    assert (status, json.loads(output)["ids"]) == (2, [7, 8, 9]) and "the context is full" in errors
+
+
 def test_run_holds_a_chat_on_a_terminal(model, monkeypatch, capsys):
     terminal = io.StringIO("one\n\n" + "long" * 99 + "\ntwo\n")
     terminal.isatty = lambda: True
