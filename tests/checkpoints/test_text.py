@@ -124,9 +124,10 @@ def test_stop_ids_need_no_tokenizer(tmp_path):
 
 
 def test_sampling_defaults_are_kept_and_the_others_named(tmp_path):
-    write(tmp_path, generation_config={"temperature": 0.6, "top_k": 20, "top_p": None, "num_beams": 4, "typical_p": 1})
+    others = {"num_beams": 4, "typical_p": 1, "min_length": 0, "forced_bos_token_id": 0}
+    write(tmp_path, generation_config={"temperature": 0.6, "top_k": 20, "top_p": None} | others)
     assert read_text(tmp_path, (notes := []).append)[1].sampling == {"temperature": 0.6, "top_k": 20}
-    assert notes == ["generation does not follow num_beams of generation_config.json"]
+    assert notes == ["generation does not follow num_beams, forced_bos_token_id of generation_config.json"]
     write(tmp_path, generation_config={"temperature": 0.6, "do_sample": False})
     assert read_text(tmp_path)[1].sampling == {"temperature": 0}
 

@@ -36,6 +36,20 @@ UNUSED = {
     "bad_words_ids": [],
     "suppress_tokens": [],
     "stop_strings": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "min_length": 0,
+    "penalty_alpha": 0,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "top_h": None,
+    "dola_layers": None,
+    "exponential_decay_length_penalty": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "watermarking_config": None,
+    "max_new_tokens": None,
 }
 
 
