@@ -17,7 +17,7 @@ from archc.backends.tensorrt.unpacking import unpacked
 from archc.codegen.gpu import nodes
 from archc.codegen.gpu.nodes import result_types, storage
 from archc.codegen.onnx.storage import Matrix
-from archc.codegen.onnx.tensor import Dialect, Scope, Tensor
+from archc.codegen.onnx.tensor import Dialect, Scope, Tensor, op
 from archc.ir import ops
 from archc.ir.types import Type
 from archc.options import Options
@@ -78,6 +78,8 @@ class EngineWriter(StandardWriter):
                 self._define(name, node, inputs, dtypes)
             results = self.scope.emit(name, inputs, dtypes, **self._attributes)
             self.graph.nodes[-1].domain = DOMAIN
+        elif node.target is linear and self._plugins:
+            results = [_product(**operands).to(*dtypes)]
         else:
             results = _converted(super().apply(node, operands), dtypes)
         return results[0] if isinstance(node.meta["type"], Type) else results
@@ -100,6 +102,13 @@ class EngineWriter(StandardWriter):
         parameters: Any = fx.map_arg(node.kwargs, parameter)
         function.outputs = [it.variable for it in _converted(super().apply(node, dict(parameters)), dtypes)]
         self.graph.functions.append(function)
+
+
+def _product(x: Tensor, weight: Matrix) -> Tensor:
+    """`linear` with no arithmetic on shapes, over which the builder's time grows faster than the model's depth."""
+    matrix = weight.load()
+    x = x.to(matrix.dtype)
+    return x @ matrix.transpose(1, 0) if len(weight.shape) == 2 else op("Einsum", x, matrix, equation="btgi,goi->btgo")
 
 
 def _converted(results: Tensor | Sequence[Tensor], dtypes: list[str]) -> list[Tensor]:
