@@ -155,7 +155,7 @@ def _verify(draft: Draft, device: str | None, mender: Mender, options: Options) 
     try:
         report = archc.verify(draft.folder, quick=True, device=device, status=mender.progress.status)
     except UnavailableError as error:
-        return f"built, not executed: {error}", mender.rehearsed(options)
+        return f"built, not executed: {error}", mender.rehearsed(options, must_pass=True)
     if (mended := mender.mended(report, options)) == options and not report.passed:
         raise MismatchError(
             f"the new bundle failed verification, so {draft.shown} was left as it was\n{report.summary()}\n"

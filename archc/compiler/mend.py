@@ -8,6 +8,7 @@ from math import isfinite
 
 from archc.compiler.progress import Progress
 from archc.compiler.subject import Subject
+from archc.errors import MismatchError
 from archc.options import Options
 from archc.verification.quality import checkpoint_encoder, sample_text
 from archc.verification.report import BlockResult, Report
@@ -35,10 +36,16 @@ class Mender:
             self.progress.say(f"scaled {len(scales)} of the caches to fit the range of float8")
         return replace(options, cache_scales=scales)
 
-    def rehearsed(self, options: Options) -> Options:
-        """Mended by what the reference shows when it rounds as the build will."""
+    def rehearsed(self, options: Options, *, must_pass: bool = False) -> Options:
+        """Mended by what the reference shows when it rounds as the build will. `must_pass` if no real check follows."""
         while product_precision(options) != "float32" or options.cache_dtype != "float32":
-            if (mended := self.mended(self._simulation.report(options), options)) == options:
+            report = self._simulation.report(options)
+            if (mended := self.mended(report, options)) == options:
+                if must_pass and not report.passed:
+                    raise MismatchError(
+                        "the new bundle cannot run here, and the reference fails when it rounds as the bundle will\n"
+                        + report.summary()
+                    )
                 break
             options = mended
         return options

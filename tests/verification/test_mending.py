@@ -126,6 +126,14 @@ def test_a_build_that_cannot_run_here_is_mended_by_the_reference(biased, tmp_pat
     assert typical_error(tmp_path / "out", biased[1]) < 0.05
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_a_build_that_cannot_run_here_fails_if_it_cannot_be_mended(biased, tmp_path, monkeypatch):
+    monkeypatch.setattr(mend, "ROUNDS", 0)
+    with pytest.raises(archc.MismatchError, match="layer 1 is too sensitive to rounding; build with --dtype float32"):
+        archc.build(biased[0], tmp_path / "out", dtype="bfloat16", target="torch", device="cuda")
+    assert not (tmp_path / "out" / "manifest.json").exists()
+
+
 @pytest.mark.parametrize("target", ["onnxruntime", "onnx"])
 @pytest.mark.parametrize("factor", [2**10, 2**-12])
 def test_a_float8_cache_is_scaled_to_its_range(factor, target, tmp_path):
