@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from torch import fx
@@ -12,6 +13,7 @@ from archc.ir.builder import Place
 from archc.ir.op import Op
 from archc.options import Options
 from archc.plugins.attend import attend
+from archc.plugins.cache import append
 from archc.plugins.linear import linear
 from archc.verification.findings import HEAD, LOGITS, REFERENCE, Findings, Measurement, errors_of
 from archc.verification.report import Block, BlockResult, LayerResult, Mismatch
@@ -34,9 +36,9 @@ class Locator:
                 block, operands = node.meta["place"].block, node.all_input_nodes
                 self._caches[block] |= {it.meta["type"].dtype for it in operands} - {"int32"}
                 if node.target is attend:
-                    self._lenders[block] |= {
-                        it.meta["place"].block for it in operands if it.meta["type"].dtype != "int32"
-                    }
+                    # A later stage has a cache of its own for keys that an earlier one made.
+                    made: list[Any] = [*operands, *(it.kwargs["new"] for it in operands if it.target is append)]
+                    self._lenders[block] |= {it.meta["place"].block for it in made if it.meta["type"].dtype != "int32"}
 
     def precisions(self) -> dict[str, str]:
         """The row of the tolerances for each tensor. A cache's dtype counts only for the blocks that read it."""

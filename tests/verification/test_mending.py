@@ -7,7 +7,10 @@ import pytest
 import torch
 
 import archc
+from archc import blocks as b
+from archc import grammar
 from archc.compiler import mend
+from tests import zoo
 from tests.building import cli
 from tests.oracle import reference_logits, write_checkpoint
 from tests.verification.faults import FAULTS, build_with
@@ -132,6 +135,16 @@ def test_a_build_that_cannot_run_here_fails_if_it_cannot_be_mended(biased, tmp_p
     with pytest.raises(archc.MismatchError, match="layer 1 is too sensitive to rounding; build with --dtype float32"):
         archc.build(biased[0], tmp_path / "out", dtype="bfloat16", target="torch", device="cuda")
     assert not (tmp_path / "out" / "manifest.json").exists()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+@pytest.mark.parametrize("stages", [1, 2])
+def test_the_layer_that_lends_its_keys_is_widened_with_the_one_that_reads_them(stages, tmp_path):
+    spec = zoo.model((b.Gqa(**zoo.GQA), zoo.MLP), (b.Gqa(**zoo.GQA, shared_kv=True, scale=300.0), zoo.MLP))
+    (arch := tmp_path / "shared.arch").write_text(grammar.render(spec))
+    flags = {"size": "full", "dtype": "bfloat16", "target": "torch", "device": "cuda", "max_context": 100}
+    bundle = archc.build(arch, tmp_path / "out", stages=stages, **flags)
+    assert options(bundle)["wide_blocks"] == ["layers.0.mixer", "layers.1.mixer"]
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "onnx"])
