@@ -85,11 +85,11 @@ class Cases:
             *(Case(f"length-{n}", self._calls([n, n + 1, n + 2])) for n in prompts),
         ]
 
-    def few(self, *, restarts: bool) -> list[Case]:
+    def few(self) -> list[Case]:
         """One long case, and a short one of each other way to use the state."""
         short = min(self.length // 2, SHORT // 2) or 1
         cases = [self._split(), self._token_by_token(short // 2 or 1), self._ragged(short)]
-        return [*cases, self._resumed(short), self._reset(short)] if restarts else cases
+        return [*cases, self._resumed(short), self._reset(short)]
 
     def one_shot(self) -> Case:
         return Case("one-shot", self._calls([self.length]), end_to_end=True)

@@ -91,11 +91,11 @@ class Comparison:
     def check_quality(
         self, runner: Runner, text: Text | None, max_kl: float | None, *, all_logits: bool = True
     ) -> None:
-        """Without `text`, this reads as much of the sample as the plan affords, or else random tokens."""
+        """Without `text`, this reads the sample or random tokens: all for `max_kl`, else what the plan affords."""
         if text is None:
             text = self.sample or Text(None, self.tracks[0].tokens.tolist())
-            longest = max(len(track.tokens) for track in self.tracks)
-            text = replace(text, tokens=text.tokens[: 4 * longest])
+            if max_kl is None:
+                text = replace(text, tokens=text.tokens[: 4 * max(len(track.tokens) for track in self.tracks)])
         piece = min(self.asked.tokens or PIECE, self.options.max_context)
         chunk = min(self.plan.capacity, runner.chunk) if all_logits else 1
         model = Model(runner, self.options.max_context)

@@ -12,6 +12,7 @@ from archc.verification.tracks import Logits, Track
 
 # Tensors besides the taps and the state: the head's own result, the whole model's, and the reference's.
 HEAD, LOGITS, REFERENCE = "head", "logits", "reference"
+RESIDUAL = "residual"  # a check, and the end of its taps' names
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray, size: np.ndarray | None = None) -> np.ndarray:

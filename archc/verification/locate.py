@@ -15,7 +15,7 @@ from archc.options import Options
 from archc.plugins.attend import attend
 from archc.plugins.cache import append
 from archc.plugins.linear import linear
-from archc.verification.findings import HEAD, LOGITS, REFERENCE, Findings, Measurement, errors_of
+from archc.verification.findings import HEAD, LOGITS, REFERENCE, RESIDUAL, Findings, Measurement, errors_of
 from archc.verification.report import Block, BlockResult, LayerResult, Mismatch
 from archc.verification.tolerances import coarsest, product_precision
 
@@ -77,7 +77,7 @@ class Locator:
         """In order of execution."""
         outputs = defaultdict(list)
         for it in findings.measurements:
-            if it.check in ("residual", HEAD):
+            if it.check in (RESIDUAL, HEAD):
                 outputs[it.tensor].append(it)
         failed = {place.block for it in findings.failures() if self._layer(it) is not None for place in self._of(it)}
         return [
@@ -126,7 +126,7 @@ class Locator:
 
     def _spans(self, taps: Collection[str]) -> dict[str, list[Place]]:
         """For each tapped residual and for the head, the blocks that run since the residual before it."""
-        ends = {self._nodes[name]: name for name in (*taps, HEAD) if self._nodes[name].meta["type"].dtype != "int32"}
+        ends = {self._nodes[name]: name for name in (*taps, HEAD) if name.endswith((RESIDUAL, HEAD))}
         spans, since = {}, dict[str, Place]()
         for node in self.graph.nodes:
             if node.op == "call_function" and (node.meta["place"].kind != "layer" or node.target is linear):

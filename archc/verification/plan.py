@@ -11,7 +11,7 @@ from archc.blocks.base import Boundary
 from archc.errors import ArchcError
 from archc.graph.lower import signature
 from archc.ir.types import Type
-from archc.options import BITS, Options
+from archc.options import Options
 from archc.plugins.attend import attend, attend_latent
 from archc.plugins.select import select
 from archc.verification.cases import FAR, LONGEST_CALL, Case, Cases, crosses, far, length_past
@@ -23,7 +23,6 @@ CALL_SIZE = Boundary("call size", LONGEST_CALL)
 PAST_ONE_CALL = LONGEST_CALL + 13
 MEMORY = 2**29  # bytes of activations, taps and logits in flight
 LOGITS = 2**25  # logits kept for comparison, besides those that end a call
-LARGE_STATE = 2**28  # bytes in a row of state that the quick check will not copy or clear
 PADDING = 128  # tokens of padding that cost about as much as reading the weights once more
 
 # Work is counted in floating-point operations, or in as many as take the same time.
@@ -83,10 +82,9 @@ def plan(
     kinds = Cases(boundaries, lengths[0], capacity)
     cases = kinds.every(asked.tokens or max(lengths[0], min(PAST_ONE_CALL, limit)))
     if bounded := asked.quick and _work(graph, cases) > QUICK_WORK:
-        restarts = _state_bytes(graph, options) <= LARGE_STATE
         for length in lengths:
             kinds = Cases(boundaries, length, capacity)
-            if _work(graph, cases := kinds.few(restarts=restarts)) <= QUICK_WORK:
+            if _work(graph, cases := kinds.few()) <= QUICK_WORK:
                 break
     if text:
         cases.append(kinds.text(text))
@@ -155,12 +153,7 @@ def _capacity(graph: fx.Graph) -> int:
         node.meta["type"] for node in graph.nodes if node.op == "call_function" and node.meta["place"].kind != "head"
     )
     widest = max(type.size for type in types if isinstance(type, Type) and len(type.lead) == 2)
-    return max(32, MEMORY // (4 * (2 * kept + 8 * widest)))
-
-
-def _state_bytes(graph: fx.Graph, options: Options) -> int:
-    states = signature(graph).state.values()
-    return sum(prod(it.shape) * BITS[it.dtype if it.kind == "recurrent" else options.cache_dtype] for it in states) // 8
+    return max(48, MEMORY // (4 * (2 * kept + 8 * widest)))
 
 
 def _work(graph: fx.Graph, cases: list[Case]) -> float:

@@ -18,7 +18,7 @@ from archc.plugins.tokenwise import pick
 from archc.runtime.model import feed
 from archc.runtime.runner import Memory
 from archc.verification.choices import judge
-from archc.verification.findings import Findings, Measurement, relative_error
+from archc.verification.findings import RESIDUAL, Findings, Measurement, relative_error
 from archc.verification.tracks import Track
 
 STREAM_SHARE = 0.01  # of the residual's size counts as update, since adding to it rounds too
@@ -83,19 +83,24 @@ class Replay:
                 theirs[row, : track.fed - track.replayed] = torch.from_numpy(np.concatenate(track.taps[name]))
         for track in self.tracks:
             track.taps[name].clear()
-        if own.is_floating_point():
+        if not own.is_floating_point():
+            return self._follow_choice(name, node, arguments, own, theirs)
+        if name.endswith(RESIDUAL):
             return self._follow_residual(name, node, arguments, own, theirs)
-        return self._follow_choice(name, node, arguments, own, theirs)
+        return self._follow("part", name, own, theirs, own.flatten(2).norm(dim=-1))
+
+    def _follow(self, check: str, name: str, own: Tensor, theirs: Tensor, size: Tensor) -> Tensor:
+        errors = relative_error(theirs.flatten(2).numpy(), own.flatten(2).numpy(), size.numpy())
+        for track, here, positions in self._spans():
+            self.findings.measurements.append(Measurement(check, name, track, positions, errors[here]))
+        return theirs.where(theirs.isfinite(), own)
 
     def _follow_residual(
         self, name: str, node: fx.Node, arguments: dict[str, Any], own: Tensor, theirs: Tensor
     ) -> Tensor:
         update = own if self._residual is None else own - _carried(self._residual, node, arguments)
         size = update.flatten(2).norm(dim=-1) + STREAM_SHARE * own.flatten(2).norm(dim=-1)
-        errors = relative_error(theirs.flatten(2).numpy(), own.flatten(2).numpy(), size.numpy())
-        for track, here, positions in self._spans():
-            self.findings.measurements.append(Measurement("residual", name, track, positions, errors[here]))
-        followed = theirs.where(theirs.isfinite(), own)
+        followed = self._follow(RESIDUAL, name, own, theirs, size)
         # With attention residuals, a sum that the head reads is finished, and the next block begins a new one.
         self._residual = None if any(user.target is pick for user in node.users) else followed
         return followed

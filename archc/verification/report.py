@@ -13,6 +13,7 @@ from archc.version import __version__
 
 CHECKS = {
     "residual": "the layer's output",
+    "part": "the output of one part of a block",
     "selection": "the top-k selection",
     "groups": "the choice of expert groups",
     "experts": "the choice of experts",

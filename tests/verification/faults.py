@@ -57,6 +57,7 @@ def layers(n):
             b.Compressed(heads=4, head_dim=n.latent, window=n.latent_window, rate=4, overlap=True, **ranks), MLP
         ),
         "gdn": Layer(b.GatedDeltaNet(key_heads=2, value_heads=4, head_dim=n.head), MLP),
+        "parallel": Layer(b.Parallel(first=b.Gqa(**heads, branch_gain=0.01), second=b.Gqa(**heads)), MLP),
         "moe": Layer(
             None, b.Moe(experts=16, active=3, width=64, score="sigmoid", router_bias=True, groups=4, top_groups=2)
         ),
@@ -142,6 +143,7 @@ def late(graph):
 FAULTS = {
     "zeroed attention": Fault("full", weight("mixer.out", torch.zeros_like), position=0),
     "zeroed feed-forward": Fault("full", weight("ffn.down", torch.zeros_like), position=0),
+    "zeroed small part": Fault("parallel", weight("mixer.first.out", torch.zeros_like), "part", 0),
     "attention that stops at 90% of the context": Fault("full", late, position=72),
     "window one too short": Fault("window", argument("attend", "window", lambda a: a["window"] - 1), position=23),
     "wrong RoPE pairing": Fault("window", adjacent_pairs, position=1),

@@ -34,7 +34,11 @@ class Parallel(Mixer):
             yield from (Problem(f"{name}.{option}", message) for option, message in part.unmet(before))
 
     def lower(self, g: Builder, x: Value) -> Value:
-        with g.scope("first"):
-            first = self.first.lower(g, x * self.first_input_gain) * self.first.branch_gain
-        with g.scope("second"):
-            return first + self.second.lower(g, x * self.second_input_gain) * self.second.branch_gain
+        first = _part(g, "first", self.first, x * self.first_input_gain)
+        return first + _part(g, "second", self.second, x * self.second_input_gain)
+
+
+def _part(g: Builder, name: str, mixer: Mixer, x: Value) -> Value:
+    """The verifier sees each part, since the error of a small one would be lost in the sum."""
+    with g.scope(name):
+        return g.tap("part", mixer.lower(g, x)) * mixer.branch_gain
