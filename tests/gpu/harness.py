@@ -162,3 +162,11 @@ class Case:
 
 def node_of(result):
     return result[0].node.args[0] if isinstance(result, tuple) else result.node
+
+
+def kernels_of(case, result):
+    """The names of those that the case launches."""
+    calls = (
+        draft_plan(node_of(result), case.options, 90).schedules[90].calls({"batch": case.batch, "tokens": case.tokens})
+    )
+    return [launch.kernel.function.__name__ for launch, _, _ in calls]

@@ -4,8 +4,9 @@ from functools import partial
 
 from archc import blocks
 from archc.plugins.compress import compress
+from archc.plugins.linear import linear
 from archc.plugins.recur import convolve, scan
-from tests.gpu.cases import attention, hashes, latent_attention, mixture, recurrence, selection
+from tests.gpu.cases import attention, hashes, latent_attention, matrix, mixture, recurrence, selection
 
 
 def _compressor(case, rate, width, overlap):
@@ -23,6 +24,10 @@ def _convolution(case, width=8192):
 def _scan(case, size=16, width=8192):
     q, k, v, step = (case.activation(n, then=abs) for n in (size, size, width, width))
     return scan(q, k, v, step, case.weight(-case.randn(size, width).exp()), case.state(size, width), case.lengths)
+
+
+def _projection(case, stored, outputs, inputs):
+    return linear(case.activation(inputs), matrix(case, stored, outputs, inputs))
 
 
 SLOTS = 8192
@@ -51,6 +56,8 @@ PUBLISHED = {
     "KDA": partial(recurrence, decays=128, delta=True, heads=32, key_heads=32, width=128, values=128),
     "Mamba-2": partial(recurrence, decays=1, delta=False, heads=64, key_heads=8, width=128, values=64),
     "Mamba-1": _scan,
+    "hyper-connection projection": partial(_projection, stored="float32", outputs=24, inputs=28672),
+    "int4 projection": partial(_projection, stored="int4", outputs=512, inputs=4096),
     "experts": lambda case: mixture(
         case, case.options.dtype, blocks.SwiGlu(), count=256, active=8, width=256, inner=256
     ),

@@ -1,9 +1,12 @@
 """The generated kernels, node by node on whole graphs, and the fused graph's storage."""
 
+from dataclasses import replace
+
 import pytest
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from archc import blocks
 from archc.codegen.gpu.nodes import storage
 from archc.graph.eager import Eager, torch_dtype
 from archc.graph.lower import lower, results
@@ -34,16 +37,22 @@ class Checked(Eager):
         return super().call(node, arguments)
 
 
-@pytest.mark.parametrize("name", ZOO)
+# Its streams together are longer than a tile, so the kernels that norm them give their other results larger tiles.
+MODELS = ZOO | {
+    "wide streams": replace(ZOO["dense"], width=1100, residual=blocks.HyperConnections(streams=3, rounds=3))
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_generated_kernels_match_the_primitives(name):
     options = Options(max_context=256)
-    runner = Checked(fused(ZOO[name], options), Seeded(0))
+    runner = Checked(fused(MODELS[name], options), Seeded(0))
     model, ids = Model(runner, 256), prompts()
     model([ids[0, :39], ids[1, :3]], state := model.new_state(2))
     runner.options = options
     model([ids[0, :2], ids[1, :1]], state)
     bodies = set(runner.graph.find_nodes(op="call_function", target=tokenwise))
-    assert len(bodies) > len(ZOO[name].layers) and bodies < runner.checked
+    assert len(bodies) > len(MODELS[name].layers) and bodies < runner.checked
 
 
 @pytest.mark.parametrize("name", ZOO)

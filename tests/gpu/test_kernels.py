@@ -8,11 +8,12 @@ from archc.options import Options
 from archc.plugins.attend import gpu as attend_gpu
 from archc.plugins.cache import append, write_ring
 from archc.plugins.compress import compress
+from archc.plugins.linear import gpu as linear_gpu
 from archc.plugins.linear import linear
 from archc.plugins.recur import convolve, scan
 from archc.plugins.select import gpu as select_gpu
 from tests.gpu.cases import QUANTIZED, attention, hashes, latent_attention, matrix, mixture, recurrence, selection
-from tests.gpu.harness import DTYPES, Case
+from tests.gpu.harness import DTYPES, Case, kernels_of
 
 # (past, length) of each row.
 DECODE = (290, 1), (7, 0), (0, 1)
@@ -143,6 +144,48 @@ def test_scan():
 def test_linear(stored, tokens):
     case = Case(Options(dtype=stored if stored in DTYPES else "float16"), (0, tokens))
     case.check(linear(case.activation(141), matrix(case, stored, 70, 141)))
+
+
+@pytest.mark.parametrize(
+    ("stored", "tokens", "inputs"),
+    [("float32", 1, 8300), ("int4", 2, 8300), ("float32", 3, 5000), *((it, 67, 700) for it in (DTYPES[-1], "int8"))],
+)
+def test_linear_with_its_inputs_split(stored, tokens, inputs):
+    case = Case(Options(dtype=stored if stored in DTYPES else "float16"), (0, tokens))
+    result = linear(case.activation(2, inputs), matrix(case, stored, 2, 5, inputs))
+    assert kernels_of(case, result) == ["_multiply", "_add_splits"]
+    case.check(result)
+
+
+def test_linear_that_could_be_split_and_is_not():
+    case = Case(Options(dtype="float16"), (0, 65))
+    result = linear(case.activation(50, 520), matrix(case, "float16", 50, 3, 520))
+    assert kernels_of(case, result) == ["_multiply"]
+    case.check(result)
+
+
+@pytest.mark.parametrize("stored", QUANTIZED)
+def test_linear_with_its_matrix_unpacked_first(stored, monkeypatch):
+    monkeypatch.setattr(linear_gpu, "PACKED_ROWS", 4)
+    case = Case(Options(dtype=DTYPES[-1]), (0, 5))
+    result = linear(case.activation(2, 141), matrix(case, stored, 2, 35, 141))
+    assert kernels_of(case, result) == ["_unpack", "_multiply"]
+    case.check(result)
+
+
+@pytest.mark.parametrize(("past", "splits"), [(500, 8), (600, 10), (2200, 35)])
+def test_attend_merges_any_number_of_splits(past, splits):
+    case = Case(Options(dtype="float16"), (past, 1))
+    result = attention(case, heads=2, slots=64 * splits)
+    assert kernels_of(case, result) == ["flash", "merge"]
+    case.check(result)
+
+
+def test_attend_to_a_prompt_in_half_tiles():
+    case = Case(Options(dtype=DTYPES[-1]), (30, 257))
+    result = attention(case, heads=1, slots=4096)
+    assert kernels_of(case, result) == ["flash"]
+    case.check(result)
 
 
 @pytest.mark.parametrize("tokens", [1, 131])

@@ -15,6 +15,7 @@ from archc.runtime.launch_plan import Launch, Schedule
 # Anything else is bytes, float8 included: Triton has no such type before SM 89.
 ELEMENTS = {"float32": tl.float32, "bfloat16": tl.bfloat16, "float16": tl.float16, "int32": tl.int32}
 PROCESSORS = 132  # grids are sized to fill this many; the count affects only speed
+BUSY = PROCESSORS * 3 // 4  # programs that give most of them work
 
 
 def element(dtype: str) -> tl.dtype:

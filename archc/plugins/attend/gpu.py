@@ -1,6 +1,7 @@
 """How attention is tiled on a GPU, and when its keys are split among programs."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 from archc.codegen.gpu.matrices import Matrix, matrix_tile
 from archc.codegen.gpu.planner import PROCESSORS, Buffer, Planner, element
@@ -10,6 +11,9 @@ from archc.plugins.attend.gpu_kernels import FlashTile, Problem, flash, merge
 from archc.plugins.attend.gpu_latent import Latents, absorb, expand, to_values
 
 SPLIT_KEYS = 64  # the fewest keys of a split
+SPLIT_TOKENS = 256  # of a row, beyond which merging splits would cost more than they save
+MERGED_SPLITS = (8, 32, PROCESSORS)  # each has a kernel, so that a merge's tile is not mostly padding
+LONG_KEYS = 4096  # from which a short prompt's attention is worth a tile of its own
 FEW_ROWS = 64  # queries of a key head, up to which the decode tile is used
 ABSORBED_TOKENS = 256  # of a row, up to which expanding its latents would cost more than it saves
 EXPANDED_BYTES = 2**32  # the most scratch that expanded latents may take
@@ -64,7 +68,8 @@ def attend(
     )
     most_keys = max(problem.top * block or problem.slots, problem.ring_slots)
     most_splits = min(blocks(most_keys, SPLIT_KEYS), PROCESSORS)
-    tiles = _tiles(plan, problem, separate, max(BITS[it.dtype] // 8 for it in (keys, ring_keys, new_keys) if it))
+    stored = max(BITS[it.dtype] // 8 for it in (keys, ring_keys, new_keys) if it)
+    tiles = _tiles(plan, problem, separate, stored, most_keys)
     partial_rows = 2 * PROCESSORS * max(tile.rows for tile in tiles)
     partials, weights = plan.scratch("float32", partial_rows * value_dim), plan.scratch("float32", partial_rows)
     sources = keys, values, selection, ring_keys, ring_values, new_keys, new_values, sinks
@@ -76,14 +81,16 @@ def attend(
         )
         # Few tiles divide one wave of programs evenly enough; more need two.
         unsplit = query_tiles * key_heads * BATCH
-        splits = (((unsplit > 16) + 1) * PROCESSORS // unsplit).at_most(most_splits).at_least(1)
+        waves = (TOKENS <= SPLIT_TOKENS) * ((unsplit > 16) + 1)
+        splits = (waves * PROCESSORS // unsplit).at_most(most_splits).at_least(1)
         arguments = out, partials, weights, q, past, lengths, state_rows, *sources, TOKENS, splits, problem, tile
         grid = query_tiles * splits, key_heads, BATCH
         plan.launch(flash, grid, *arguments, when=when, warps=tile.warps, stages=tile.stages)
-        if most_splits > 1:
-            queries = BATCH * TOKENS * heads, blocks(value_dim, 32)
-            sizes = splits, value_dim, padded(most_splits), 32
-            plan.launch(merge, queries, out, partials, weights, *sizes, when=(splits > 1) & when)
+        for fewer, most in pairwise(sorted({1, *(min(it, most_splits) for it in MERGED_SPLITS)})):
+            channels = min(padded(value_dim), max(2048 // padded(most), 32))
+            queries, sizes = (BATCH * TOKENS * heads, blocks(value_dim, channels)), (value_dim, padded(most), channels)
+            suits = (splits > fewer) & (splits <= most) & when
+            plan.launch(merge, queries, out, partials, weights, splits, *sizes, when=suits)
 
 
 def attend_latent(
@@ -124,7 +131,7 @@ def attend_latent(
         attend(long, q, past, lengths, scale=scale, value_dim=value, keys=keys, values=values, sinks=sinks)
 
 
-def _tiles(plan: Planner, problem: Problem, separate: bool, stored: int) -> dict[FlashTile, Size | int]:
+def _tiles(plan: Planner, problem: Problem, separate: bool, stored: int, most_keys: int) -> dict[FlashTile, Size | int]:
     """Each tile, with the sizes that it serves. `stored` is the most bytes of a key's channel in memory."""
     query_bytes = (problem.padded_front + problem.padded_tail) * plan.itemsize
     channels = problem.padded_front + problem.padded_tail + separate * problem.padded_values
@@ -151,4 +158,9 @@ def _tiles(plan: Planner, problem: Problem, separate: bool, stored: int) -> dict
     if small == large:
         return {small: 1}
     few = max(1, FEW_ROWS // problem.group)
-    return {small: few >= TOKENS, large: few < TOKENS}
+    heads, half = problem.key_heads * problem.group, replace(fitted(64, large.keys), stages=large.stages)
+    if problem.top or most_keys < LONG_KEYS or half in (small, large) or heads * SPLIT_TOKENS >= PROCESSORS * half.rows:
+        return {small: few >= TOKENS, large: few < TOKENS}
+    # Keys that are not split leave processors idle if the queries are few, so those get tiles of half the size.
+    idle = (TOKENS > SPLIT_TOKENS) & (BATCH * TOKENS * heads <= PROCESSORS * half.rows)
+    return {small: few >= TOKENS, half: idle, large: (few < TOKENS) & (idle <= 0)}

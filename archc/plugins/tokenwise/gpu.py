@@ -22,6 +22,7 @@ from archc.weights.formats import FORMATS
 
 TILE = 1024  # elements of a result that one program makes, unless a reduction needs a longer row
 PER_WARP = 512  # elements of a tile
+MOST_WARPS = 16
 REDUCTIONS = (ops.total, ops.rms, ops.softmax)
 
 
@@ -35,12 +36,12 @@ class Tiling:
     columns: int
 
     @classmethod
-    def of(cls, node: fx.Node) -> "Tiling":
+    def of(cls, node: fx.Node, tile: int = TILE) -> "Tiling":
         size = prod(shape(node))
         reduced = [width(it) for it in _sources(node) if it.target in REDUCTIONS[1:] and prod(shape(it)) == size]
         across = reduced[0] if reduced else width(node)
-        columns = padded(across) if reduced else min(padded(across), TILE)
-        return cls(size // across, across, min(padded(size // across), max(1, TILE // columns)), columns)
+        columns = padded(across) if reduced else min(padded(across), tile)
+        return cls(size // across, across, min(padded(size // across), max(1, tile // columns)), columns)
 
     @property
     def programs(self) -> int:
@@ -64,8 +65,11 @@ def tokenwise(plan: Planner, operands: tuple[Buffer, ...], body: fx.Graph) -> No
     }
     branches: dict[Tiling, dict[str, fx.Node]] = defaultdict(dict)
     results: tuple[fx.Node, ...] = body.output_node().args[0]  # type: ignore[assignment]
+    # Every program has the warps that the longest row needs, so all get a tile that keeps those busy.
+    reduced = [padded(width(node.kwargs["x"])) for node in body.nodes if node.target in REDUCTIONS]
+    tile = min(max([TILE, *reduced]), MOST_WARPS * PER_WARP)
     for index, node in enumerate(results):
-        branches[Tiling.of(node)][f"out{index}"] = node
+        branches[Tiling.of(node, tile)][f"out{index}"] = node
 
     programs, first = sum(tiling.programs for tiling in branches), 0
     lines = [f"token, part = (tl.program_id(0) // {programs}).to(tl.int64), tl.program_id(0) % {programs}"]
@@ -74,9 +78,8 @@ def tokenwise(plan: Planner, operands: tuple[Buffer, ...], body: fx.Graph) -> No
         lines += [f"    {line}" for line in _branch(Body(pointers, f"v{first}_"), tiling, f"(part - {first})", stored)]
         first += tiling.programs
     kernel = function("tokenwise", [*inputs.values(), *(f"out{index}" for index in range(len(results)))], lines)
-    reduced = [padded(width(node.kwargs["x"])) for node in body.nodes if node.target in REDUCTIONS]
     warps = max(*(tiling.rows * tiling.columns for tiling in branches), *reduced, PER_WARP) // PER_WARP
-    plan.launch(kernel, (BATCH * TOKENS * programs,), *operands, *plan.outputs, warps=min(warps, 16))
+    plan.launch(kernel, (BATCH * TOKENS * programs,), *operands, *plan.outputs, warps=min(warps, MOST_WARPS))
 
 
 def _branch(body: Body, tiling: Tiling, part: str, stored: dict[str, fx.Node]) -> list[str]:
