@@ -22,10 +22,10 @@ PACKAGES = ("torch", "triton", "transformers", "fla-core", "cuda-bindings")
 GRACE = 25  # seconds past the time to compile in, after which a worker that is not ready is ended
 MEASURING = 60  # seconds for one worker to measure in
 SECTIONS = {
-    "models": "Whole models at 32K, tokens a second (target: ratio 2)",
-    "sparse": "Sparse attention at 128K (target: ratio 2)",
-    "delta": "The delta rule on 32K tokens (target: ratio 1, aiming at 2)",
-    "decode": "Decode attention at 128K (target: 0.7 of the bandwidth)",
+    "models": "Whole models at 32K, tokens a second",
+    "sparse": "Sparse attention at 128K",
+    "delta": "The delta rule on 32K tokens",
+    "decode": "Decode attention at 128K",
 }
 
 

@@ -158,7 +158,7 @@ def prepare(name: str, deadline: float) -> Callable[[], list[Row]]:
     def row(phase: str, ways: dict[str, Any], fed: torch.Tensor, before: State, repeats: int) -> Row:
         rates = {way: fed.numel() / timed(work, repeats) for way, work in ways.items() if callable(work)}
         ratio = rates["archc"] / max(rates["eager"], rates.get("compiled", 0))
-        times = ours.runner.profile(list(ours.calls(list(fed.numpy()), before.past)), before.memory)
+        times = ours.runner.profile(ours.calls(list(fed.numpy()), before.past), before.memory, before.past.tolist())
         profile = {" ".join(kernel): microseconds for kernel, microseconds in times.most_common()}
         about = {"ratio": ratio, "chunk": theirs.chunk, **errors, "profile": profile}
         return {"case": name, "phase": phase} | ways | rates | about

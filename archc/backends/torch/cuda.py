@@ -1,4 +1,4 @@
-"""The `torch` target on a GPU. PyTorch holds the weights and activations, and every node is a launch plan."""
+"""The `torch` target on a GPU. PyTorch holds the weights and activations, and each node has a launch plan."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx
 
+from archc.backends.torch.choosing import TorchChooser
+from archc.backends.torch.products import LibraryProduct, keep_sums_in_float32, own_workspace
 from archc.codegen.gpu.library import launchers
 from archc.codegen.gpu.nodes import operands, result_types
 from archc.codegen.gpu.plan import compile_plans
@@ -26,7 +28,7 @@ from archc.runtime.batching import slots_of
 from archc.runtime.device import Gpu
 from archc.runtime.device_memory import DeviceMemory
 from archc.runtime.launcher import Launcher
-from archc.runtime.onnx_format import lead_sizes, sized
+from archc.runtime.onnx_format import lead_sizes
 from archc.runtime.runner import Arrays, Memory, Profile, Runner
 
 Tensors = dict[str, Any]  # each a Tensor or a Resident
@@ -34,10 +36,10 @@ REPLAYS = 8  # batch sizes for which a state keeps the CUDA graph of a decode st
 
 
 class Call:
-    """One node's plan, on tensors."""
+    """One node on tensors: its plan, or cuBLAS where that is faster."""
 
     def __init__(self, node: fx.Node, launcher: Launcher) -> None:
-        self.launcher = launcher
+        self.launcher, self.product = launcher, LibraryProduct.of(node)
         self.operands = [operand for _, operand in operands(node)]
         self.takes_slots = len(launcher.plan.inputs) > len(self.operands)
         self.results = [
@@ -46,6 +48,8 @@ class Call:
         ]
 
     def __call__(self, inputs: list[Tensor], sizes: dict[str, int], stream: int) -> list[Tensor]:
+        if self.product and self.product.serves(inputs[0]):
+            return [self.product(*inputs)]
         batch, tokens = inputs[self.launcher.plan.sized_by].shape[:2]
         wanted, device = sizes.get("wanted", 0), inputs[self.launcher.plan.sized_by].device
         outputs = [
@@ -78,6 +82,8 @@ class Resident:
 
 class CudaRunner(Runner):
     chunk = 8192
+    fresh_outputs = True
+    chooser = TorchChooser()
 
     def __init__(self, graph: fx.Graph, options: Options, *, taps: bool = False) -> None:
         self.graph, self.signature = graph, signature(graph)
@@ -97,6 +103,7 @@ class CudaRunner(Runner):
         ]
         plans = compile_plans(nodes, options, [self._gpu.sm], slots=True)
         self._gpu.enter()
+        keep_sums_in_float32()
         self._calls: dict[Any, Call] = {node: Call(node, it) for node, it in zip(nodes, launchers(plans), strict=True)}
         steps = [node for node in graph.nodes if node.op == "call_function"]
         last_user = {operand: node for node in steps for operand in node.all_input_nodes}
@@ -107,46 +114,59 @@ class CudaRunner(Runner):
         return DeviceMemory(self._gpu, self.signature.state, batch)
 
     def step(self, inputs: Arrays, memory: Memory) -> Arrays:
-        assert isinstance(memory, DeviceMemory)
-        sizes = lead_sizes(self.signature.inputs, inputs)
-        if not sizes["tokens"] == sizes["wanted"] == 1:
-            return self._begin(inputs, memory)()
-        with torch.cuda.device(self.device), _enough_memory():
-            inputs, replays = _prepared(inputs, memory), self.replays.setdefault(memory, {})
-            replay = replays.pop(sizes["batch"], None) or Replay.capture(self, inputs, _state(memory))
-            replays[sizes["batch"]] = replay
-            if len(replays) > REPLAYS:
-                del replays[next(iter(replays))]
-            return replay(inputs)
+        (outputs,) = self.steps([inputs], memory)
+        return outputs
 
     def steps(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[Arrays]:
-        """Each chunk of a prompt is enqueued before the last has ended, so the GPU never waits for Python."""
+        """The arrays are the pinned memory that the GPU copied them to."""
+        for outputs in self._results(calls, memory, lambda tensor: tensor.to("cpu", non_blocking=True)):
+            yield {name: tensor.numpy() for name, tensor in outputs.items()}
+
+    def resident_logits(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[Tensor]:
+        return (outputs["logits"] for outputs in self._results(calls, memory, Tensor.clone))
+
+    def _results(self, calls: Sequence[Arrays], memory: Memory, copy: Callable[[Tensor], Tensor]) -> Iterator[Tensors]:
+        """A `copy` of each step's outputs, once it has ended: the next replay of a CUDA graph overwrites its own.
+
+        Each chunk of a prompt is enqueued before the last has ended, so the GPU never waits for Python.
+        """
         assert isinstance(memory, DeviceMemory)
-        if len(calls) < 2:
-            yield from super().steps(calls, memory)
-            return
-        finish = self._begin(calls[0], memory)
-        for inputs in calls[1:]:
-            finish, earlier = self._begin(inputs, memory), finish
-            yield earlier()
-        yield finish()
+        begun = deque[tuple[torch.cuda.Event, Tensors]]()
+        for index, inputs in enumerate(calls, 1):
+            with torch.cuda.device(self.device), _enough_memory():
+                inputs = _prepared(inputs, memory)
+                sizes = lead_sizes(self.inputs, inputs)
+                if len(calls) == sizes["tokens"] == sizes["wanted"] == 1:
+                    made = self._replay(inputs, memory, sizes["batch"])(inputs)
+                else:
+                    made = self.run(self._uploaded(inputs) | _state(memory), sizes)
+                begun.append((done := torch.cuda.Event(), {name: copy(tensor) for name, tensor in made.items()}))
+                done.record()
+            while len(begun) > (index < len(calls)):
+                done, outputs = begun.popleft()
+                done.synchronize()
+                yield outputs
 
-    def _begin(self, inputs: Arrays, memory: DeviceMemory) -> Callable[[], Arrays]:
-        """Enqueue a step. What it returns waits for the results."""
-        types, done = self.inputs, torch.cuda.Event()
-        with torch.cuda.device(self.device), _enough_memory():
-            inputs = _prepared(inputs, memory)
-            given = {name: torch.tensor(inputs[name], dtype=torch_dtype(it.dtype)) for name, it in types.items()}
-            given = {name: tensor.pin_memory().to(self.device, non_blocking=True) for name, tensor in given.items()}
-            made = self.run(given | _state(memory), lead_sizes(types, inputs))
-            outputs = {name: tensor.to("cpu", non_blocking=True) for name, tensor in made.items()}
-            done.record()
+    def _uploaded(self, inputs: Arrays) -> Tensors:
+        given = {name: torch.tensor(inputs[name], dtype=torch_dtype(it.dtype)) for name, it in self.inputs.items()}
+        return {name: tensor.pin_memory().to(self.device, non_blocking=True) for name, tensor in given.items()}
 
-        def finish() -> Arrays:
-            done.synchronize()
-            return {name: tensor.numpy() for name, tensor in outputs.items()}
+    def _replay(self, inputs: Arrays, memory: DeviceMemory, batch: int) -> "Replay":
+        replays = self.replays.setdefault(memory, {})
+        if not (replay := replays.pop(batch, None)):
+            self._warm_up(batch)
+            replay = Replay.capture(self, inputs, _state(memory))
+        replays[batch] = replay
+        if len(replays) > REPLAYS:
+            del replays[next(iter(replays))]
+        return replay
 
-        return finish
+    def _warm_up(self, batch: int) -> None:
+        """Run each shape of cuBLAS's products once, since it cannot set itself up during a capture."""
+        weights = ((it.product, self._weights[it.operands[1]]) for it in self._calls.values() if it.product)
+        for (product, _, _), weight in {(product, it.shape, it.dtype): it for product, it in weights}.items():
+            if product.serves(x := weight.new_zeros(batch, 1, weight.shape[1])):
+                product(x, weight)
 
     def profile(self, calls: Sequence[Arrays], memory: Memory, past: Sequence[int]) -> Profile:
         """Time on the device, by plugin and kernel."""
@@ -158,8 +178,13 @@ class CudaRunner(Runner):
         memory = memory.copy(past)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as trace:
             deque(self.steps(calls, memory), 0)
-        times = {it.key: round(it.device_time_total) for it in trace.key_averages() if it.key in plugins}
-        return Profile({(plugins[kernel], kernel.lstrip("_")): time for kernel, time in times.items()})
+        profile = Profile()
+        for it in trace.key_averages():
+            if it.key in plugins:
+                profile[plugins[it.key], it.key.lstrip("_")] = round(it.device_time_total)
+            elif it.device_time_total and not it.key.startswith(("Memcpy", "Memset")):
+                profile["linear", "cublas"] += round(it.device_time_total)
+        return profile
 
     def run(self, inputs: Tensors, sizes: dict[str, int]) -> Tensors:
         """Enqueue the whole graph on the current stream, without waiting for any of it."""
@@ -183,11 +208,11 @@ class CudaRunner(Runner):
 
 @dataclass(frozen=True)
 class Replay:
-    """A decode step as one CUDA graph, from pinned inputs to pinned outputs."""
+    """A decode step as one CUDA graph, from pinned inputs to outputs on the device."""
 
     graph: torch.cuda.CUDAGraph
     inputs: Arrays
-    outputs: Arrays
+    outputs: Tensors
 
     @classmethod
     def capture(cls, runner: CudaRunner, example: Arrays, state: Tensors) -> "Replay":
@@ -201,30 +226,21 @@ class Replay:
             }
 
         staged = torch.empty(starts[-1], dtype=torch.int32, pin_memory=True)
-        every = runner.signature.outputs | runner.signature.taps
-        outputs = {
-            name: torch.empty(sized(every[name], sizes), dtype=torch_dtype(every[name].dtype), pin_memory=True)
-            for name in runner.wanted
-        }
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with own_workspace(), torch.cuda.stream(torch.cuda.Stream()):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
-                for name, result in runner.run(
-                    parts(staged.to(runner.device, non_blocking=True)) | state, sizes
-                ).items():
-                    outputs[name].copy_(result, non_blocking=True)
+                outputs = runner.run(parts(staged.to(runner.device, non_blocking=True)) | state, sizes)
             finally:
                 graph.capture_end()
-        inputs = {name: tensor.numpy() for name, tensor in parts(staged).items()}
-        return cls(graph, inputs, {name: tensor.numpy() for name, tensor in outputs.items()})
+        return cls(graph, {name: tensor.numpy() for name, tensor in parts(staged).items()}, outputs)
 
-    def __call__(self, inputs: Arrays) -> Arrays:
+    def __call__(self, inputs: Arrays) -> Tensors:
+        """Enqueue the step. It must have ended before the next call."""
         for name, pinned in self.inputs.items():
             pinned[...] = inputs[name]
         self.graph.replay()
-        torch.cuda.current_stream().synchronize()
-        return {name: pinned.copy() for name, pinned in self.outputs.items()}
+        return self.outputs
 
 
 def _prepared(inputs: Arrays, memory: DeviceMemory) -> Arrays:

@@ -1,0 +1,97 @@
+"""The `torch` target's runner for a GPU, without one: tensors are on the CPU, and the interpreter runs the plans."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
+
+import numpy as np
+import pytest
+import torch
+
+import archc
+from archc.backends.torch.products import LibraryProduct
+from archc.runtime.model import Model
+from tests.gpu import stand_in
+from tests.gpu.harness import GPU
+from tests.gpu.test_torch_target import built
+
+
+@pytest.mark.parametrize("result", [torch.bfloat16, torch.float32], ids=str)
+def test_a_library_product_rounds_its_operand_as_the_kernel_does(result):
+    device = "cuda" if GPU else "cpu"
+    random = torch.Generator(device).manual_seed(0)
+    x, weight = (torch.randn(shape, generator=random, device=device) for shape in ((2, 3, 40), (7, 40)))
+    with nullcontext() if GPU else patch.object(torch, "mm", _mm):
+        actual = LibraryProduct(result)(x, weight.bfloat16())
+    torch.testing.assert_close(actual, (x.bfloat16().float() @ weight.bfloat16().float().T).to(result))
+    assert actual.is_contiguous()
+
+
+def _mm(a, b, mm=torch.mm, **options):
+    """Only CUDA has `out_dtype`. PyTorch still checks the call, and gives the result's type."""
+    return mm(a.float(), b.float()).to(mm(a.to("meta"), b.to("meta"), **options).dtype)
+
+
+class Graph:
+    """A capture runs nothing, and each replay writes to the same outputs."""
+
+    capturing = None
+
+    def capture_begin(self, **_):
+        Graph.capturing = self
+
+    def capture_end(self):
+        Graph.capturing = None
+
+    def replay(self):
+        for name, result in self.run().items():
+            self.outputs[name].copy_(result)
+
+
+def _answers(bundle):
+    """Runs in a process of its own, in which it replaces PyTorch's CUDA."""
+    from archc.backends.torch import cuda
+    from archc.backends.torch.runner import read_graph
+    from archc.options import Options
+
+    class Runner(cuda.CudaRunner):
+        device = property(lambda _: torch.device("cpu"), lambda *_: None)
+
+        def run(self, inputs, sizes):
+            if not (graph := Graph.capturing):
+                return super().run(inputs, sizes)
+            graph.run = lambda: self.run(inputs, sizes)
+            graph.outputs = {"logits": torch.empty(sizes["batch"], 1, *self.signature.outputs["logits"].shape)}
+            return graph.outputs
+
+    empty, to = torch.empty, torch.Tensor.to
+    torch.empty, torch.mm = lambda *shape, pin_memory=False, **more: empty(*shape, **more), Mock(wraps=_mm)
+    torch.Tensor.pin_memory, torch._C._cuda_clearCublasWorkspaces = lambda it: it, Mock()
+    torch.Tensor.to = lambda it, where, **more: to(it, where, copy=where == "cpu", **more)
+    vars(torch.cuda).update(
+        current_device=lambda: 0,
+        current_stream=lambda: SimpleNamespace(cuda_stream=0),
+        **dict.fromkeys(["device", "stream"], nullcontext),
+        **dict.fromkeys(["Event", "Stream"], Mock),
+        CUDAGraph=Graph,
+    )
+    model = Model(Runner(read_graph(bundle), Options(dtype="float16")), 256, chunk=3)
+    return _conversation(model), torch.mm.call_count
+
+
+def _conversation(model):
+    """A prompt of two chunks, and steps of three rows and of one. Each result must outlast the later ones."""
+    state = model.new_state(3)
+    logits = [model([[1, 2, 3, 4]], state, rows=[1])]
+    logits += [model([[id], [6], [7]], state) for id in (5, 8)]
+    kept = [model.advance([[id]], state, rows=[1]) for id in (9, 10)]
+    return np.concatenate([*logits, [np.asarray(it) for ((it,),) in kept]])
+
+
+@pytest.mark.skipif(GPU, reason="the real runner is tested")
+def test_replays_chunks_and_library_products_give_the_definitions_logits(tmp_path):
+    bundle = built("dense", tmp_path, dtype="float16", set=["depth=1"])
+    with stand_in.process(tmp_path) as process:
+        logits, library_products = process.submit(_answers, bundle).result()
+    expected = _conversation(archc.load(bundle, device="cpu"))
+    assert library_products and np.linalg.norm(logits - expected, axis=1).max() < 0.01 * np.linalg.norm(expected[0])
