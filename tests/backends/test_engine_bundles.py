@@ -113,3 +113,25 @@ def test_flags_that_cannot_work_are_refused(flags, message, tmp_path, monkeypatc
     monkeypatch.setattr(limits, "local_sm", lambda: None)
     with pytest.raises(ArchcError, match=message):
         tiny(tmp_path, **FLAGS | flags)
+
+
+@pytest.mark.sweep
+def test_a_checkpoint_with_a_huge_tensor_builds_with_its_weights(tmp_path):
+    """It takes up to 9 GB of memory, and as much disk. The checkpoint is zeros, in a sparse file."""
+    vocab, width = 2**21 + 64, 1024
+    config = {"model_type": "llama", "vocab_size": vocab, "hidden_size": width, "tie_word_embeddings": True}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 8, "intermediate_size": width, "dtype": "bfloat16"}
+    matrices = [f"self_attn.{it}_proj" for it in "qkvo"] + [f"mlp.{it}_proj" for it in ("gate", "up", "down")]
+    shapes = {"embed_tokens": (vocab, width), "norm": (width,)} | {f"layers.0.{it}": (width, width) for it in matrices}
+    shapes |= {f"layers.0.{it}_layernorm": (width,) for it in ("input", "post_attention")}
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * prod(shape)
+        header[f"model.{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    (checkpoint := tmp_path / "checkpoint").mkdir()
+    (checkpoint / "config.json").write_text(json.dumps(config))
+    with (checkpoint / "model.safetensors").open("wb") as file:
+        text = json.dumps(header).encode().ljust(4088)
+        file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
+    bundle = Bundle.read(archc.build(checkpoint, tmp_path / "bundle", max_context=256, **FLAGS))
+    assert 2**32 < bundle.files["model.engine"].bytes < 1.02 * end
