@@ -1,7 +1,9 @@
 """Holding an answer to a grammar, with llguidance."""
 
 from collections.abc import Collection
+from copy import copy
 from types import SimpleNamespace
+from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -46,6 +48,12 @@ class GrammarConstraint:
         limits = LLParserLimits(verbose_errors=False)
         self._matcher = LLMatcher(vocabulary.tokenizer, grammar, log_level=0, limits=limits)
         self.allowed()  # the first mask is the slowest, and shows most faults
+
+    def fork(self) -> Self:
+        """One that goes on by itself from here. It saves compiling the grammar again, which can take seconds."""
+        other = copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def allowed(self) -> np.ndarray:
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0

@@ -76,13 +76,14 @@ class Service:
         settings = self.defaults | request.model_dump(include=SAMPLING, exclude_none=True)
         settings |= {"logit_bias": {int(id): bias for id, bias in request.logit_bias.items()}, "logprobs": logprobs}
         stop_ids = () if request.ignore_eos else model.stop_ids
+        compiled = GrammarConstraint(self.vocabulary(), grammar[0], stop_ids, grammar[1]) if grammar else None
         for index in range(request.n):
             job = model.new_job(
                 prompt,
                 Sampling(**settings, seed=None if request.seed is None else (request.seed + index) % 2**64),
                 max_tokens,
                 stop=request.stop,
-                constraint=grammar and GrammarConstraint(self.vocabulary(), grammar[0], stop_ids, grammar[1]),
+                constraint=compiled and compiled.fork(),
             )
             job.stop_ids = stop_ids
             if model.has_tokenizer:

@@ -161,6 +161,17 @@ def test_a_named_tool_is_called_though_a_keyword_cannot_be_enforced(server):
     assert call["function"] == {"name": "f", "arguments": '{"a": []}'}
 
 
+def test_each_choice_follows_the_schema_by_itself(server):
+    request = schema({"enum": ["north", "south", "east", "west"]}) | {"messages": [user("?")], "max_tokens": 9}
+
+    def answers(seed, n):
+        choices = server.ask(CHAT, request | {"temperature": 9, "top_k": 0, "seed": seed, "n": n})[1]["choices"]
+        return [json.loads(it["message"]["content"]) for it in choices]
+
+    together = answers(0, 4)
+    assert together == [answers(seed, 1)[0] for seed in range(4)] and len(set(together)) > 1
+
+
 def test_scoring_a_prompt_needs_no_answer(model, server):
     ids = list(range(200)) * 3  # more than one chunk
     (choice,) = server.ask(COMPLETE, {"prompt": ids, "max_tokens": 0, "echo": True, "logprobs": 0})[1]["choices"]
