@@ -63,7 +63,7 @@ class Engine:
         for job in list(self.waiting):
             if not self.rows.idle:
                 return
-            prompt = np.array(job.prompt.ids, np.int32)
+            prompt = job.prompt.array
             # The last token is always computed, since its logits give the answer's first.
             reusable = prompt[: 0 if job.score_prompt else -1]
             if self._being_computed(reusable):

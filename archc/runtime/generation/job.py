@@ -2,6 +2,9 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
 
 from archc.runtime.generation.sampling import Sampler, Token
 from archc.runtime.text import Detokenizer, Scanner
@@ -14,6 +17,11 @@ class Prompt:
     ids: list[int]
     turn_end: int | None = None  # the tokens that the conversation's next turn will begin with; by default, all
     last_message: int = 0  # the tokens in front of the last message's text
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        """Kept, since a waiting prompt is compared with the running ones at every step."""
+        return np.array(self.ids, np.int32)
 
 
 @dataclass(eq=False, kw_only=True)
