@@ -36,7 +36,8 @@ def serve(
         raise UnavailableError(
             f"the package `{error.name}` is not installed; run `pip install '.[serve]'` in a clone of archc"
         ) from None
-    if api_key is not None and not api_key.strip():
+    # HTTP drops the whitespace around a header, so no client could send a key that kept a file's line ending.
+    if api_key is not None and not (api_key := api_key.strip()):
         raise ArchcError("--api-key is empty")
     with listen.bind(host, port) as listener:
         local = listen.is_loopback(listener)

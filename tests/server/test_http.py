@@ -239,10 +239,9 @@ def test_the_server_outlives_a_failed_step(model, server, monkeypatch):
 
 
 def test_sigterm_drains_a_server_of_ids(tmp_path):
-    with command(bundle := tiny(tmp_path, max_context=1024), "--parallel=1") as server:
-        clients = [
-            server.send(COMPLETE, {"prompt": [5], "max_tokens": 1000, "temperature": 0, "stream": True}) for _ in "ab"
-        ]
+    with command(bundle := tiny(tmp_path, max_context=1024), "--parallel=1", "--api-key=key\r") as server:
+        request = {"prompt": [5], "max_tokens": 1000, "temperature": 0, "stream": True}
+        clients = [server.send(COMPLETE, request, Authorization="Bearer key") for _ in "ab"]
         responses = [it.getresponse() for it in clients]
         server.process.send_signal(signal.SIGTERM)
         for response in responses:
