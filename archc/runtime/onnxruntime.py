@@ -36,6 +36,17 @@ if TYPE_CHECKING:
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 HEAVY_OPERATORS = {"Gemm", "MatMul", "FusedMatMul", "Softmax", "ScatterND"}  # only shape arithmetic may miss the GPU
+# Each optimiser walks the whole graph at least twice, which is most of a deep model's load. These look for operators or
+# patterns that archc never writes, or for repeats that it has already merged. A name that a release lacks is ignored.
+IDLE_OPTIMIZERS = {
+    *("CommonSubexpressionElimination", "SliceConcatToSpaceToDepthFusion", "BiasDropoutFusion", "ReshapeFusion"),
+    *("DoubleQDQPairsRemover", "QDQPropagationTransformer", "QDQS8ToU8Transformer", "QDQFinalCleanupTransformer"),
+    *("WeightBiasQuantization", "WhereDummyDq", "MatMulIntegerToFloatFusion", "DynamicQuantizeMatMulFusion"),
+    *("ConvActivationFusion", "ConvAddActivationFusion", "NchwcTransformer", "NhwcTransformer"),
+    *("AttentionFusion", "GroupQueryAttentionFusion", "GroupQueryAttentionPreNormFusion", "EmbedLayerNormFusion"),
+    *("LayerNormFusionL1", "LayerNormFusionL2", "SkipLayerNormFusion", "BiasSkipLayerNormFusion"),
+    *("BiasGeluFusion", "BiasSoftmaxFusion", "MatMulActivationFusion", "FreeDimensionOverrideTransformer"),
+}
 ORT_ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
     *(it for it in vars(ort_errors).values() if isinstance(it, type) and issubclass(it, Exception)),
@@ -208,7 +219,7 @@ def _gpu(sms: list[int] | None) -> "Gpu":
 
 def _session(model: Path | bytes, options: ort.SessionOptions, device: str, **settings: str) -> ort.InferenceSession:
     # Folding would turn each 16-bit matrix into a float32 one, which the CPU needs and a GPU has no room for.
-    disabled = {"ConstantFolding"} if device == "cuda" else set()
+    disabled = {"ConstantFolding"} if device == "cuda" else IDLE_OPTIMIZERS
     with _reported("cannot load the graph", ArchcError if device == "cpu" else UnavailableError):
         providers = [(PROVIDERS[device], settings)]
         return ort.InferenceSession(model, options, providers, enable_fallback=False, disabled_optimizers=disabled)
