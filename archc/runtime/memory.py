@@ -198,8 +198,12 @@ class HostMemory(AddressedMemory):
         return other
 
     def prepare(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
-        """Any address can be touched as it is. This only speeds up long rows, whose reads would miss the TLB."""
+        """Any address can be touched as it is. This spares a new row page faults, and a long one TLB misses."""
         for row, end in zip(rows, tokens, strict=False):  # the graph refuses inputs that disagree
+            if row not in self._looked and 0 <= row < self.batch:
+                for name, start, stop in self.held(end, ("recurrent",)):
+                    self._range.provide(*self._extents(name, row, start, stop)[0])
+                self._looked[row] = 0
             if end >= self._looked.get(row, 0) + STRIDE:
                 before = {name: stop for name, _, stop in self.held(self._looked.get(row, 0))}
                 for name, _, stop in self.held(end, ("cache", "ring")):

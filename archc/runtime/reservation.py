@@ -30,6 +30,11 @@ class Reservation:
         zero(self.bytes[start:first])
         zero(self.bytes[last:end])
 
+    def provide(self, start: int, size: int) -> None:
+        """Take a range's pages now, in one call. A page that is first read and then written costs two faults."""
+        with suppress(OSError):  # an older kernel
+            self._mapping.madvise(MADV_POPULATE_WRITE, start - start % PAGE, size + start % PAGE)
+
     def huge_pages_in(self, start: int, size: int) -> range:
         """Where each huge page starts that would lie wholly in a range."""
         return range(start + -(self.bytes.ctypes.data + start) % HUGE_PAGE, start + size - HUGE_PAGE + 1, HUGE_PAGE)

@@ -16,6 +16,7 @@ from archc.codegen.cpu.dialect import (
     ADDRESS,
     F32,
     I8,
+    I32,
     I64,
     AddressModel,
     PointerType,
@@ -46,6 +47,7 @@ FAILURES = (
 )
 NO_MEMORY, BAD_SHAPE, BAD_LENGTH, CONTEXT_FULL, BAD_ID, BAD_POSITION, BAD_SLOT = range(1, len(FAILURES))
 STACK_BYTES = 2**16
+HUGE_PAGE, MADV_HUGEPAGE = 2**21, 14
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,19 @@ def _field(context: Any, b: ir.IRBuilder, call: CallType, words: ir.Value, name:
     return value
 
 
+def _advise(b: ir.IRBuilder, start: ir.Value, size: ir.Value) -> None:
+    first = b.and_(b.add(start, I64(HUGE_PAGE - 1)), I64(-HUGE_PAGE))
+    end = b.and_(b.add(start, size), I64(-HUGE_PAGE))
+    with b.if_then(b.icmp_unsigned("<", first, end), likely=False):
+        external(b, "madvise", I32, first, b.sub(end, first), I32(MADV_HUGEPAGE))
+
+
+@primitive
+def prefer_huge_pages(start: Any, size: Any) -> Any:
+    """For those that lie wholly in a range. With small ones, each row of a large activation misses the TLB."""
+    return types.none, _advise
+
+
 @primitive
 def allocate(c: Any, size: Any) -> Any:
     """Aligned bytes, to `release` before the routine returns. On failure the address is zero and the call has failed.
@@ -103,7 +118,9 @@ def allocate(c: Any, size: Any) -> Any:
             stack = b.alloca(I8, STACK_BYTES + 2 * LINE)
         large, before = b.icmp_unsigned(">", count, I64(STACK_BYTES)), b.block
         with b.if_then(large, likely=False):
-            fresh, taken = external(b, "malloc", ADDRESS, b.add(count, I64(2 * LINE))), b.block
+            fresh = external(b, "malloc", ADDRESS, b.add(count, I64(2 * LINE)))
+            _advise(b, b.ptrtoint(fresh, I64), b.select(cgutils.is_null(b, fresh), I64(0), count))
+            taken = b.block
         heap = b.phi(ADDRESS)
         heap.add_incoming(ADDRESS(None), before)
         heap.add_incoming(fresh, taken)

@@ -10,7 +10,16 @@ from numba import types
 
 from archc.codegen.cpu import descriptor as d
 from archc.codegen.cpu import team as threads
-from archc.codegen.cpu.calls import BAD_LENGTH, BAD_SHAPE, BAD_SLOT, CONTEXT_FULL, HEADER, address_of, call_address
+from archc.codegen.cpu.calls import (
+    BAD_LENGTH,
+    BAD_SHAPE,
+    BAD_SLOT,
+    CONTEXT_FULL,
+    HEADER,
+    address_of,
+    call_address,
+    prefer_huge_pages,
+)
 from archc.codegen.cpu.dialect import I64, Ptr, external, inlined, primitive, routine
 from archc.codegen.cpu.memory import LINE, address, cast, cdiv, copy_bytes, on_stack, round_up
 
@@ -184,6 +193,7 @@ def _make_temporaries(api: Ptr, context: int, descriptor: Ptr, tensors: Ptr, siz
     status = _make_output(api, context, descriptor[d.OUTPUTS] + 1, starts + buffers, 1, memory)
     if status:
         return status
+    prefer_huge_pages(memory[0], starts[buffers])
     for i in range(first, descriptor[d.TENSORS]):
         tensors[i] = memory[0] + starts[_record(descriptor, i)[d.HOME]]
     return 0

@@ -41,7 +41,7 @@ from archc.codegen.cpu.memory import (
     round_up,
     store_tile,
 )
-from archc.codegen.cpu.panels import FLOATS, PANEL, ROWS, VECTORS, Rows, tile_height
+from archc.codegen.cpu.panels import FLOATS, PANEL, ROWS, VECTORS, Rows, fetch_rows, tile_height
 from archc.codegen.cpu.processors import LANES, OFFSET, QUAD, TARGET
 from archc.weights.formats import ACTIVATION_GROUP, FORMATS, LEAST_PEAK
 
@@ -161,6 +161,7 @@ def multiply_integers(result: Rows, block: Rows, panel: Ptr, depth: int, add: bo
     pace = cdiv(group_bytes(panel), tiles)
     for remaining in range(tiles, 0, -1):
         height = tile_height(rows, remaining)
+        fetch_rows(out, out_stride, height)
         rest = totals, (out, out_stride, columns), (left, stride, height), panel, depth, add, ahead, pace
         if height == 6:
             _tile(v.zeros(6, VECTORS), *rest)

@@ -26,13 +26,14 @@ from archc.codegen.cpu.dialect import (
     tile_of,
 )
 from archc.codegen.cpu.formats import BF16, at, convert, narrow, read, widen, write
-from archc.codegen.cpu.memory import LINE, cast, cdiv, itemsize, load, load_tile, prefetch, store, store_tile
+from archc.codegen.cpu.memory import LINE, cast, cdiv, fetch, itemsize, load, load_tile, prefetch, store, store_tile
 from archc.codegen.cpu.processors import DEPTH, LANES, TARGET
 from archc.codegen.cpu.vectors import zeros
 
 PANEL = TARGET.panel
 VECTORS = PANEL // LANES
 ROWS = 6  # of a tile
+LONG = 512  # the least depth at which fetching a result ahead costs nothing beside its product
 Rows = tuple[Ptr, int, int]
 DOT_PAIRS = "llvm.x86.avx512bf16.dpbf16ps.512"
 FLOATS = PointerType("float32")
@@ -88,6 +89,13 @@ def tile_height(rows: int, tiles: int) -> int:
     return ROWS if rows >= ROWS * tiles else cdiv(rows, tiles)
 
 
+@inlined
+def fetch_rows(out: Ptr, stride: int, rows: int) -> None:
+    """Start to fetch where a tile will be written, so that its stores do not wait."""
+    for row in range(rows):
+        fetch(out + row * stride, PANEL)
+
+
 @routine
 def multiply(result: Rows, block: Rows, panel: Ptr, depth: int, add: bool, ahead: int) -> None:
     """result = block @ panel, or += if `add`. `result` is (pointer, stride, columns), `block` (pointer, stride, rows).
@@ -101,6 +109,8 @@ def multiply(result: Rows, block: Rows, panel: Ptr, depth: int, add: bool, ahead
     pace = cdiv(LANES * step * itemsize(panel), tiles)
     for remaining in range(tiles, 0, -1):
         height = tile_height(rows, remaining)
+        if depth >= LONG:
+            fetch_rows(out, out_stride, height)
         rest = (out, out_stride, columns), left, stride, panel, depth, add, ahead, pace
         if height == 6:
             _tile(zeros(6, VECTORS), *rest)

@@ -1,9 +1,12 @@
 """Cache and ring writes on the CPU."""
 
+from archc.codegen.cpu.calls import parallel
 from archc.codegen.cpu.dialect import Call, Ptr, inlined, routine
 from archc.codegen.cpu.launch import Field, Launch, Machine, Result
 from archc.codegen.cpu.memory import address, copy
 from archc.ir.value import Value
+
+FEW_TOKENS = 8  # more are worth sharing, since they often meet pages that the system has yet to provide
 
 
 def append(on: Machine, cache: Value, **operands: Value | int) -> Launch:
@@ -25,25 +28,34 @@ def state_row(c: Call, row: int) -> int:
 
 
 @inlined
-def _write(c: Call, row: int, slot: int, token: int) -> None:
-    for head in range(c.heads):
-        to = c.state + ((state_row(c, row) * c.heads + head) * c.size + slot) * c.width
-        copy(to, c.new + (token * c.heads + head) * c.width, c.width)
+def _write(c: Call, row: int, head: int, slot: int, token: int) -> None:
+    to = c.state + ((state_row(c, row) * c.heads + head) * c.size + slot) * c.width
+    copy(to, c.new + (token * c.heads + head) * c.width, c.width)
 
 
 @routine
 def append_kernel(c: Call) -> None:
-    for row in range(c.batch):
-        first = c.past[row] // c.rate
-        for i in range((c.past[row] + c.lengths[row]) // c.rate - first):
-            _write(c, row, first + i, row * c.slots + i)
+    parallel(_append_head, c.batch * c.heads, c.batch * c.slots > FEW_TOKENS, (c,))
+
+
+@routine
+def _append_head(task: int, c: Call) -> None:
+    row = task // c.heads
+    first = c.past[row] // c.rate
+    for i in range((c.past[row] + c.lengths[row]) // c.rate - first):
+        _write(c, row, task % c.heads, first + i, row * c.slots + i)
 
 
 @routine
 def write_ring_kernel(c: Call) -> None:
-    for row in range(c.batch):
-        for t in range(max(0, c.lengths[row] - c.size), c.lengths[row]):
-            _write(c, row, (c.past[row] + t) % c.size, row * c.tokens + t)
+    parallel(_write_ring_head, c.batch * c.heads, c.batch * c.tokens > FEW_TOKENS, (c,))
+
+
+@routine
+def _write_ring_head(task: int, c: Call) -> None:
+    row = task // c.heads
+    for t in range(max(0, c.lengths[row] - c.size), c.lengths[row]):
+        _write(c, row, task % c.heads, (c.past[row] + t) % c.size, row * c.tokens + t)
 
 
 @inlined

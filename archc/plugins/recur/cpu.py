@@ -88,12 +88,14 @@ def _fetch_token(c: Call, token: int, head: int, start: int) -> None:
 
 
 @inlined
-def _advance(strip: Ptr, depth: int, factors: Ptr, key: Ptr, write: Tile, q: Ptr, probe: Ptr) -> tuple[Tile, Tile]:
+def _advance(
+    strip: Ptr, stride: int, depth: int, factors: Ptr, key: Ptr, write: Tile, q: Ptr, probe: Ptr
+) -> tuple[Tile, Tile]:
     """Decay and write to the state, and in the same pass read it with this token's query and with `probe`."""
     out = found = zeros(1, VECTORS)
     for i in range(depth):
-        line = load_tile(out, strip + i * PANEL, 0) * factors[i] + write * key[i]
-        store_tile(line, strip + i * PANEL, 0)
+        line = load_tile(out, strip + i * stride, 0) * factors[i] + write * key[i]
+        store_tile(line, strip + i * stride, 0)
         out, found = out + line * q[i], found + line * probe[i]
     return out, found
 
@@ -108,12 +110,17 @@ def _recur_strip(task: int, c: Call) -> None:
     strip, columns, length = cast(memory, "float32"), c.width - start, c.lengths[row]
     factors, next_factors, probe = strip + padded * PANEL, strip + padded * (PANEL + 1), strip + padded * (PANEL + 2)
     state = c.state + (state_row(c, row) * c.heads + head) * c.depth * c.width + start
+    copied = c.tokens > 1 or columns < PANEL  # one token works on the state where it is
+    strip, stride = (strip, PANEL) if copied else (state, c.width)
+    next_head = state + (c.depth * (c.width + start) - start)  # this task's share of it, to fetch in order
 
     found = zeros(1, VECTORS)  # what the decayed state holds for the coming token's key
     _prepare(c, row * c.tokens, head, factors, probe)
     for i in range(c.depth):
+        fetch(next_head + i * PANEL, PANEL)
         line = load_tile(found, state + i * c.width, 0, columns)
-        store_tile(line, strip + i * PANEL, 0)
+        if copied:
+            store_tile(line, strip + i * PANEL, 0)
         found += line * probe[i]
     for t in range(c.tokens):
         token, out = row * c.tokens + t, zeros(1, VECTORS)
@@ -126,12 +133,12 @@ def _recur_strip(task: int, c: Call) -> None:
             key, q = _keys_at(c, c.k, token, head), _keys_at(c, c.q, token, head)
             if address(c.beta):
                 write = (write - found) * c.beta[token * c.heads + head]
-                out, found = _advance(strip, c.depth, factors, key, write, q, probe)
+                out, found = _advance(strip, stride, c.depth, factors, key, write, q, probe)
             else:  # a copy of the loop in which the probe's work is dropped
-                out = _advance(strip, c.depth, factors, key, write, q, probe)[0]
+                out = _advance(strip, stride, c.depth, factors, key, write, q, probe)[0]
             factors, next_factors = next_factors, factors
         store_tile(out, c.out + place, 0, columns)
-    for i in range(c.depth):
+    for i in range(c.depth if copied else 0):
         store_tile(load_tile(found, strip + i * PANEL, 0), state + i * c.width, 0, columns)
     release(memory)
 
