@@ -68,6 +68,7 @@ class Bound:
 
 
 class OrtRunner(Runner):
+    fresh_outputs = True
     reads_only_tokens = False  # whether a graph with no `slots` leaves alone the slots that a row has not reached
 
     def __init__(
