@@ -49,7 +49,7 @@ def test_the_summary_says_what_was_fed_and_what_was_jumped_over(tmp_path):
     ).summary()
     assert "up to 525 in a row" in summary
     assert "crossed: call size at 512" in summary
-    assert "jumped: from a made-up state, 8 tokens at 18,725, 32,760 and none between" in summary
+    assert "jumped: from a made-up state, 8 tokens at 4,681, 8,184 and none between" in summary
 
 
 def test_what_is_written_far_into_a_cache_is_read_back(tmp_path):

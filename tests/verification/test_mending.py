@@ -29,9 +29,9 @@ QWEN2 = {
 }
 
 
-def checkpoint(folder, edit):
+def checkpoint(folder, edit, **changes):
     """A Qwen2 with an edit to the attention of layer 1."""
-    model = write_checkpoint(folder, QWEN2)
+    model = write_checkpoint(folder, QWEN2 | changes)
     with torch.no_grad():
         edit(model.model.layers[1].self_attn)
     model.save_pretrained(folder)
@@ -150,7 +150,7 @@ def test_the_layer_that_lends_its_keys_is_widened_with_the_one_that_reads_them(s
 @pytest.mark.parametrize("target", ["onnxruntime", "onnx"])
 @pytest.mark.parametrize("factor", [2**10, 2**-12])
 def test_a_float8_cache_is_scaled_to_its_range(factor, target, tmp_path):
-    folder, model = checkpoint(tmp_path / "model", values_times(factor))
+    folder, model = checkpoint(tmp_path / "model", values_times(factor), num_attention_heads=2)
     bundle = archc.build(folder, tmp_path / "out", target=target, dtype="bfloat16", cache_dtype="float8")
     assert list(options(bundle)["cache_scales"]) == ["layers.1.mixer.values"]
     assert options(bundle)["wide_caches"] == options(bundle)["wide_blocks"] == []
