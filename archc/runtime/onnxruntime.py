@@ -188,6 +188,8 @@ def open_runner(
     options.log_severity_level = 4  # errors arrive as exceptions
     options.intra_op_num_threads = threads or 0
     options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy the mapped weights
+    # Nodes with steps plan their own memory. ONNX Runtime's plan would take as much again at a shape's second call.
+    options.enable_mem_pattern = "steps" not in details
     if profile_to:
         options.enable_profiling, options.profile_file_prefix = True, str(profile_to / "profile")
     if device != built_for and (built_for == "cuda" or "library" in details):

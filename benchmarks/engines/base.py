@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 Tokens = NDArray[np.int32]
 Logits = NDArray[np.float32]
 
-CHUNK = 1024  # tokens a call, while feeding the depth
+CHUNK = 512  # tokens a call, while feeding the depth
 
 
 def finite(logits: Logits) -> None:
