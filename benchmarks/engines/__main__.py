@@ -12,11 +12,14 @@ from benchmarks.engines.base import Workload
 replies = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
 
-# A runtime that asks for too much should fail by itself, and not leave the kernel to pick a process to kill.
-half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-resource.setrlimit(resource.RLIMIT_DATA, (half, half))
-
 module, workload, options = json.loads(sys.argv[1])
+
+# A runtime that asks for too much should fail by itself, and not leave the kernel to pick a process to kill. The limit
+# would also count the addresses that archc reserves for a state and never touches.
+if module != "bundle":
+    half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    resource.setrlimit(resource.RLIMIT_DATA, (half, half))
+
 engine = importlib.import_module(f"benchmarks.engines.{module}").Runtime(Workload(**workload), **options)
 for line in sys.stdin:
     method, *arguments = json.loads(line)
