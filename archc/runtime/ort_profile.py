@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from archc.errors import ArchcError
 from archc.runtime.runner import Arrays, Profile
 
@@ -41,7 +43,7 @@ def by_step(profile: Profile, steps: dict[str, list[str]], calls: list[Arrays]) 
     """Divide the time of the CPU's nodes among their steps, in proportion to the ticks that each counted."""
     ticks = Profile()
     for name, labels in steps.items():
-        for label, count in zip(labels, sum(call[name] for call in calls).tolist(), strict=True):
+        for label, count in zip(labels, np.sum([call[name] for call in calls], 0).tolist(), strict=True):
             operator, _, kernel = label.partition(" ")
             ticks[operator, kernel] += count
     time = profile.pop(("other", "Run"))

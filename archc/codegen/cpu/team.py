@@ -60,9 +60,8 @@ def _exchange(word: Any, old: Any, new: Any) -> Any:
 
 @primitive
 def _pause() -> Any:
-    if TARGET.machine == "x86_64":
-        return types.none, lambda b: external(b, "llvm.x86.sse2.pause", ir.VoidType())
-    return types.none, lambda b: external(b, "llvm.aarch64.hint", ir.VoidType(), I32(1))
+    """Nothing on AArch64: in a cross build Numba also compiles for its own machine, which lacks that one's hint."""
+    return types.none, lambda b: TARGET.machine == "x86_64" and external(b, "llvm.x86.sse2.pause", ir.VoidType())
 
 
 @primitive
