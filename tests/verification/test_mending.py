@@ -163,3 +163,12 @@ def test_a_block_that_overflows_float16_is_kept_wider(tmp_path):
     bundle = archc.build(folder, tmp_path / "out", dtype="float16")
     assert options(bundle)["wide_blocks"] == ["layers.1.mixer"]
     assert typical_error(bundle, model) < 0.002
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("plugins", [True, False])
+def test_a_mended_engine_builds(biased, plugins, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    bundle = archc.build(biased[0], tmp_path / "out", target="tensorrt", dtype="bfloat16", plugins=plugins)
+    state = json.loads((bundle / "manifest.json").read_text())["signature"]["state"]
+    assert [state[f"layers.{layer}.mixer.keys"]["dtype"] for layer in range(3)] == ["bfloat16", "float32", "bfloat16"]
