@@ -167,7 +167,7 @@ def test_linear_that_could_be_split_and_is_not():
 @pytest.mark.parametrize("stored", QUANTIZED)
 def test_linear_with_its_matrix_unpacked_first(stored, monkeypatch):
     monkeypatch.setattr(linear_gpu, "PACKED_ROWS", 4)
-    case = Case(Options(dtype=DTYPES[-1]), (0, 5))
+    case = Case(Options(target="torch", dtype=DTYPES[-1]), (0, 5))
     result = linear(case.activation(2, 141), matrix(case, stored, 2, 35, 141))
     assert kernels_of(case, result) == ["_unpack", "_multiply"]
     case.check(result)

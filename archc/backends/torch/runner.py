@@ -80,7 +80,7 @@ def open_runner(
         raise UnavailableError('the GPU kernels need Triton and cuda-bindings; run `pip install ".[gpu]"` in a clone')
     from archc.backends.torch.cuda import CudaRunner
 
-    graph, options = read_graph(folder), Options(dtype=details["dtype"])
+    graph, options = read_graph(folder), Options(target="torch", dtype=details["dtype"])
     if not details.get("narrowed"):  # format 1 left this pass to the runner
         narrow_activations(graph, Context(options, Source(), narrows_activations=True))
     return CudaRunner(graph, options, taps=taps)

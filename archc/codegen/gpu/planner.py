@@ -49,6 +49,8 @@ class Kernel:
 class Planner:
     def __init__(self, options: Options, shared: int, outputs: list[Buffer], state_rows: Buffer | None = None) -> None:
         self.dtype = options.dtype  # of the operands of products
+        # An engine reserves its largest scratch for good, so only the `torch` target unpacks matrices into it.
+        self.unpacks = options.target == "torch"
         self.shared = shared  # bytes of shared memory that tiles should fit in
         self.outputs = outputs
         self.state_rows = state_rows  # the `slots` input, for `cache.gpu.state_row`; None if the plan has none

@@ -30,7 +30,7 @@ UNPACKED_BYTES = 2**29  # the most scratch that an unpacked matrix may take
 def linear(plan: Planner, x: Buffer, weight: Buffer) -> None:
     (out,), matrix, rows = plan.outputs, Matrix.of(plan, weight), BATCH * TOKENS
     _product(plan, x, weight, vector_tile(matrix), rows <= VECTORS)
-    if matrix.group and plan.itemsize == 2 and weight.size * plan.itemsize <= UNPACKED_BYTES:
+    if matrix.group and plan.unpacks and plan.itemsize == 2 and weight.size * plan.itemsize <= UNPACKED_BYTES:
         _tiled(plan.part((rows > VECTORS) & (rows <= PACKED_ROWS), out), x, weight, PACKED_ROWS)
         long, plain = plan.part(rows > PACKED_ROWS, out), plan.scratch(plan.dtype, rows > PACKED_ROWS, *weight.shape)
         stacked = replace(matrix, outputs=weight.size // matrix.inputs)
