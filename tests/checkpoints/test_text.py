@@ -11,10 +11,12 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors, tra
 from transformers import AutoTokenizer
 
 import archc
-from archc.checkpoints.text import plain_ids, read_text
+from archc.bundle import Bundle
+from archc.checkpoints.text import read_text
 from archc.checkpoints.text.tiktoken import PATTERN
 from archc.runtime.chat import PLAIN
 from archc.runtime.text import Codec
+from archc.verification.quality import checkpoint_encoder
 from tests.building import ROOT, cli, tiny, tiny_source
 from tests.texts import WEATHER, byte_tokenizer, call, chatting, user, write
 
@@ -136,7 +138,8 @@ def test_a_build_takes_a_template_or_says_that_it_has_none(tmp_path, capsys):
     (template := tmp_path / "own.jinja").write_bytes(b"\xef\xbb\xbf[{{ messages[0].content }}]\r\n!\r\n")
     model = archc.load(bundle := chatting(tmp_path, chat_template=template))
     assert model.codec.decode(model.tokenize("hi")) == "[hi]\n!"
-    assert plain_ids(bundle, "a<channel|>") == plain_ids(tmp_path, "a<channel|>") == [64, 258]
+    of_bundle, of_checkpoint = Codec.of(Bundle.read(bundle)).encode, checkpoint_encoder(tmp_path)
+    assert of_bundle("a<channel|>") == of_checkpoint("a<channel|>") == [64, 258]
     (tmp_path / "tokenizer_config.json").unlink()
     build = "build", tiny_source(tmp_path), "--weights", tmp_path / "model.safetensors", "--target=onnx", "--no-verify"
     assert "has no chat template" in "".join(cli(capsys, *build, "-o", tmp_path / "bare")[1:])

@@ -1,17 +1,15 @@
 """What a checkpoint says about text: its tokenizer, chat templates, stop tokens and sampling defaults."""
 
 from collections.abc import Callable
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from archc.bundle.manifest import MANIFEST, TOKENIZER, Bundle, Text
+from archc.bundle.manifest import TOKENIZER, Text
 from archc.checkpoints.keys import read_json
 from archc.checkpoints.text.vocabulary import content, read_tokenizer
 from archc.errors import ArchcError
-from archc.runtime.text import Codec
 
 MOST_BYTES = 64 * 2**20  # of one file of settings
 NAMED_TEMPLATES = "additional_chat_templates"
@@ -51,16 +49,6 @@ UNUSED = {
     "watermarking_config": None,
     "max_new_tokens": None,
 }
-
-
-def plain_ids(folder: str | PathLike[str], text: str) -> list[int]:
-    """The ids of plain text, by the tokenizer of a bundle or of a checkpoint folder."""
-    if ((folder := Path(folder)) / MANIFEST).is_file():
-        return Codec.of(Bundle.read(folder)).encode(text)
-    tokenizer, settings = read_text(folder)
-    if tokenizer is None:
-        raise ArchcError(f"{folder} has no {TOKENIZER}")
-    return Codec(tokenizer, settings).encode(text)
 
 
 def read_text(
