@@ -31,6 +31,7 @@ class StandardWriter(OnnxWriter):
         super().__init__(job)
         self.scope, self._dialect = Scope(self.graph, dialect), dialect
         self._stored: dict[tuple[fx.Node, bool], Matrix] = {}
+        self._first: dict[tuple[str, ...], Tensor] = {}  # the first activation with each pair of leading axes
 
     def held_as(self, dtype: str) -> str:
         return "uint8" if dtype == "float8" else dtype
@@ -69,7 +70,11 @@ class StandardWriter(OnnxWriter):
 
     def _tensor(self, node: fx.Node) -> Tensor:
         type = node.meta["type"]
-        return Tensor(self.scope, self.tensors[node], self.held_as(type.dtype)).typed(type)
+        tensor = Tensor(self.scope, self.tensors[node], self.held_as(type.dtype)).typed(type)
+        if len(type.lead) < 2 or self._dialect.fixed_shapes:
+            return tensor
+        # With their sizes from one tensor, all layers share the nodes that make masks, indices and shapes.
+        return replace(tensor, sized_like=self._first.setdefault(type.lead, tensor))
 
     @cached_property
     def _checked(self) -> dict[str, Tensor]:

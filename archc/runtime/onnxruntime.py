@@ -46,6 +46,11 @@ IDLE_OPTIMIZERS = {
     *("AttentionFusion", "GroupQueryAttentionFusion", "GroupQueryAttentionPreNormFusion", "EmbedLayerNormFusion"),
     *("LayerNormFusionL1", "LayerNormFusionL2", "SkipLayerNormFusion", "BiasSkipLayerNormFusion"),
     *("BiasGeluFusion", "BiasSoftmaxFusion", "MatMulActivationFusion", "FreeDimensionOverrideTransformer"),
+    *("ConstantSharing", "MatMulAddFusion", "GemmActivationFusion", "MatMulNBitsFusion", "SimplifiedLayerNormFusion"),
+    *("GeluFusionL1", "GeluFusionL2", "FastGeluFusion", "SwiGluFusion", "QDQSelectorActionTransformer"),
+    # These do change the graph, which must then be checked again, but a step is no faster for it.
+    *("TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"),
+    *("GatherSliceToSplitFusion", "GatherToSliceFusion"),
 }
 ORT_ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,

@@ -156,6 +156,17 @@ def test_the_graph_itself_refuses_bad_input(changed, message, tmp_path):
     assert not any(memory.array(name).any() for name in runner.signature.state)
 
 
+def test_layers_share_their_arithmetic_on_sizes(tmp_path):
+    layers = (b.GatedDeltaNet(key_heads=2, value_heads=2, head_dim=12), MLP), (b.Gqa(**GQA), MLP)
+
+    def ranges(repeats):
+        (folder := tmp_path / str(repeats)).mkdir()
+        BACKEND.write(job_for(model(*layers * repeats), replace(OPTIONS, graph_only=True), folder))
+        return sum(node.op_type == "Range" for node in onnx.load(folder / "model.onnx").graph.node)
+
+    assert ranges(3) == ranges(1) > 0
+
+
 def test_the_same_job_gives_the_same_bytes(tmp_path):
     for folder in (tmp_path / "a", tmp_path / "b"):
         folder.mkdir()

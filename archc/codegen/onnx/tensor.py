@@ -107,6 +107,7 @@ class Tensor:
     shape: Shape = ()  # the static axes after [batch, length] or [batch]; known only for an operator's operands
     is_weight: bool = False  # it has no other axes
     rows: Tensor | None = None  # of state, its row for each row of the batch; None where the two are the same
+    sized_like: Tensor | None = None  # an earlier tensor of the same batch and length, which `dim` asks instead
 
     __array_ufunc__ = None
 
@@ -179,6 +180,8 @@ class Tensor:
 
     def dim(self, axis: int) -> Tensor:
         """The size of an axis, as a scalar."""
+        if self.sized_like and axis in (0, 1):
+            return self.sized_like.dim(axis)
         return op("Gather", op("Shape", self, dtype="int64"), axis)
 
     def reshape(self, *shape: Size) -> Tensor:

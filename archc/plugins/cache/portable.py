@@ -3,6 +3,8 @@
 Rows differ in length and a scatter cannot skip, so a slot with nothing new gets its own entry back.
 """
 
+from dataclasses import replace
+
 from archc.codegen.onnx.storage import narrowed, widened
 from archc.codegen.onnx.tensor import Tensor, clip, concat, maximum, minimum, op, where
 
@@ -49,7 +51,7 @@ def append(cache: Tensor, new: Tensor, past: Tensor, lengths: Tensor, rate: int)
     slots = start[:, None] + cache.scope.arange(size)
     merged = _merged(cache, slots, new, slots - first[:, None], end - first)
     if cache.rows:
-        return _scattered(cache, slots, merged, new.dim(0), size)
+        return op("ScatterND", cache, _places(cache, slots, new.dim(0), size), merged)
     return op("TensorScatter", cache, merged, start)
 
 
@@ -58,17 +60,16 @@ def write_ring(ring: Tensor, new: Tensor, past: Tensor, lengths: Tensor, after: 
     size = minimum(new.dim(1), capacity)
     tokens = (lengths - size)[:, None] + scope.arange(size)
     slots = (past[:, None] + tokens) % capacity
-    batch = after.dim(0)  # asking `after` makes the write wait for it
-    return _scattered(ring, slots, _merged(ring, slots, new, tokens, lengths), batch, size)
+    batch = replace(after, sized_like=None).dim(0)  # asking `after` itself makes the write wait for it
+    places = _places(ring, slots, new.dim(0), size)
+    return op("ScatterND", ring, scope.full(places, batch, 1, 1, 1), _merged(ring, slots, new, tokens, lengths))
 
 
-def _scattered(cache: Tensor, slots: Tensor, values: Tensor, batch: Tensor, size: Tensor) -> Tensor:
-    """The cache, with values [batch, heads, size, width] at slots [batch, size]."""
+def _places(cache: Tensor, slots: Tensor, batch: Tensor, size: Tensor) -> Tensor:
+    """[batch, heads, size, 3]: the cache's row, head and slot for slots [batch, size]."""
     scope, heads = cache.scope, cache.shape[0]
     axes = (cache.rows or scope.arange(batch))[:, None, None], scope.arange(heads)[:, None], slots[:, None]
-    return op(
-        "ScatterND", cache, concat([scope.full(axis, batch, heads, size)[..., None] for axis in axes], -1), values
-    )
+    return concat([scope.full(axis, batch, heads, size)[..., None] for axis in axes], -1)
 
 
 def _merged(cache: Tensor, slots: Tensor, new: Tensor, tokens: Tensor, counts: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 
 from archc.codegen.onnx.control import TokenTile, by_tiles, loop
 from archc.codegen.onnx.tensor import Tensor, concat, maximum
-from archc.plugins.cache.portable import own_rows, recent, with_rows
+from archc.plugins.cache.portable import own_rows, with_rows
 from archc.plugins.tokenwise.portable import unary
 
 CHUNK = 32
@@ -27,10 +27,10 @@ def convolve(
     silu: bool,
     dilation: int,
 ) -> Tensor:
-    held = (weight.shape[0] - 1) * dilation
+    held, slots = (weight.shape[0] - 1) * dilation, ring.shape[1]
     positions = past[:, None] + np.arange(-held, 0)
-    earlier = recent(ring, new[:, :1], past, positions) * (positions >= 0).to("float32")[..., None]
-    inputs = concat([earlier, new.reshape(0, 0, -1)], 1)
+    earlier = own_rows(ring).reshape(0, slots, -1).take_each(positions % slots, 1)
+    inputs = concat([earlier * (positions >= 0).to("float32")[..., None], new.reshape(0, 0, -1)], 1)
     terms = [inputs[:, at : at - held or None] * weight.take(at // dilation) for at in range(0, held + 1, dilation)]
     total = sum(terms[1:], terms[0] + bias if bias else terms[0])
     return unary(total, "silu") if silu else total
