@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from archc.errors import ArchcError
 from archc.options import Options
 
 if TYPE_CHECKING:
@@ -16,6 +17,14 @@ if TYPE_CHECKING:
     from archc.backends.weight_store import WeightStore
     from archc.passes.context import Context
     from archc.weights.source import Source
+
+# The options that only some backends take, and where to send a user who gave one to another.
+OWN_OPTIONS = {
+    "cpu": "--target onnxruntime on a CPU",
+    "activations": "--target onnxruntime on a CPU; no other kernels have integer products",
+    "sm": "--target tensorrt, and for --target onnxruntime with --device cuda",
+    **dict.fromkeys(("max_rows", "max_tokens", "max_wanted", "triton_server"), "--target tensorrt"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,10 @@ class Backend(ABC):
     narrows_activations: ClassVar[bool] = False  # whether its kernels pass activations to each other in 16 bits
     widens_matrices: ClassVar[bool] = False  # whether its kernels multiply a 16-bit matrix in float32 where asked
     weight_copies: ClassVar[int] = 1  # in a bundle
+    own_options: ClassVar[frozenset[str]] = frozenset()  # those of `OWN_OPTIONS` that it takes
+    builds_for_cuda: ClassVar[bool] = (
+        False  # whether `--device cuda` changes what it writes, and not only where it runs
+    )
 
     def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
         """What the passes need to know to make this target's graph."""
@@ -57,8 +70,15 @@ class Backend(ABC):
         """The backend that serves these options, where a target has one for each device."""
         return self
 
+    def adopt(self, options: Options) -> Options:
+        """The user's options as this target builds with them. Refuses another target's, before the model is fetched."""
+        for name, owners in OWN_OPTIONS.items():
+            if getattr(options, name) and name not in self.own_options:
+                raise ArchcError(f"--{name.replace('_', '-')} is for {owners}")
+        return replace(options, device="cuda" if self.builds_for_cuda and options.device == "cuda" else None)
+
     def check(self, options: Options) -> None:  # noqa: B027
-        """Refuse, before any work, options that the target or this machine cannot serve."""
+        """Refuse, before any work, options that the target or this machine cannot serve, with the model's dtypes."""
 
     def check_memory(self, weight_bytes: int) -> None:  # noqa: B027
         """Refuse, before any weight is written, a graph with more of them than writing it could hold in memory."""

@@ -110,6 +110,7 @@ def _rows(slots: Tensor, batch: Tensor, state_rows: Tensor) -> tuple[Tensor, Ten
 
 class Onnx(Backend):
     formats = frozenset(FORMATS)
+    builds_for_cuda = True
 
     def write(self, job: Job) -> dict[str, Any]:
         # Only the CUDA provider has 16-bit products. The CPU's would widen them, or refuse the graph.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count, repeat
+from itertools import count
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
@@ -16,7 +16,7 @@ from archc.compiler.subject import Subject, choose, context_for, count_of
 from archc.compiler.summary import headline
 from archc.compiler.write import STEPS, Writer
 from archc.cost import balanced_cuts
-from archc.errors import ArchcError, MismatchError, UnavailableError
+from archc.errors import MismatchError, UnavailableError
 from archc.options import ACTIVATIONS, CACHE_DTYPES, DTYPES, QUANTIZATIONS, Options, one_of
 from archc.runtime.chat import read_template
 from archc.sources import Name
@@ -79,33 +79,14 @@ def build(
     one_of("type of activations", activations, ACTIVATIONS)
     one_of("pass", dump_after, STEPS)
     one_of("device", device, ("cpu", "cuda"))
-    max_rows, max_tokens, max_wanted = limits = [
+    max_rows, max_tokens, max_wanted = [
         None if value is None else count_of(flag, value, MOST_IN_A_CALL)
         for flag, value in zip(CALL_LIMITS, (max_rows, max_tokens, max_wanted), strict=True)
     ]
-    triton_server = arguments.flag("triton_server", triton_server)
-    on_cuda = device == "cuda" and target in ("onnxruntime", "onnx")
-    engine_flags = zip((*CALL_LIMITS, "--triton-server"), (*limits, triton_server), repeat("tensorrt"))
-    for flag, value, own in (("--cpu", cpu, "onnxruntime"), *engine_flags):
-        if value and target != own:
-            raise ArchcError(f"{flag} is for --target {own}, not {target}")
-    if sm and target != "tensorrt" and not (target == "onnxruntime" and on_cuda):
-        raise ArchcError("--sm is for --target tensorrt, and for --target onnxruntime with --device cuda")
-    if activations and (target != "onnxruntime" or on_cuda):
-        raise ArchcError("--activations is for --target onnxruntime on a CPU; no other kernels have integer products")
-    if activations and not quantize:
-        raise ArchcError(f"--activations {activations} needs integer weights; add --quantize int8 or --quantize int4")
-    subject = choose(source, set, weights, size, seed, graph_only, adapter)
-    model = subject.model
-    max_context = context_for(model, max_context)
-    stages = count_of("--stages", stages, len(model.layers))
     options = Options(
         target=target,
-        dtype=dtype or subject.dtype,
-        cache_dtype=cache_dtype or dtype or subject.dtype,
         quantize=quantize,
         activations=activations,
-        max_context=max_context,
         plugins=plugins,
         graph_only=graph_only,
         cpu=cpu,
@@ -113,15 +94,20 @@ def build(
         max_rows=max_rows,
         max_tokens=max_tokens,
         max_wanted=max_wanted,
-        triton_server=triton_server,
-        device="cuda" if on_cuda else None,
-        packed_lookups=target == "tensorrt" and plugins,
+        triton_server=arguments.flag("triton_server", triton_server),
+        device=device,
     )
+    backend = TARGETS[target].backend().for_options(options)
+    options = backend.adopt(options)
+
+    subject = choose(source, set, weights, size, seed, graph_only, adapter)
+    model, dtype = subject.model, dtype or subject.dtype
+    max_context = context_for(model, max_context)
+    stages = count_of("--stages", stages, len(model.layers))
+    options = replace(options, dtype=dtype, cache_dtype=cache_dtype or dtype, max_context=max_context)
     path = Path("build", subject.name) if output is None else Path(output)
-    writer = Writer(
-        subject, options, TARGETS[target].backend().for_options(options), draft := Draft(path), progress, template
-    )
-    writer.backend.check(options)
+    writer = Writer(subject, options, backend, draft := Draft(path), progress, template)
+    backend.check(options)
 
     progress.say(headline(subject, options))
     for skipped in subject.skipped:

@@ -17,6 +17,7 @@ class OnnxRuntime(Backend):
     formats = frozenset(FORMATS)
     fuses_tokenwise = True
     widens_matrices = True
+    own_options = frozenset({"cpu", "activations"})
 
     def for_options(self, options: Options) -> Backend:
         if not options.plugins:
@@ -28,6 +29,13 @@ class OnnxRuntime(Backend):
         from archc.backends.onnxruntime.cuda import OnnxRuntimeCuda
 
         return OnnxRuntimeCuda()
+
+    def adopt(self, options: Options) -> Options:
+        if options.activations and not options.quantize:
+            raise ArchcError(
+                f"--activations {options.activations} needs integer weights; add --quantize int8 or --quantize int4"
+            )
+        return super().adopt(options)
 
     def check(self, options: Options) -> None:
         linker(processor(options.cpu))

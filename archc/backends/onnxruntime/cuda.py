@@ -13,7 +13,6 @@ from archc.backends.gpu_plugins import DEFAULT_SM, check_tools, local_sm, packed
 from archc.backends.onnx_file import OnnxWriter
 from archc.backends.onnxruntime.registration import DOMAIN
 from archc.codegen.gpu.nodes import operands, result_types
-from archc.errors import ArchcError
 from archc.graph.lower import signature
 from archc.ir import ops
 from archc.ir.onnx_types import ELEMENT_TYPES
@@ -67,10 +66,10 @@ class OnnxRuntimeCuda(Backend):
     fuses_tokenwise = True
     expands_latents = True
     narrows_activations = True
+    own_options = frozenset({"sm"})
+    builds_for_cuda = True
 
     def check(self, options: Options) -> None:
-        if options.cpu:
-            raise ArchcError("--cpu names a processor to compile for, and cannot go with --device cuda")
         check_tools(_sms(options))
 
     def write(self, job: Job) -> dict[str, Any]:

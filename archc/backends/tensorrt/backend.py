@@ -20,6 +20,7 @@ from archc.weights.source import Source
 
 class TensorRT(Backend):
     weight_copies = 2  # beside the graph, and in the engine
+    own_options = frozenset({"sm", "max_rows", "max_tokens", "max_wanted", "triton_server"})
 
     def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
         context = super().context(options, source, cuts)
@@ -27,6 +28,9 @@ class TensorRT(Backend):
             return context
         # TensorRT's own fusion of the token-wise work takes minutes at full size, and keeps memory for every layer.
         return replace(context, formats=frozenset(FORMATS), fuses_tokenwise=True, narrows_activations=True)
+
+    def adopt(self, options: Options) -> Options:
+        return replace(super().adopt(options), packed_lookups=options.plugins)
 
     def check(self, options: Options) -> None:
         check_options(options)
