@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from archc.errors import ArchcError
+from archc.runtime.chat import ChatTemplate
 from archc.runtime.text import Codec, Scanner
 
 
@@ -51,6 +53,23 @@ def opened_by(end: str) -> Markup | None:
 def closed_by(end: str) -> bool:
     """Whether a prompt rules reasoning out."""
     return end.endswith((*(it.end for it in MARKUPS), *ANSWER_STARTS))
+
+
+def own_markup(codec: Codec, template: ChatTemplate) -> Markup | None:
+    """That of the reasoning which the model may begin by itself."""
+    source, tokenizer = template.source, codec.tokenizer
+    return next((it for it in MARKUPS if it.start in source or tokenizer.token_to_id(it.start) is not None), None)
+
+
+def check_thinking(codec: Codec, template: ChatTemplate, end: str, wanted: bool | None) -> None:
+    """Refuse a prompt whose end goes against `enable_thinking`."""
+    if wanted is False and opened_by(end):
+        fault = "begins reasoning whatever `enable_thinking` says"
+    elif wanted and not template.reads("enable_thinking") and (closed_by(end) or not own_markup(codec, template)):
+        fault = "has no `enable_thinking`, and its prompt does not lead to reasoning"
+    else:
+        return
+    raise ArchcError(f"this model's chat template {fault}; if it has a switch of another name, give that option")
 
 
 class Reply:

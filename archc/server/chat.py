@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from secrets import randbelow
 
-from archc.runtime.chat import ChatTemplate
 from archc.runtime.generation.job import Job, Piece
 from archc.runtime.generation.prompts import chat_prompt
-from archc.runtime.reply import MARKUPS, Markup, Reply, closed_by, opened_by, prompt_end
+from archc.runtime.reply import Markup, Reply, check_thinking, closed_by, opened_by, own_markup, prompt_end
 from archc.runtime.text import REPLACEMENT
 from archc.server.call_format import OWN_FORMAT, CallFormat, Schemas, call_id
 from archc.server.conversation import messages_of, options_of, with_own_tools
-from archc.server.grammar import Grammar, is_composed
-from archc.server.schemas import ChatRequest, RequestError, Tool
+from archc.server.grammar import Grammar, check_width, is_composed
+from archc.server.schemas import ChatRequest, RequestError, Tool, blaming
 from archc.server.service import Choice, Exchange, Json, Service, finite
 
 
@@ -44,13 +43,9 @@ def chat(service: Service, body: bytes) -> Exchange:
     toolbox = Toolbox(format, schemas, earlier) if schemas else None
     end = prompt_end(model.codec, prompt.ids)
     reasoning = opened_by(end)
-    if reasoning and options.get("enable_thinking") is False:
-        raise RequestError(
-            "this model's chat template begins reasoning whatever `enable_thinking` says; "
-            "if it has a switch of another name, give that in `chat_template_kwargs`",
-            "reasoning_effort" if request.reasoning_effort == "none" else "enable_thinking",
-        )
-    markup = reasoning or (None if closed_by(end) else _markup_of(service, template))
+    with blaming("reasoning_effort" if request.reasoning_effort == "none" else "enable_thinking"):
+        check_thinking(model.codec, template, end, options.get("enable_thinking"))
+    markup = reasoning or (None if closed_by(end) else own_markup(model.codec, template))
     grammar = _grammar(request, toolbox, markup, reasoning=reasoning is not None)
     if request.top_logprobs and not request.logprobs:
         raise RequestError("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
@@ -59,12 +54,6 @@ def chat(service: Service, body: bytes) -> Exchange:
     jobs = service.jobs(request, prompt, max_tokens, logprobs, continues=False, grammar=grammar)
     choices = [ChatChoice(job, service, reasoning, toolbox) for job in jobs]
     return Exchange(service, request, choices, ("chat.completion", "chat.completion.chunk"))
-
-
-def _markup_of(service: Service, template: ChatTemplate) -> Markup | None:
-    """That of the reasoning which the model may begin by itself."""
-    source, tokenizer = template.source, service.model.tokenizer
-    return next((it for it in MARKUPS if it.start in source or tokenizer.token_to_id(it.start) is not None), None)
 
 
 def _schemas(request: ChatRequest) -> Schemas:
@@ -91,9 +80,13 @@ def _grammar(
     grammar = Grammar(strict=wanted.type == "json_schema" or any(it.function.strict for it in request.tools))
     if (wanted.type == "json_schema") != (wanted.json_schema is not None):
         raise RequestError("`response_format` has `json_schema` if and only if that is its type", "response_format")
+    if wanted.json_schema:
+        check_width(wanted.json_schema.definition, "response_format")
     if wanted.type != "text" and (toolbox is None or request.tool_choice == "auto"):
         answers.append(grammar.json(wanted.json_schema.definition if wanted.json_schema else {"type": "object"}))
     if toolbox:
+        for schema in toolbox.schemas.values():
+            check_width(schema, "tools")
         optional = request.tool_choice == "auto" and not answers
         several = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
         # The free text before optional calls takes in any reasoning that the model begins by itself.

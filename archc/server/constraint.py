@@ -1,6 +1,8 @@
 """Holding an answer to a grammar, with llguidance."""
 
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from types import SimpleNamespace
 from typing import Self
@@ -9,7 +11,16 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from archc.runtime.text import Codec
-from archc.server.schemas import RequestError
+from archc.server.schemas import MOST_PROPERTIES, RequestError
+
+# llguidance's compiler recurses once for each level of a schema, references included, and would crash the process at
+# the end of a usual stack. This holds the deepest schema within its limit on size. Only the part in use takes memory.
+COMPILER_STACK = 2**30
+# Each optional property that may come next takes some of the parser's items.
+LIMITS = LLParserLimits(
+    max_items_in_row=8 * MOST_PROPERTIES, step_max_items=100 * MOST_PROPERTIES, verbose_errors=False
+)
+_stack_size_lock = threading.Lock()
 
 
 class Vocabulary:
@@ -45,8 +56,7 @@ class GrammarConstraint:
         """`param` is the request's parameter that the grammar comes from."""
         self._size, self._param = vocabulary.size, param
         self._stop_ids = [id for id in stop_ids if 0 <= id < vocabulary.size]
-        limits = LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(vocabulary.tokenizer, grammar, log_level=0, limits=limits)
+        self._matcher = _on_a_large_stack(lambda: LLMatcher(vocabulary.tokenizer, grammar, log_level=0, limits=LIMITS))
         self.allowed()  # the first mask is the slowest, and shows most faults
 
     def fork(self) -> Self:
@@ -73,3 +83,14 @@ class GrammarConstraint:
         if self._matcher.is_error():
             reason = self._matcher.get_error().splitlines()[0][:300]
             raise RequestError(f"the schema in `{self._param}` cannot be enforced: {reason}", self._param)
+
+
+def _on_a_large_stack(compile: Callable[[], LLMatcher]) -> LLMatcher:
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_size_lock:  # the size is the process's, for every thread that starts
+            usual = threading.stack_size(COMPILER_STACK)
+            try:
+                matcher = pool.submit(compile)
+            finally:
+                threading.stack_size(usual)
+        return matcher.result()

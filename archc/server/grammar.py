@@ -1,16 +1,19 @@
 """What an answer may be, as a grammar in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from archc.runtime.reply import Markup
 from archc.server.call_format import DIGITS, KEY, CallFormat, Schemas, alternatives, listed, types_of
-from archc.server.schemas import RequestError
+from archc.server.schemas import MOST_PROPERTIES, RequestError
 
 # With free whitespace, a model that the grammar keeps from what it wanted to write can pad without end.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 STRING_LIMITS = ("pattern", "format", "minLength", "maxLength")
+SECTIONS = ("$defs", "definitions")
+PLAIN_REFERENCE = re.compile(r"#/(\$defs|definitions)/([^/%~]+)")
 
 
 class Grammar:
@@ -70,15 +73,15 @@ class Grammar:
         if is_composed(schema):
             raise RequestError("this model needs each tool's arguments listed in its `properties`", "tools")
         first = rest = ""
+        required = {key for key in schema.get("required", ()) if isinstance(key, str)}
         for key, value in reversed(schema.get("properties", {}).items()):
             argument = self._rule(f"{_quoted(key)} ({self._value(format, key, value, schema)})")
-            optional = key not in schema.get("required", ())
+            optional = key not in required
             first = self._rule(f"{argument} {rest}" + (f" | {first}" if optional and first else ""))
             rest = self._rule(f"({_fixed(format.separator)} {argument}){'?' * optional} {rest}")
         return first
 
     def _value(self, format: CallFormat, key: str, schema: Any, root: dict[str, Any]) -> str:
-        definitions = {section: root[section] for section in ("$defs", "definitions") if section in root}
         schema = schema if isinstance(schema, dict) else {}
         plain = alternatives(schema, root)
         types, options = types_of(plain), []
@@ -99,7 +102,7 @@ class Grammar:
         for before, after in dict.fromkeys(tags.values()):
             alike = [type for type in tags if tags[type] == (before, after)]
             narrowed = schema if alike == types else {"allOf": [schema, {"type": alike}]}
-            options.append(f"{_quoted(before)} {self.json(narrowed | definitions)} {_quoted(after)}")
+            options.append(f"{_quoted(before)} {self.json(narrowed | _definitions_for(schema, root))} {_quoted(after)}")
         if not options:
             raise RequestError(f"the schema of `{key}` allows no value", "tools")
         return " | ".join(options)
@@ -115,6 +118,43 @@ class Grammar:
 
 def is_composed(schema: dict[str, Any]) -> bool:
     return any(keyword in schema for keyword in ("$ref", "allOf", "anyOf", "oneOf"))
+
+
+def check_width(schema: dict[str, Any], param: str) -> None:
+    """Refuse an object with more than `MOST_PROPERTIES`. `param` is the request's parameter that has the schema."""
+    for part in _objects_in(schema):
+        for names in (part.get("properties"), part.get("required")):
+            if isinstance(names, dict | list) and len(names) > MOST_PROPERTIES:
+                raise RequestError(
+                    f"an object in `{param}` has {len(names):,} properties, and the limit is {MOST_PROPERTIES:,}", param
+                )
+
+
+def _definitions_for(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
+    """Those of `root` that a part of it refers to. With all of them in every part, a grammar would be quadratic."""
+    sections = {name: root[name] for name in SECTIONS if isinstance(root.get(name), dict)}
+    pending, needed = [schema], {name: dict[str, Any]() for name in sections}
+    while pending:
+        for reference in (it["$ref"] for it in _objects_in(pending.pop()) if isinstance(it.get("$ref"), str)):
+            if not (match := PLAIN_REFERENCE.fullmatch(reference)):
+                return sections  # llguidance will find what it names
+            section, name = match.groups()
+            if name in sections.get(section, ()) and name not in needed[section]:
+                needed[section][name] = sections[section][name]
+                pending.append(needed[section][name])
+    return needed
+
+
+def _objects_in(value: Any) -> Iterator[dict[str, Any]]:
+    """Every JSON object at any depth of a value."""
+    pending = [value]
+    while pending:
+        match pending.pop():
+            case dict(found):
+                yield found
+                pending += found.values()
+            case list(items):
+                pending += items
 
 
 def _quoted(text: str) -> str:

@@ -1,5 +1,7 @@
 """The bodies of requests. A parameter that is not listed here is refused by name."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -8,6 +10,7 @@ from archc.errors import ArchcError
 
 MOST_CHOICES, MOST_LOGPROBS, MOST_STOPS, LONGEST_STOP, MOST_TOOLS = 16, 20, 32, 256, 128
 MOST_MESSAGES = 8192  # some templates take time that is quadratic in their number
+MOST_PROPERTIES = 5000  # of one object in a schema; llguidance's time to compile one is quadratic in them
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # or each bad item gets an error, a thousand times its size
@@ -22,6 +25,15 @@ class RequestError(ArchcError):
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
         self.param, self.status = param, status
+
+
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Name the parameter in a refusal that comes from the runtime."""
+    try:
+        yield
+    except ArchcError as error:
+        raise RequestError(str(error), param) from None
 
 
 class Strict(BaseModel):

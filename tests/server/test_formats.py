@@ -121,6 +121,28 @@ def test_the_trigger_starts_a_call_only_outside_reasoning():
         assert allows(source, lead + good) and not allows(source, lead + "<call> no")
 
 
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
+    links = {str(at): {"type": "array", "items": {"$ref": f"#/$defs/{at + 1}"}} for at in range(4000)}
+    grammar = Grammar()
+    source = grammar.source([grammar.json({"$ref": "#/$defs/0", "$defs": links | {"4000": {"type": "null"}}})])
+    assert allows(source, "[[[]]]") and not allows(source, "[null]")
+
+
+def test_any_of_many_optional_properties_may_come_next():
+    grammar, properties = Grammar(), {f"p{at}": {"type": "null"} for at in range(1600)}
+    source = grammar.source([grammar.json({"type": "object", "properties": properties, "additionalProperties": False})])
+    assert allows(source, '{"p0":null,"p1599":null}')
+
+
+def test_a_tagged_argument_brings_only_the_definitions_that_it_reaches():
+    format = learn(ChatTemplate(TEMPLATES["keys as tags"], {}), STOPS)
+    definitions = {"list": {"type": "array", "items": {"$ref": "#/$defs/item"}}, "item": {"const": 7}, "idle": {}}
+    schema = {"type": "object", "properties": {"a": {"$ref": "#/$defs/list"}}, "$defs": definitions}
+    source = grammar_of(format, schema)
+    assert "idle" not in source
+    assert allows(source, "<call weather><a>[7]</a></call>") and not allows(source, "<call weather><a>[8]</a></call>")
+
+
 def test_a_template_without_tools_has_no_format():
     assert learn(ChatTemplate("{% for m in messages %}{{ m.content }}{% endfor %}", {}), STOPS) is None
 
