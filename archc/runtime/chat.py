@@ -21,6 +21,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 GENERATION = re.compile(r"(\{%-?)\s*(end)?generation\s*(-?%\})")  # a block that only marks text for training
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates and clients use all three
+SWITCHES = ("add_generation_prompt", "enable_thinking")  # a template that lacks one may already do as it says
 # The `plain` filter puts this on both sides of its text. It is random, so that no message can hold it.
 PLAIN = f"\0{secrets.token_hex(16)}\0"
 
@@ -39,6 +40,18 @@ class ChatTemplate:
 
     def reads(self, variable: str) -> bool:
         return variable in self._undeclared
+
+    def check(self, options: Mapping[str, Any]) -> None:
+        """Refuse options that the template would pass over."""
+        for name, value in options.items():
+            if name in ("tools", "documents"):
+                if value and not self.reads(name):
+                    raise ArchcError(f"this model's chat template takes no `{name}`; describe them in a message")
+            elif name == "messages" or not (name in SWITCHES or self.reads(name)):
+                known = sorted(self._undeclared - {"messages", *self.variables})
+                raise ArchcError(
+                    f"unknown option `{name[:200]}`: this model's chat template reads {', '.join(known) or 'none'}"
+                )
 
     @cached_property
     def compiled(self) -> Template:

@@ -17,12 +17,12 @@ from archc.runtime.generation.prompts import TooLongError, chat_prompt, text_pro
 from archc.runtime.generation.sampling import Constraint, Sampler, Sampling, Token
 from archc.runtime.generation.speculation import Draft
 from archc.runtime.model import Model
+from archc.runtime.reply import check_thinking, prompt_end
 from archc.runtime.runner import Runner
 from archc.runtime.text import Codec, Detokenizer
 
 MAX_TOKENS = 256
 SAMPLING_OPTIONS = [it.name for it in fields(Sampling)]
-TEMPLATE_OPTIONS = ("tools", "documents", "enable_thinking", "add_generation_prompt")  # any template may be given these
 
 T = TypeVar("T", str, int)
 
@@ -72,6 +72,8 @@ class TextModel(Model):
             encoded = text_prompt(self.codec, str(prompt), self.max_context)
         else:
             encoded = chat_prompt(self.codec, messages, options, self.max_context)
+            end = prompt_end(self.codec, encoded.ids)
+            check_thinking(self.codec, self.codec.template_for(options), end, options.get("enable_thinking"))
         detokenizer = Detokenizer(self.codec, encoded.ids if messages is None else ())
         job = self.new_job(encoded, sampling, max_tokens, detokenizer=detokenizer, stop=stop)
         return Answer(self._engine(session), job, max_tokens)
@@ -137,9 +139,11 @@ class TextModel(Model):
         if prompt is None:
             raise arguments.wrong("prompt", "a string or a list of messages", prompt)
         plain = isinstance(prompt, str) and (arguments.flag("raw", raw) or self.codec.text.chat_template is None)
-        for name in options:
-            if plain or not (name in TEMPLATE_OPTIONS or self.codec.template(tools="tools" in options).reads(name)):
-                raise ArchcError(f"unknown option `{name}`: neither sampling nor this prompt's chat template reads it")
+        if plain and options:
+            name = next(iter(options))
+            raise ArchcError(f"unknown option `{name}`: it is not for sampling, and this prompt has no chat template")
+        if options:
+            self.codec.template_for(options).check(options)
         return None if plain else [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
     def _engine(self, session: Engine | None) -> Engine:

@@ -1,6 +1,6 @@
 """Text to token ids and back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from os.path import commonprefix
@@ -59,8 +59,11 @@ class Codec:
             return template
         raise ArchcError("this model has no chat template; give it plain text, or build it with --chat-template FILE")
 
+    def template_for(self, options: Mapping[str, Any]) -> ChatTemplate:
+        return self.template(tools=options.get("tools") is not None)
+
     def render(self, messages: Messages, /, **options: Any) -> str:
-        return self.template(tools=options.get("tools") is not None).render(messages, **options)
+        return self.template_for(options).render(messages, **options)
 
     def encode(self, text: str) -> list[int]:
         """Text to continue, with the tokens that the tokenizer puts around it, such as a beginning of sequence."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from archc.runtime.chat import ChatTemplate, join_parts
 from archc.server.call_format import OWN_FORMAT
-from archc.server.schemas import ChatRequest, RequestError
+from archc.server.schemas import ChatRequest, RequestError, blaming
 from archc.server.service import Json
 
 OWN_PROMPT = f"""You can call these tools, each described by a JSON schema:
@@ -29,6 +29,8 @@ def messages_of(request: ChatRequest, template: ChatTemplate) -> list[Json]:
 
 def options_of(request: ChatRequest, template: ChatTemplate) -> Json:
     options = dict(request.chat_template_kwargs)
+    with blaming("chat_template_kwargs"):
+        template.check(options)
     if request.enable_thinking is not None:
         options["enable_thinking"] = request.enable_thinking
     if request.reasoning_effort == "none":

@@ -9,7 +9,7 @@ import pytest
 import archc
 from archc.bundle.manifest import Text
 from tests.building import cli
-from tests.texts import END, START, TEMPLATE, chatting, script, user
+from tests.texts import END, START, TEMPLATE, WEATHER, chatting, script, user
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +91,9 @@ def test_a_content_list_is_its_text(model):
         ({"max_tokens": "9"}, "max_tokens"),
         ({"top_p": 2}, "top_p"),
         ({"top_q": 0.5}, "top_q"),
+        ({"tools": [WEATHER]}, "takes no `tools`"),
+        ({"documents": [{"text": "a"}]}, "takes no `documents`"),
+        ({"enable_thinking": True}, "has no `enable_thinking`"),
         ({"stop": [5]}, "stop"),
         ({"logit_bias": {260: 1}}, "out of range"),
         ({"session": "yes"}, "session"),

@@ -65,6 +65,9 @@ def tool(**function):
         ({"logit_bias": {"260": 1}}, "out of range"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"chat_template_kwargs": {"enable_thinkng": False}}, "unknown option `enable_thinkng`"),
+        ({"chat_template_kwargs": {"messages": []}}, "unknown option `messages`"),
+        (schema({"required": [str(it) for it in range(5001)]}), "the limit is 5,000"),
         (schema({"type": "nothing"}), "response_format"),
         (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
@@ -153,6 +156,9 @@ def test_thinking_is_turned_off_or_the_request_is_refused(model, server, monkeyp
     assert status("enable_thinking is not false", reasoning_effort="none") == 200
     assert status("reasoning_effort != 'none'", reasoning_effort="none") == 200
     assert status("true", reasoning_effort="none") == status("thinking is not false", enable_thinking=False) == 400
+    assert status("enable_thinking", enable_thinking=True) == status("true", enable_thinking=True) == 200
+    assert status("thinking", chat_template_kwargs={"thinking": True}) == 200
+    assert server.ask(CHAT, HELLO | {"chat_template_kwargs": {"enable_thinking": False}})[0] == 200
 
 
 def test_a_named_tool_is_called_though_a_keyword_cannot_be_enforced(server):
