@@ -1,14 +1,19 @@
 """A GPU, through the CUDA driver: its memory and one stream."""
 
+import gc
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from threading import Lock
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver
 
 from archc.errors import UnavailableError
+
+_CAPTURES = Lock()
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -25,6 +30,22 @@ def current_sm() -> int:
     major = checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
     minor = checked(driver.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
     return 10 * major + minor
+
+
+@contextmanager
+def capturing() -> Iterator[None]:
+    """Around the capture of a CUDA graph. Captures take turns, and the garbage collector waits for them.
+
+    It could otherwise free an old state's graph or memory on this thread, and the driver would abandon the capture.
+    """
+    with _CAPTURES:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 class Graph:
@@ -49,19 +70,23 @@ class Buffer:
 class Gpu:
     """Work is ordered on its stream. A thread calls `enter` before anything else."""
 
-    def __init__(self, ordinal: int = 0) -> None:
-        """Under torchrun, the machine's ranks take its GPUs in turn, whatever `ordinal` is."""
+    def __init__(self, ordinal: int = 0, reclaim: Callable[[], None] = lambda: None) -> None:
+        """Under torchrun, the machine's ranks take its GPUs in turn, whatever `ordinal` is.
+
+        `reclaim` has another allocator give back the memory that it holds and does not use.
+        """
         try:
             checked(driver.cuInit(0))
         except (RuntimeError, UnavailableError):
             raise UnavailableError("there is no NVIDIA GPU and driver here") from None
         if "LOCAL_RANK" in os.environ:
             ordinal = int(os.environ["LOCAL_RANK"]) % checked(driver.cuDeviceGetCount())
-        self.ordinal = ordinal
+        self.ordinal, self._reclaim = ordinal, reclaim
         self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(ordinal))))
         self.enter()
         self.sm = current_sm()
-        self.stream = int(checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        # Captures have their own stream, or they would take in what other threads do to their states meanwhile.
+        self.stream, self._capture_stream = _new_stream(), _new_stream()
 
         self._pages, self._access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
         self._pages.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -83,6 +108,14 @@ class Gpu:
 
     def map(self, address: int) -> None:
         """Put a page of zeros at a reserved address."""
+        try:
+            self._map(address)
+        except UnavailableError:
+            with _CAPTURES:
+                self._reclaim()
+            self._map(address)
+
+    def _map(self, address: int) -> None:
         handle = _found(driver.cuMemCreate(self.page, self._pages, 0))
         try:
             checked(driver.cuMemMap(address, self.page, 0, handle, 0))
@@ -102,6 +135,7 @@ class Gpu:
     def release(self, address: int, size: int, pages: Iterable[int]) -> None:
         """Give back reserved addresses, and the pages that are mapped among them. Any thread may call it."""
         driver.cuCtxPushCurrent(self._context)
+        driver.cuStreamSynchronize(self.stream)  # unmapping does not wait for what a failed call left running
         for page in pages:
             driver.cuMemUnmap(page, self.page)
         driver.cuMemAddressFree(address, size)
@@ -121,15 +155,18 @@ class Gpu:
         checked(driver.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, self.stream))
         self.wait()
 
-    def capture(self, enqueue: Callable[[], bool]) -> Graph | None:
-        """A graph of what `enqueue` puts on the stream, none of which runs. None if that cannot be captured."""
-        checked(
-            driver.cuStreamBeginCapture(self.stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        )
-        try:
-            enqueued = enqueue()
-        finally:
-            status, graph = driver.cuStreamEndCapture(self.stream)
+    def capture(self, enqueue: Callable[[int], bool]) -> Graph | None:
+        """A graph of what `enqueue` puts on the stream that it is given, none of which runs.
+
+        None if that cannot be captured.
+        """
+        stream, mode = self._capture_stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        with capturing():
+            checked(driver.cuStreamBeginCapture(stream, mode))
+            try:
+                enqueued = enqueue(stream)
+            finally:
+                status, graph = driver.cuStreamEndCapture(stream)
         if status != driver.CUresult.CUDA_SUCCESS:
             return None
         try:
@@ -153,6 +190,10 @@ def gpu_among(sms: Sequence[int] | None, what: str) -> Gpu:
     if gpu.sm not in sms:
         raise UnavailableError(f"{built_for}, and this GPU is SM {gpu.sm}; build with --sm {gpu.sm}")
     return gpu
+
+
+def _new_stream() -> int:
+    return int(checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
 
 def _found(result: tuple[Any, ...]) -> Any:

@@ -1,7 +1,8 @@
 """The `torch` target's runner for a GPU, without one: tensors are on the CPU, and the interpreter runs the plans."""
 
+import gc
 from contextlib import nullcontext
-from types import SimpleNamespace
+from functools import cache
 from unittest.mock import Mock, patch
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 import archc
 from archc.backends.torch.products import LibraryProduct
+from archc.errors import UnavailableError
 from archc.runtime.model import Model
 from tests.gpu import stand_in
 from tests.gpu.harness import GPU
@@ -38,6 +40,8 @@ class Graph:
     capturing = None
 
     def capture_begin(self, **_):
+        assert torch.cuda.empty_cache.called and not gc.isenabled()
+        torch.cuda.empty_cache.reset_mock()
         Graph.capturing = self
 
     def capture_end(self):
@@ -48,7 +52,8 @@ class Graph:
             self.outputs[name].copy_(result)
 
 
-def _answers(bundle):
+@cache
+def _opened(bundle):
     """Runs in a process of its own, in which it replaces PyTorch's CUDA."""
     from archc.backends.torch import cuda
     from archc.backends.torch.runner import read_graph
@@ -70,13 +75,32 @@ def _answers(bundle):
     torch.Tensor.to = lambda it, where, **more: to(it, where, copy=where == "cpu", **more)
     vars(torch.cuda).update(
         current_device=lambda: 0,
-        current_stream=lambda: SimpleNamespace(cuda_stream=0),
+        current_stream=Mock(return_value=Mock(cuda_stream=0)),
+        empty_cache=Mock(),
         **dict.fromkeys(["device", "stream"], nullcontext),
         **dict.fromkeys(["Event", "Stream"], Mock),
         CUDAGraph=Graph,
     )
-    model = Model(Runner(read_graph(bundle), Options(dtype="float16")), 256, chunk=3)
-    return _conversation(model), torch.mm.call_count
+    return Model(Runner(read_graph(bundle), Options(dtype="float16")), 256, chunk=3)
+
+
+def _answers(bundle):
+    return _conversation(_opened(bundle)), torch.mm.call_count
+
+
+def _running_out(bundle):
+    model, driver = _opened(bundle), stand_in.driver
+    driver.most_pages = 0
+    with pytest.raises(UnavailableError, match="out of memory for the state"):
+        model([[1]])
+    torch.cuda.empty_cache.side_effect = lambda: setattr(driver, "most_pages", 2**30)  # PyTorch held the rest
+    state, waited = model.new_state(), torch.cuda.current_stream().synchronize
+    model([[1, 2]], state)
+
+    waited.reset_mock()
+    with patch.object(state.memory, "prepare", side_effect=[None, KeyboardInterrupt]), pytest.raises(KeyboardInterrupt):
+        model([[1, 2, 3, 4]], state)
+    assert waited.called  # for the first chunk, which was still running
 
 
 def _conversation(model):
@@ -88,10 +112,24 @@ def _conversation(model):
     return np.concatenate([*logits, [np.asarray(it) for ((it,),) in kept]])
 
 
-@pytest.mark.skipif(GPU, reason="the real runner is tested")
-def test_replays_chunks_and_library_products_give_the_definitions_logits(tmp_path):
-    bundle = built("dense", tmp_path, dtype="float16", set=["depth=1"])
-    with stand_in.process(tmp_path) as process:
-        logits, library_products = process.submit(_answers, bundle).result()
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    return built("dense", tmp_path_factory.mktemp("runner"), dtype="float16", set=["depth=1"])
+
+
+@pytest.fixture(scope="module")
+def process(tmp_path_factory):
+    if GPU:
+        pytest.skip("the real runner is tested")
+    with stand_in.process(tmp_path_factory.mktemp("cuda")) as process:
+        yield process
+
+
+def test_pages_are_taken_from_pytorchs_cache_and_a_failed_call_leaves_nothing_running(process, bundle):
+    process.submit(_running_out, bundle).result()
+
+
+def test_replays_chunks_and_library_products_give_the_definitions_logits(process, bundle):
+    logits, library_products = process.submit(_answers, bundle).result()
     expected = _conversation(archc.load(bundle, device="cpu"))
     assert library_products and np.linalg.norm(logits - expected, axis=1).max() < 0.01 * np.linalg.norm(expected[0])

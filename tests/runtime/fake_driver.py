@@ -1,7 +1,9 @@
 """The CUDA driver's memory calls, on host memory. Touching an address with no page kills the process, as on a GPU."""
 
 import ctypes
+import gc
 import mmap
+from functools import partial
 from itertools import count
 
 import pytest
@@ -22,12 +24,16 @@ def _map(address, size, protection):
 
 
 class FakeDriver:
-    """New memory holds junk. `pages` are the mapped ones, of which there may be `most_pages`."""
+    """New memory holds junk. `pages` are the mapped ones, of which there may be `most_pages`.
+
+    Work on a stream happens only when the host waits for it.
+    """
 
     def __init__(self, page=mmap.PAGESIZE, most_pages=2**30):
         self.page, self.most_pages = page, most_pages
         self.reserved, self.pages, self.handles, self.buffers, self._numbers = {}, set(), set(), {}, count(1)
-        self.captured = None  # the work that is being captured in a graph
+        self.queued = {}  # the work on each stream
+        self.captured = {}  # the same, for a stream that is being captured in a graph
 
     def __getattr__(self, name):
         """Types are the real module's, and the calls that have nothing to do with memory succeed."""
@@ -40,23 +46,33 @@ class FakeDriver:
         monkeypatch.setattr(device, "current_sm", lambda: 89)
         return device.Gpu()
 
-    def enqueue(self, work):
-        work() if self.captured is None else self.captured.append(work)
+    def enqueue(self, work, stream):
+        self.captured.get(stream, self.queued[stream]).append(work)
+        return (OK,)
+
+    def cuStreamCreate(self, flags):
+        self.queued[stream := next(self._numbers)] = []
+        return OK, stream
+
+    def cuStreamSynchronize(self, stream):
+        assert stream not in self.captured
+        while self.queued[stream]:
+            self.queued[stream].pop(0)()
+        return (OK,)
 
     def cuStreamBeginCapture(self, stream, mode):
-        self.captured = []
+        assert not gc.isenabled()
+        self.captured[stream] = []
         return (OK,)
 
     def cuStreamEndCapture(self, stream):
-        graph, self.captured = self.captured, None
-        return OK, graph
+        return OK, self.captured.pop(stream)
 
     def cuGraphInstantiate(self, graph, flags):
         return OK, graph
 
     def cuGraphLaunch(self, graph, stream):
-        for work in graph:
-            work()
+        self.queued[stream] += graph
         return (OK,)
 
     def cuMemGetAllocationGranularity(self, properties, flags):
@@ -108,11 +124,12 @@ class FakeDriver:
         return OK, ctypes.addressof(buffer)
 
     def cuMemsetD8Async(self, address, value, size, stream):
-        ctypes.memset(address, value, size)
-        return (OK,)
+        return self.enqueue(partial(ctypes.memset, address, value, size), stream)
 
     def cuMemcpyDtoDAsync(self, address, source, size, stream):
-        ctypes.memmove(address, source, size)
-        return (OK,)
+        return self.enqueue(partial(ctypes.memmove, address, source, size), stream)
 
-    cuMemcpyHtoDAsync = cuMemcpyDtoHAsync = cuMemcpyDtoDAsync
+    def cuMemcpyHtoDAsync(self, address, source, size, stream):
+        return self.cuMemcpyDtoDAsync(address, ctypes.string_at(source, size), size, stream)
+
+    cuMemcpyDtoHAsync = cuMemcpyDtoDAsync

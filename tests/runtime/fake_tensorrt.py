@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from archc.runtime.tensorrt.contexts import Contexts
 from archc.runtime.tensorrt.runner import EngineRunner
 from archc.runtime.tensorrt.settings import DECODE, Settings
-from tests.runtime.fake_driver import STREAM
 
 TRT = SimpleNamespace(ExecutionContextAllocationStrategy=SimpleNamespace(USER_MANAGED="user"))
 
@@ -20,7 +19,7 @@ class Context:
 
     def set_optimization_profile_async(self, profile, stream):
         self.profile = profile
-        return stream == STREAM
+        return stream in self.engine.driver.queued
 
     def set_device_memory(self, address, size):
         self.scratch = size
@@ -35,10 +34,10 @@ class Context:
         return True
 
     def execute_async_v3(self, stream):
-        assert stream == STREAM and self.scratch >= self.engine.device_memory_size_v2
-        assert self.warm or self.engine.driver.captured is None
+        assert self.scratch >= self.engine.device_memory_size_v2
+        assert self.warm or stream not in self.engine.driver.captured
         self.warm = True
-        self.engine.driver.enqueue(partial(self._compute, self.changes))
+        self.engine.driver.enqueue(partial(self._compute, self.changes), stream)
         self.engine.enqueued.append(self)
         return True
 

@@ -1,6 +1,8 @@
 """The engine runner with no GPU: a fake driver stands for the device, and ONNX Runtime for the execution context."""
 
 import ctypes
+import gc
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -113,6 +115,31 @@ def test_decoding_replays_a_graph_for_each_set_of_rows(engine, monkeypatch):
         if token == 9:
             assert len(fake.enqueued) == 4  # each row's first step, and its capture
     assert len(set(fake.enqueued)) == 2
+
+
+def test_another_state_can_be_changed_while_a_step_is_captured(engine, monkeypatch):
+    model, fake = engine(("cache", "ring", "recurrent"), ["attend"])
+    state, other, execute = model.new_state(), model.new_state(2), Context.execute_async_v3
+    model([[1, 2], [3]], other)
+
+    def as_another_thread_would(context, stream):
+        if fake.driver.captured:
+            other.copy_row(0, 1)
+        return execute(context, stream)
+
+    monkeypatch.setattr(Context, "execute_async_v3", as_another_thread_would)
+    for token in 5, 6:
+        model([[token]], state)
+    np.testing.assert_allclose(model([[4], [4]], other), eager(SPEC)([[1, 2, 4]] * 2), atol=1e-4)
+    assert gc.isenabled()
+
+
+def test_a_dropped_state_keeps_its_pages_until_a_failed_calls_work_has_ended(engine, monkeypatch):
+    (model, fake), execute = engine(("cache", "ring", "recurrent")), Context.execute_async_v3
+    monkeypatch.setattr(Context, "execute_async_v3", lambda *given: not execute(*given))
+    with suppress(ArchcError):
+        model([[1, 2]])
+    assert fake.enqueued and not fake.driver.pages and not any(fake.driver.queued.values())
 
 
 def test_under_torchrun_each_rank_takes_its_own_gpu(monkeypatch):

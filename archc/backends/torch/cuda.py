@@ -25,7 +25,7 @@ from archc.ir.signature import SLOTS
 from archc.ir.types import ROWS, Shape, Type
 from archc.options import Options
 from archc.runtime.batching import slots_of
-from archc.runtime.device import Gpu
+from archc.runtime.device import Gpu, capturing
 from archc.runtime.device_memory import DeviceMemory
 from archc.runtime.launcher import Launcher
 from archc.runtime.onnx_format import lead_sizes
@@ -87,7 +87,7 @@ class CudaRunner(Runner):
 
     def __init__(self, graph: fx.Graph, options: Options, *, taps: bool = False) -> None:
         self.graph, self.signature = graph, signature(graph)
-        self._gpu = Gpu(torch.cuda.current_device())
+        self._gpu = Gpu(torch.cuda.current_device(), reclaim=torch.cuda.empty_cache)
         self.device = torch.device("cuda", self._gpu.ordinal)
         self.inputs = self.signature.inputs | {SLOTS: Type((), ROWS, "int32")}
         self.replays: WeakKeyDictionary[Memory, dict[int, Replay]] = WeakKeyDictionary()  # least recently used first
@@ -123,7 +123,7 @@ class CudaRunner(Runner):
             yield {name: tensor.numpy() for name, tensor in outputs.items()}
 
     def resident_logits(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[Tensor]:
-        return (outputs["logits"] for outputs in self._results(calls, memory, Tensor.clone))
+        return iter([outputs["logits"] for outputs in self._results(calls, memory, Tensor.clone)])
 
     def _results(self, calls: Sequence[Arrays], memory: Memory, copy: Callable[[Tensor], Tensor]) -> Iterator[Tensors]:
         """A `copy` of each step's outputs, once it has ended: the next replay of a CUDA graph overwrites its own.
@@ -132,20 +132,27 @@ class CudaRunner(Runner):
         """
         assert isinstance(memory, DeviceMemory)
         begun = deque[tuple[torch.cuda.Event, Tensors]]()
-        for index, inputs in enumerate(calls, 1):
-            with torch.cuda.device(self.device), _enough_memory():
-                inputs = _prepared(inputs, memory)
-                sizes = lead_sizes(self.inputs, inputs)
-                if len(calls) == sizes["tokens"] == sizes["wanted"] == 1:
-                    made = self._replay(inputs, memory, sizes["batch"])(inputs)
-                else:
-                    made = self.run(self._uploaded(inputs) | _state(memory), sizes)
-                begun.append((done := torch.cuda.Event(), {name: copy(tensor) for name, tensor in made.items()}))
-                done.record()
-            while len(begun) > (index < len(calls)):
-                done, outputs = begun.popleft()
-                done.synchronize()
-                yield outputs
+        try:
+            for index, inputs in enumerate(calls, 1):
+                with torch.cuda.device(self.device), _enough_memory():
+                    made = self._enqueue(_prepared(inputs, memory), memory, alone=len(calls) == 1)
+                    begun.append((done := torch.cuda.Event(), {name: copy(tensor) for name, tensor in made.items()}))
+                    done.record()
+                while len(begun) > (index < len(calls)):
+                    done, outputs = begun.popleft()
+                    done.synchronize()
+                    yield outputs
+        except BaseException:
+            # The caller will reset these rows, and a kernel that is still running would lose the pages under it.
+            torch.cuda.current_stream(self.device).synchronize()
+            raise
+
+    def _enqueue(self, inputs: Arrays, memory: DeviceMemory, *, alone: bool) -> Tensors:
+        """One step. Only one that is `alone` in flight can be a replay."""
+        sizes = lead_sizes(self.inputs, inputs)
+        if alone and sizes["tokens"] == sizes["wanted"] == 1:
+            return self._replay(inputs, memory, sizes["batch"])(inputs)
+        return self.run(self._uploaded(inputs) | _state(memory), sizes)
 
     def _uploaded(self, inputs: Arrays) -> Tensors:
         given = {name: torch.tensor(inputs[name], dtype=torch_dtype(it.dtype)) for name, it in self.inputs.items()}
@@ -227,7 +234,9 @@ class Replay:
 
         staged = torch.empty(starts[-1], dtype=torch.int32, pin_memory=True)
         graph = torch.cuda.CUDAGraph()
-        with own_workspace(), torch.cuda.stream(torch.cuda.Stream()):
+        with capturing(), own_workspace(), torch.cuda.stream(torch.cuda.Stream()):
+            # PyTorch keeps the memory of every dropped graph until it runs out, and during a capture it can free none.
+            torch.cuda.empty_cache()
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 outputs = runner.run(parts(staged.to(runner.device, non_blocking=True)) | state, sizes)

@@ -39,17 +39,14 @@ class Context:
         for name, array in inputs.items():
             self._gpu.upload(self._staging[name].address, array)
         if again and self._capturable and not self._graph:
-            self._graph = self._gpu.capture(self._enqueue)
+            self._graph = self._gpu.capture(self.context.execute_async_v3)
             self._capturable = self._graph is not None
         if self._graph:
             self._graph.launch()
         else:
-            _require(self._enqueue(), self._log)
+            _require(self.context.execute_async_v3(self._gpu.stream), self._log)
         for name, array in results.items():
             self._gpu.download(array, self._staging[name].address)
-
-    def _enqueue(self) -> bool:
-        return self.context.execute_async_v3(self._gpu.stream)
 
     def _bind(self, inputs: Arrays, state: Bindings, results: Arrays) -> None:
         bindings = dict(state)
