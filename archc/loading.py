@@ -1,5 +1,6 @@
 """Opening a bundle on its target's runner."""
 
+from contextlib import suppress
 from os import PathLike, environ
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from archc import arguments
 from archc.bundle import Bundle
 from archc.errors import ArchcError, UnavailableError, not_installed
 from archc.runtime.generate import TextModel
+from archc.runtime.placement import PlacingRunner
 from archc.runtime.runner import Runner
 from archc.runtime.stages import Chain
 from archc.targets import TARGETS
@@ -41,7 +43,13 @@ def open_runner(bundle: Bundle, *, taps: bool = False, threads: int | None = Non
         opener = TARGETS[bundle.options.target].opener()
     except ModuleNotFoundError as error:
         raise not_installed(error) from None
-    return opener(bundle.path, bundle.signature, bundle.details, taps=taps, threads=threads, device=device)
+    runner = opener(bundle.path, bundle.signature, bundle.details, taps=taps, threads=threads, device=device)
+    if isinstance(runner, PlacingRunner) and runner.gpu and not taps:
+        with suppress(ImportError):  # without PyTorch, tokens are chosen on the host
+            from archc.backends.torch.placement import choose_on_gpu
+
+            choose_on_gpu(runner, runner.gpu.ordinal)
+    return runner
 
 
 def follow(path: Path) -> None:

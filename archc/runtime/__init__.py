@@ -1,1 +1,1 @@
-"""Loading and running bundles. Imports neither torch nor numba, unless the bundle's target is `torch`."""
+"""Loading and running bundles. Imports neither torch nor numba, but for stages under torchrun."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from archc.ir.signature import SLOTS
+from archc.runtime.placement import Placement
 from archc.runtime.runner import Arrays, Runner
 
 SPARE_SHARE = 16  # a call is worth chunk / 16 tokens of padding, since it has to read the weights again
@@ -105,11 +106,14 @@ def slots_of(inputs: Arrays) -> np.ndarray:
     return inputs[SLOTS] if SLOTS in inputs else np.arange(len(inputs["lengths"]), dtype=np.int32)
 
 
-def in_windows(inputs: Arrays, run: Callable[[Arrays, int], Arrays], most: int | None = None, block: int = 1) -> Arrays:
+def in_windows(
+    inputs: Arrays, run: Callable[[Arrays, int], Arrays], placement: Placement, most: int | None = None, block: int = 1
+) -> Arrays:
     """A step of a graph that has no `slots`, and so works on consecutive rows of the state.
 
     `run(inputs, first)` is such a call on the rows from `first` on, which is a multiple of `block`. It gets at most
-    `most` rows. Idle rows between the call's own go along with no tokens, unless another call is cheaper.
+    `most` rows, and gives arrays of `placement`. Idle rows between the call's own go along with no tokens, unless
+    another call is cheaper.
     """
     slots, given = slots_of(inputs).tolist(), {name: it for name, it in inputs.items() if name != SLOTS}
     tokens = max(it.shape[1] for it in given.values() if it.ndim > 1)
@@ -130,4 +134,4 @@ def in_windows(inputs: Arrays, run: Callable[[Arrays, int], Arrays], most: int |
         for name, array in spread.items():
             array[places] = given[name][members]
         parts.append({name: it[places] for name, it in run(spread, first).items()})
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {name: placement.concatenate([part[name] for part in parts]) for name in parts[0]}

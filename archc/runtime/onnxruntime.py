@@ -29,7 +29,8 @@ from archc.runtime.device_memory import EVERYTHING, DeviceMemory, window_block
 from archc.runtime.memory import AddressedMemory
 from archc.runtime.onnx_format import MODEL_FILE, TAPS_FILE, TICKS_FILE, lead_sizes, sized
 from archc.runtime.ort_profile import by_step, read_profile
-from archc.runtime.runner import Arrays, Memory, Profile, Runner
+from archc.runtime.placement import HOST, Placement, PlacingRunner
+from archc.runtime.runner import Arrays, Memory, Profile
 
 if TYPE_CHECKING:
     from archc.runtime.device import Gpu
@@ -72,8 +73,7 @@ class Bound:
         return [past + self.sizes["tokens"] for past in self.inputs["past"].tolist()]
 
 
-class OrtRunner(Runner):
-    fresh_outputs = True
+class OrtRunner(PlacingRunner):
     reads_only_tokens = False  # whether a graph with no `slots` leaves alone the slots that a row has not reached
 
     def __init__(
@@ -104,21 +104,23 @@ class OrtRunner(Runner):
         block = batch if self.takes_slots else window_block(self.signature.state, batch)
         return DeviceMemory(self.gpu, self.signature.state, batch, block)
 
-    def step(self, inputs: Arrays, memory: Memory) -> Arrays:
+    def step(self, inputs: Arrays, memory: Memory, placement: Placement = HOST) -> Arrays:
         assert isinstance(memory, AddressedMemory)
         if not self.takes_slots:
-            return in_windows(inputs, partial(self._window, memory), block=getattr(memory, "block", 1))
+            return in_windows(
+                inputs, partial(self._window, memory, placement), placement, block=getattr(memory, "block", 1)
+            )
         bound = self._bound(memory, range(memory.batch), inputs | {SLOTS: slots_of(inputs)})
         memory.prepare(bound.inputs[SLOTS].tolist(), bound.reach())
-        return self._run(bound)
+        return self._run(bound, placement)
 
-    def _window(self, memory: AddressedMemory, inputs: Arrays, first: int) -> Arrays:
+    def _window(self, memory: AddressedMemory, placement: Placement, inputs: Arrays, first: int) -> Arrays:
         rows = range(first, first + len(inputs["past"]))
         bound = self._bound(memory, rows, inputs)
         # A standard graph also reads slots that it then masks, which on a GPU must have memory.
         memory.prepare(rows, [EVERYTHING] * len(rows) if self.gpu and not self.reads_only_tokens else bound.reach())
         with memory.adopt(first, len(rows)):
-            return self._run(bound)
+            return self._run(bound, placement)
 
     def _bound(self, memory: AddressedMemory, rows: range, inputs: Arrays) -> Bound:
         """The call, bound to the session. A decode step reuses the last one's binding and its input buffers."""
@@ -148,12 +150,15 @@ class OrtRunner(Runner):
                 binding.bind_output(name + NEXT, *described, memory.next_address(name, rows.start, self.in_place))
         return binding
 
-    def _run(self, bound: Bound) -> Arrays:
-        binding = bound.binding
-        outputs = {name: np.empty(sized(it, bound.sizes), it.dtype) for name, it in self.signature.outputs.items()}
+    def _run(self, bound: Bound, placement: Placement) -> Arrays:
+        """ONNX Runtime waits for its stream before it returns."""
+        binding, types = bound.binding, self.signature.outputs
+        outputs = {name: placement.empty(sized(it, bound.sizes), it.dtype) for name, it in types.items()}
+        device = placement.device, self.gpu.ordinal if self.gpu and placement is not HOST else 0
         with _reported("the step failed"):
             for name, array in outputs.items():
-                binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+                element = ELEMENT_TYPES[types[name].dtype]
+                binding.bind_output(name, *device, element, tuple(array.shape), placement.address(array))
             if self.steps_timed:
                 self._ticks.append({name: np.empty(len(it), np.int64) for name, it in self.steps_timed.items()})
                 for name, array in self._ticks[-1].items():

@@ -10,8 +10,10 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from unittest.mock import Mock
 
 import onnxruntime
+import torch
 
 from archc.codegen.gpu import plan
 from archc.runtime import device
@@ -52,6 +54,15 @@ def _install(libraries):
         ctypes.c_void_p.in_dll(loaded["libcuda.so.1"], name).value = ctypes.cast(hook, ctypes.c_void_p).value
     plan._compile, device.driver, device.current_sm = _numbered, driver, lambda: 89
     onnxruntime.preload_dlls = lambda: None
+
+
+def pretend_torch_has_cuda(monkeypatch):
+    """Its GPU tensors are on the host, as the stand-ins' memory is. Returns the stream that it works on."""
+    empty, stream = torch.empty, Mock()
+    monkeypatch.setattr(torch, "empty", lambda *shape, device=None, **more: empty(*shape, **more))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    return stream
 
 
 def _numbered(kernel, sm):

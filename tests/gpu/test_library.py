@@ -1,5 +1,6 @@
 """The plugin library from end to end, with Triton's interpreter behind a stand-in driver."""
 
+import sys
 from dataclasses import asdict, replace
 from functools import partial
 from math import prod
@@ -22,6 +23,7 @@ from archc.errors import UnavailableError
 from archc.graph.lower import signature
 from archc.options import Options
 from archc.runtime.device import Gpu
+from archc.runtime.generation.sampling import Sampler, Sampling
 from archc.runtime.model import Model
 from archc.runtime.tensorrt.settings import Settings
 from archc.weights.formats import FORMATS
@@ -30,6 +32,7 @@ from tests.backends.onnx_graphs import job_for, nodes
 from tests.building import EXAMPLES, FLAGSHIPS
 from tests.gpu import plugin_host, stand_in
 from tests.gpu.harness import GPU
+from tests.gpu.test_choosing import assert_same
 from tests.runtime.fake_tensorrt import open_engine
 from tests.zoo import ZOO, eager
 
@@ -120,6 +123,31 @@ def through_onnxruntime(name, buffers, flags, folder):
 )
 def test_the_cuda_provider_matches_eager_and_copies_only_logits_to_the_host(on_gpu, name, buffers, flags, tmp_path):
     on_gpu(through_onnxruntime, name, buffers, flags, tmp_path)
+
+
+def choosing_in_onnxruntime(folder):
+    def answer(model):
+        stand_in.downloads.clear()
+        sampler, state = Sampler(Sampling(temperature=1.0, seed=0, logprobs=2), []), model.new_state(40)
+        # Rows this far apart are calls of their own, and each one's logits must outlast the later calls.
+        kept = [model.advance(ids, state, rows=[39, 0]) for ids in ([[1, 2], [3, 4]], [[5], [6]])]
+        return [model.chooser.choose([sampler], logits)[0] for rows in kept for logits in rows]
+
+    bundle = built("dense", folder, set=["depth=1"])
+    expected = answer(archc.load(bundle))
+    assert len(stand_in.downloads) == 4
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        stand_in.pretend_torch_has_cuda(monkeypatch)
+        tokens = answer(model := archc.load(bundle))
+        assert not stand_in.downloads and isinstance(model([[1]]), np.ndarray)
+        assert_same(tokens, expected)
+        monkeypatch.setitem(sys.modules, "archc.backends.torch.placement", None)  # as if PyTorch were missing
+        assert archc.load(bundle).runner.chooser is None
+
+
+@needs_provider
+def test_with_pytorch_the_cuda_provider_leaves_its_logits_on_the_gpu(on_gpu, tmp_path):
+    on_gpu(choosing_in_onnxruntime, tmp_path)
 
 
 def placed(name, device, folder):

@@ -11,6 +11,8 @@ import onnxruntime
 import pytest
 
 from archc.backends.tensorrt.graph import EngineWriter
+from archc.backends.torch.choosing import TorchChooser
+from archc.backends.torch.placement import choose_on_gpu
 from archc.errors import ArchcError
 from archc.graph.lower import signature
 from archc.options import Options
@@ -18,6 +20,7 @@ from archc.runtime.model import Model, feed
 from archc.runtime.tensorrt import contexts
 from archc.runtime.tensorrt.settings import DECODE, PREFILL, Settings
 from tests.backends.onnx_graphs import job_for
+from tests.gpu.stand_in import pretend_torch_has_cuda
 from tests.runtime.fake_driver import OK, FakeDriver
 from tests.runtime.fake_tensorrt import Context, open_engine
 from tests.zoo import ZOO, eager, logits, prompts
@@ -115,6 +118,22 @@ def test_decoding_replays_a_graph_for_each_set_of_rows(engine, monkeypatch):
         if token == 9:
             assert len(fake.enqueued) == 4  # each row's first step, and its capture
     assert len(set(fake.enqueued)) == 2
+
+
+@pytest.mark.parametrize("plugins", [[], ["attend"]], ids=["enqueued", "replayed"])
+def test_with_pytorch_logits_stay_on_the_gpu_and_outlast_later_calls(engine, plugins, monkeypatch):
+    def conversation(model):
+        """More rows and more logits than one call takes, and then enough steps for a graph to be replayed."""
+        state = model.new_state(5)
+        kept = model.advance([np.arange(16), np.arange(14) + 3, np.arange(15)], state, rows=[0, 1, 4], last=[7, 9, 1])
+        kept += [model.advance([[token]], state, rows=[1])[0] for token in range(4)]
+        return np.array([np.asarray(logits) for row in kept for logits in row])
+
+    (model, fake), expected = engine(("cache", "ring", "recurrent"), plugins), conversation(eager(SPEC))
+    stream, fake.driver.cuMemcpyDtoHAsync = pretend_torch_has_cuda(monkeypatch), None
+    choose_on_gpu(runner := model.runner, 0)
+    np.testing.assert_allclose(conversation(Model(runner, 256)), expected, atol=1e-4)
+    assert isinstance(runner.chooser, TorchChooser) and stream.synchronize.call_count >= len(fake.enqueued)
 
 
 def test_another_state_can_be_changed_while_a_step_is_captured(engine, monkeypatch):

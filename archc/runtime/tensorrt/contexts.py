@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from archc.errors import ArchcError
 from archc.ir.types import Shape
+from archc.runtime.placement import HOST, Placement
 from archc.runtime.runner import Arrays
 from archc.runtime.tensorrt.settings import DECODE, PREFILL
 
@@ -28,7 +29,9 @@ class Context:
         self._graph: Graph | None = None
         self._capturable = True
 
-    def run(self, inputs: Arrays, state: Bindings, results: Arrays, *, again: bool = False) -> None:
+    def run(
+        self, inputs: Arrays, state: Bindings, results: Arrays, placement: Placement, *, again: bool = False
+    ) -> None:
         """Fill `results`. `again` says that the last call had the same shapes and state, so that a graph can serve.
 
         TensorRT must have run a call before it is captured, and a captured context may not change.
@@ -45,8 +48,12 @@ class Context:
             self._graph.launch()
         else:
             _require(self.context.execute_async_v3(self._gpu.stream), self._log)
-        for name, array in results.items():
-            self._gpu.download(array, self._staging[name].address)
+        for name, array in results.items():  # even on the GPU they are copied, since a graph's addresses are fixed
+            if placement is HOST:
+                self._gpu.download(array, self._staging[name].address)
+            else:
+                self._gpu.copy(placement.address(array), self._staging[name].address, array.nbytes)
+        self._gpu.wait()
 
     def _bind(self, inputs: Arrays, state: Bindings, results: Arrays) -> None:
         bindings = dict(state)
@@ -70,9 +77,9 @@ class Contexts:
         self._prefill = self._context(PREFILL)
         self._decoders: dict[object, Context] = {}  # by what each is bound to, least recently used first
 
-    def run(self, inputs: Arrays, state: Bindings, results: Arrays, *, decode: bool) -> None:
+    def run(self, inputs: Arrays, state: Bindings, results: Arrays, placement: Placement, *, decode: bool) -> None:
         if not decode:
-            return self._prefill.run(inputs, state, results)
+            return self._prefill.run(inputs, state, results, placement)
         key = len(inputs["past"]), *state.items()
         if known := key in self._decoders:
             context = self._decoders.pop(key)
@@ -80,7 +87,7 @@ class Contexts:
             context = self._context(DECODE)
         else:
             context = self._decoders.pop(next(iter(self._decoders)))
-        context.run(inputs, state, results, again=known and self._replays)
+        context.run(inputs, state, results, placement, again=known and self._replays)
         self._decoders[key] = context
 
     def _context(self, profile: int) -> Context:

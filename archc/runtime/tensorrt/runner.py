@@ -16,7 +16,8 @@ from archc.ir.types import TOKENS, WANTED, Shape
 from archc.runtime.batching import in_windows
 from archc.runtime.device_memory import EVERYTHING, DeviceMemory, window_block
 from archc.runtime.onnx_format import lead_sizes, sized
-from archc.runtime.runner import Arrays, Memory, Runner
+from archc.runtime.placement import HOST, Placement, PlacingRunner
+from archc.runtime.runner import Arrays, Memory
 from archc.runtime.tensorrt import package
 from archc.runtime.tensorrt.contexts import Contexts
 from archc.runtime.tensorrt.settings import Settings
@@ -25,8 +26,10 @@ if TYPE_CHECKING:
     from archc.runtime.device import Gpu
 
 
-class EngineRunner(Runner):
+class EngineRunner(PlacingRunner):
     """Threads take turns at it."""
+
+    gpu: Gpu
 
     def __init__(
         self, contexts: Contexts, gpu: Gpu, signature: Signature, details: dict[str, Any], *, taps: bool
@@ -42,21 +45,22 @@ class EngineRunner(Runner):
     def allocate(self, batch: int) -> DeviceMemory:
         return DeviceMemory(self.gpu, self.signature.state, batch, self._block)
 
-    def step(self, inputs: Arrays, memory: Memory) -> Arrays:
+    def step(self, inputs: Arrays, memory: Memory, placement: Placement = HOST) -> Arrays:
         assert isinstance(memory, DeviceMemory)
         if all(it.lead != WANTED for it in self._results.values()):  # a stage that gives no logits
             inputs = inputs | {"wanted": inputs["wanted"][:, :1]}
         with self._lock:
             self.gpu.enter()
-            return in_windows(inputs, partial(self._in_pieces, memory), self.settings.rows, self._block)
+            run = partial(self._in_pieces, memory, placement)
+            return in_windows(inputs, run, placement, self.settings.rows, self._block)
 
-    def _in_pieces(self, memory: DeviceMemory, inputs: Arrays, first: int) -> Arrays:
+    def _in_pieces(self, memory: DeviceMemory, placement: Placement, inputs: Arrays, first: int) -> Arrays:
         """A call that wants more logits than the engine gives at once is cut along its tokens."""
         wanted, most = inputs["wanted"], self.settings.wanted
         if wanted.shape[1] <= most:
-            return self._call(memory, inputs, first)
+            return self._call(memory, placement, inputs, first)
         sizes, rows = lead_sizes(self.signature.inputs, inputs), np.arange(len(wanted))[:, None]
-        results = {name: np.empty(sized(type, sizes), type.dtype) for name, type in self._results.items()}
+        results = self._empty_results(placement, sizes)
         for start, end in _pieces(wanted, sizes["tokens"], most):
             inside = (wanted >= start) & (wanted < end)
             distinct = [np.unique(row[mask]) for row, mask in zip(wanted, inside, strict=True)]
@@ -65,14 +69,14 @@ class EngineRunner(Runner):
             piece["past"] = inputs["past"] + np.minimum(inputs["lengths"], start)
             piece["wanted"] = np.array([np.pad(it - start, (0, most - len(it))) for it in distinct])
             places = np.array([np.searchsorted(it, row) for it, row in zip(distinct, wanted, strict=True)])
-            for name, x in self._call(memory, piece, first).items():
+            for name, x in self._call(memory, placement, piece, first).items():
                 if self._results[name].lead == WANTED:
                     results[name][inside] = x[np.broadcast_to(rows, inside.shape)[inside], places[inside]]
                 else:
                     results[name][:, start:end] = x
         return results
 
-    def _call(self, memory: DeviceMemory, inputs: Arrays, first: int) -> Arrays:
+    def _call(self, memory: DeviceMemory, placement: Placement, inputs: Arrays, first: int) -> Arrays:
         sizes = lead_sizes(self.signature.inputs, inputs)
         rows = range(first, first + sizes["batch"])
         # TensorRT's own layers copy a whole cache, where the plugins read only what a row holds.
@@ -82,10 +86,13 @@ class EngineRunner(Runner):
             state[name] = memory.address(name, first), (len(rows), *it.shape)
             state[name + NEXT] = memory.next_address(name, first, self.in_place), None
         arrays = {name: np.ascontiguousarray(inputs[name], it.dtype) for name, it in self.signature.inputs.items()}
-        results = {name: np.empty(sized(type, sizes), type.dtype) for name, type in self._results.items()}
+        results = self._empty_results(placement, sizes)
         with memory.adopt(first, len(rows)):
-            self.contexts.run(arrays, state, results, decode=sizes["tokens"] == sizes["wanted"] == 1)
+            self.contexts.run(arrays, state, results, placement, decode=sizes["tokens"] == sizes["wanted"] == 1)
         return results
+
+    def _empty_results(self, placement: Placement, sizes: dict[str, int]) -> Arrays:
+        return {name: placement.empty(sized(type, sizes), type.dtype) for name, type in self._results.items()}
 
 
 def _pieces(wanted: np.ndarray, tokens: int, most: int) -> Iterator[tuple[int, int]]:
