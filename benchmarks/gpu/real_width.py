@@ -28,22 +28,25 @@ from archc.weights.quantize import Quantized, quantize
 from archc.weights.source import Seeded
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-LONG, STEPS, ROUNDS = 32 * 1024, 24, 3
+LONG, STEPS, ROUNDS = 32 * 1024, 24, 5
 LARGE = 2**20  # elements of a matrix that is drawn on the device
-# Each example's overrides, and its rows and tokens.
+# Each example's overrides, and its numbers of rows for each length of prompt.
 CASES = {
-    "llama3": ([], [(1, 512), (1, LONG), (16, 512), (64, 512)]),
-    "qwen3_6": (["depth=12"], [(1, 512), (1, LONG), (16, 512), (64, 512)]),
-    "nemotron3": (["depth=14"], [(1, 512), (1, LONG), (16, 512)]),
-    "deepseek_v4": (["depth=4", "experts.experts=24"], [(1, LONG), (16, 512)]),
+    "llama3": ([], {512: [1, 16, 64], LONG: [1]}),
+    "qwen3_6": (["depth=12"], {512: [1, 16, 64], LONG: [1]}),
+    "nemotron3": (["depth=14"], {512: [1, 16], LONG: [1]}),
+    "deepseek_v4": (["depth=4", "experts.experts=24"], {512: [16], LONG: [1]}),
 }
 
 
-def fused(name: str, quantize: str | None = None, size: str = "full") -> tuple[fx.Graph, Options]:
-    """The graph that `archc build --target torch` would write."""
+def fused(name: str, quantize: str | None = None, size: str = "full", tokens: int = LONG) -> tuple[fx.Graph, Options]:
+    """The graph that `archc build --target torch` would write for prompts of this length.
+
+    Short prompts get a short context, in which heads share pages. With a page for each, 64 rows of llama3 take 75 GB.
+    """
     model = choose(EXAMPLES / f"{name}.arch", CASES[name][0], None, size, 0).model
     options = Options(
-        target="torch", dtype="bfloat16", cache_dtype="bfloat16", quantize=quantize, max_context=LONG + 256
+        target="torch", dtype="bfloat16", cache_dtype="bfloat16", quantize=quantize, max_context=max(tokens + 256, 4096)
     )
     return optimize(lower(model, options), BACKEND.context(options, Seeded(0))), options
 
@@ -100,15 +103,16 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name()}, {arguments.quantize or 'bfloat16'} weights\n")
     print("| Example | Rows x tokens | Prefill | Step | Step with logits |\n|---|---|--:|--:|--:|")
     for name in arguments.names or CASES:
-        graph, options = fused(name, arguments.quantize)
-        draw_weights(graph, "cuda")
-        model = Model(CudaRunner(graph, options), options.max_context)
-        for rows, tokens in CASES[name][1]:
-            prefill, step, with_logits = measure(model, rows, tokens)
-            print(f"| {name} | {rows} x {tokens:,} | {prefill:,.0f} | {step:.2f} | {with_logits:.2f} |", flush=True)
-        del graph, model
-        gc.collect()
-        torch.cuda.empty_cache()
+        for tokens, batches in CASES[name][1].items():
+            graph, options = fused(name, arguments.quantize, tokens=tokens)
+            draw_weights(graph, "cuda")
+            model = Model(CudaRunner(graph, options), options.max_context)
+            for rows in batches:
+                prefill, step, with_logits = measure(model, rows, tokens)
+                print(f"| {name} | {rows} x {tokens:,} | {prefill:,.0f} | {step:.2f} | {with_logits:.2f} |", flush=True)
+            del graph, model
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from functools import cache
 from math import prod
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,6 +10,8 @@ from archc.codegen.gpu.nodes import storage
 from archc.codegen.gpu.plan import draft_plan
 from archc.codegen.gpu.planner import BUSY
 from archc.graph.eager import Eager
+from archc.graph.lower import signature
+from archc.runtime.device_memory import DeviceMemory
 from archc.runtime.model import Model
 from archc.weights.formats import element_bits
 from archc.weights.source import Source
@@ -56,6 +59,14 @@ def test_a_token_has_few_programs_that_each_repeat_its_sinkhorn_rounds():
         if any(getattr(it.target, "name", "") == "sinkhorn" for it in node.kwargs["body"].nodes)
     ]
     assert counts and max(counts) <= 6
+
+
+def test_the_largest_case_leaves_half_of_an_h100_to_its_weights_and_activations():
+    tokens, gpu = 512, Mock(page=2**21, reserve=lambda _: 0)
+    rows = max(real_width.CASES["llama3"][1][tokens])
+    state = signature(real_width.fused("llama3", tokens=tokens)[0]).state
+    DeviceMemory(gpu, state, rows).prepare(range(rows), [tokens + real_width.STEPS] * rows)
+    assert gpu.map.call_count * gpu.page < 40e9
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
