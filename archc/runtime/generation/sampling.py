@@ -129,11 +129,13 @@ class Sampler:
         """A given token, with the log-probabilities that the settings ask for."""
         if (count := self.settings.logprobs) is None:
             return Token(id)
-        shifted = logits - logits[_likeliest(logits)]
-        logprobs = shifted - np.log(np.exp(shifted).sum())
-        top = _largest(logprobs, count) if count else np.empty(0, int)
-        top = top[np.argsort(-logprobs[top], kind="stable")][:count]
-        return Token(id, float(logprobs[id]), tuple(zip(top.tolist(), logprobs[top].tolist(), strict=True)))
+        best = logits[_likeliest(logits)]
+        top = _largest(logits, count) if count else np.empty(0, int)
+        top = top[np.argsort(-logits[top], kind="stable")][:count]
+        shifted = logits - best
+        logprobs = shifted[[id, *top]]
+        own, *others = (logprobs - np.log(_exp_in_place(shifted).sum())).tolist()
+        return Token(id, own, tuple(zip(top.tolist(), others, strict=True)))
 
     def _adjusted(self, logits: np.ndarray) -> np.ndarray:
         scores = logits.copy()
@@ -144,14 +146,18 @@ class Sampler:
             scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
         if deductions := self.deductions():
             scores[deductions[0]] -= deductions[1]
-        return np.where(self.constraint.allowed(), scores, -np.inf) if self.constraint else scores
+        if self.constraint:
+            np.putmask(scores, ~self.constraint.allowed(), -np.inf)
+        return scores
 
     def _draw(self, scores: np.ndarray, best: float) -> int:
+        """Overwrites the scores: a new array of a vocabulary's size costs more than the arithmetic on it."""
         settings = self.settings
         ids = _largest(scores, settings.top_k) if settings.top_k else None
-        # Probabilities, but for a common factor: the likeliest is 1. The floor keeps slow denormal numbers out.
-        exponents = ((scores if ids is None else scores[ids]) - best) / settings.temperature
-        weights = np.exp(np.maximum(exponents, -80)) * (exponents > -80)
+        weights = scores if ids is None else scores[ids]
+        weights -= best
+        weights /= settings.temperature
+        _exp_in_place(weights)  # probabilities, but for a common factor: the likeliest is 1
         if least := max(settings.min_p, _least_in_nucleus(weights, settings.top_p)):
             weights *= weights >= least
         block, rest = _locate(np.add.reduceat(weights, range(0, len(weights), BLOCK)), self.fraction())
@@ -188,6 +194,13 @@ def _likeliest(scores: np.ndarray) -> int:
     return id
 
 
+def _exp_in_place(x: np.ndarray) -> np.ndarray:
+    """Results below exp(-80) are zero, which keeps slow denormal numbers out."""
+    kept = x > -80
+    np.exp(np.maximum(x, -80, out=x), out=x)
+    return np.multiply(x, kept, out=x)
+
+
 def _largest(scores: np.ndarray, count: int) -> np.ndarray:
     """The ids of the `count` largest scores, and of any that tie with the last of them."""
     count = min(count, len(scores))
@@ -200,7 +213,7 @@ def _least_in_nucleus(weights: np.ndarray, top_p: float) -> float:
         return 0.0
     total = float(weights.sum())
     # The tokens under this bound cannot add up to the share that is cut, so they need no sorting.
-    heavy = np.sort(weights[weights >= min((1 - top_p) * total / len(weights), 1)])[::-1]
+    heavy = np.sort(weights.compress(weights >= min((1 - top_p) * total / len(weights), 1)))[::-1]
     return float(heavy[min(int(heavy.cumsum(dtype=np.float64).searchsorted(top_p * total)), len(heavy) - 1)])
 
 
