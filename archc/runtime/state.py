@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import count
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -46,10 +47,14 @@ class State:
     def past(self, _: Any) -> None:
         refuse_assignment()
 
-    @property
+    @cached_property
     def can_truncate(self) -> bool:
         """Whether the model has only caches, so that a row can be cut to any length without a snapshot."""
         return all(it.kind == "cache" for it in self.memory.tensors.values())
+
+    def length(self, row: int) -> int:
+        """`past[row]`, in time that does not grow with the number of rows."""
+        return len(self._rows[self._row(row)].tokens)
 
     def tokens(self, row: int) -> np.ndarray:
         """The ids that a row holds."""
@@ -57,7 +62,7 @@ class State:
 
     def nbytes(self, row: int) -> int:
         """The size of what a row holds."""
-        return self.memory.bytes_of(self.memory.held(len(self._rows[self._row(row)].tokens)))
+        return self.memory.bytes_of(self.memory.held(self.length(row)))
 
     def copy(self) -> "State":
         """An independent state with the same rows."""

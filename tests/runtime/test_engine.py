@@ -90,7 +90,9 @@ def test_any_traffic_gives_each_job_its_own_answer(model, memory):
     assert (sum(job.cached for job in jobs) > 0) == (memory > 0)
     assert sorted(engine.rows.idle) == [0, 1, 2]
     kept = sum(map(engine.rows.state.nbytes, engine.rows.idle[:-1]))
-    assert kept + sum(it.nbytes for it in engine.rows._by_age.values()) <= memory
+    snapshots = {id(it): it.nbytes for held in engine.rows._snapshots for it in held.values()}
+    assert kept + sum(snapshots.values()) <= memory
+    assert (engine.rows._by_age.keys(), engine.rows._snapshot_bytes) == (snapshots.keys(), sum(snapshots.values()))
 
 
 def test_a_shared_start_is_computed_once_and_no_conversation_is_lost(model):

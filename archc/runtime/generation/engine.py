@@ -71,7 +71,7 @@ class Engine:
             self.waiting.remove(job)
             turn_end = len(prompt) if job.prompt.turn_end is None else job.prompt.turn_end
             row, shared = self.rows.take(reusable, min(turn_end, len(prompt) - 1))
-            job.cached = int(self.rows.state.past[row])
+            job.cached = self.rows.state.length(row)
             marks = {job.cached, turn_end, len(prompt)} - {0}
             for mark in (shared, job.prompt.last_message, len(prompt) - 1):
                 if not any(0 <= mark - other < SNAPSHOT_GAP for other in marks):
@@ -81,7 +81,7 @@ class Engine:
 
     def _being_computed(self, prefix: np.ndarray) -> bool:
         """Whether a running job is on its way through a long part of this prefix. If so, it will keep that part."""
-        for it in self.running if self.rows.budget else ():
+        for it in self.running if self.rows.budget and len(prefix) >= WORTH_WAITING else ():
             if it.last is None and (shared := common_length(it.prompt, prefix)) >= WORTH_WAITING:
                 if self.rows.takes_snapshots:
                     it.marks.add(shared)
@@ -139,10 +139,11 @@ class Engine:
                 past = self._past(it)
                 count = min([len(it.prompt), *(mark for mark in it.marks if mark > past)]) - past
                 wanted[it] = min(count, max(MOST_LOGITS // self.model.vocab, 1)) if it.job.score_prompt else count
-        given = dict.fromkeys(wanted, 0)
+        given, left = dict.fromkeys(wanted, 0), budget
         shortest_first = sorted(wanted, key=lambda it: len(it.prompt) - self._past(it))
         for it, most in [*((it, budget // 2) for it in list(wanted)[:1]), *((it, budget) for it in shortest_first)]:
-            given[it] += min(wanted[it] - given[it], most, budget - sum(given.values()))
+            more = min(wanted[it] - given[it], most, left)
+            given[it], left = given[it] + more, left - more
         return {it: it.prompt[self._past(it) :][:count] for it, count in given.items() if count}
 
     def _guess(self, it: Running) -> list[int]:
@@ -185,7 +186,7 @@ class Engine:
         self.rows.release(it.row) if sound else self.rows.discard(it.row)
 
     def _past(self, it: Running) -> int:
-        return int(self.rows.state.past[it.row])
+        return self.rows.state.length(it.row)
 
 
 def _extended(job: Job, token: Token | Exception) -> Piece:

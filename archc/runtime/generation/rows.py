@@ -4,7 +4,7 @@ A cache keeps every token, so it can be cut back to any prefix. Rings and recurr
 them goes on only from the end of a row, or from a snapshot of them that was taken on the way.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 import numpy as np
 
@@ -30,23 +30,30 @@ class Rows:
         self._turn_ends = [0] * count
         self._snapshots: list[dict[int, Snapshot]] = [{} for _ in range(count)]  # of each row, by their lengths
         self._by_age = OrderedDict[int, Snapshot]()  # by identity, since rows share them; least recently used first
+        self._holders = Counter[int]()  # the number of rows that have each of those
+        self._snapshot_bytes = 0
+        self._idle_bytes: dict[int, int] = {}  # of each idle row that holds tokens, in the order of `idle`
 
     def take(self, prefix: np.ndarray, turn_end: int) -> tuple[int, int]:
         """An idle row, which holds as much of `prefix` as it can. Also returns how much of it any row had."""
-        rows = range(len(self._turn_ends))
-        shared = [common_length(self.state.tokens(row), prefix) if self.budget else 0 for row in rows]
+        first_idle, state = self.idle[0], self.state
+        held = [row for row in range(state.batch) if self.budget and state.length(row)] or [first_idle]
+        shared = {row: common_length(state.tokens(row), prefix) for row in held}
         # A prompt that continues a row's conversation takes that row. One that branches off leaves it whole.
-        continues = [row in self.idle and 0 < self._turn_ends[row] <= shared[row] for row in rows]
-        source = max(rows, key=lambda row: (self._resumable(row, shared[row]), continues[row]))
-        row = source if continues[source] else self.idle[0]
+        continues = {row: row in self._idle_bytes and 0 < self._turn_ends[row] <= shared[row] for row in held}
+        source = max(held, key=lambda row: (self._resumable(row, shared[row]), continues[row]))
+        row = source if continues[source] else first_idle
         self._resume(source, row, self._resumable(source, shared[source]))
         self.idle.remove(row)
+        self._idle_bytes.pop(row, None)
         self._turn_ends[row] = turn_end
-        return row, max(shared)
+        return row, max(shared.values())
 
     def release(self, row: int) -> None:
         self.idle.append(row)
-        if not self.budget:
+        if self.budget and self.state.length(row):
+            self._idle_bytes[row] = self.state.nbytes(row)
+        else:
             self._empty(row)
         self._trim()
 
@@ -61,16 +68,18 @@ class Rows:
             self.discard(row)
 
     def snapshot(self, row: int) -> None:
-        if self.takes_snapshots and (past := int(self.state.past[row])) and past not in self._snapshots[row]:
+        if self.takes_snapshots and (past := self.state.length(row)) and past not in self._snapshots[row]:
             snapshot = self._snapshots[row][past] = self.state.snapshot(row)
             self._by_age[id(snapshot)] = snapshot
+            self._holders[id(snapshot)] = 1
+            self._snapshot_bytes += snapshot.nbytes
             first, *later = sorted(self._snapshots[row])
             self._keep(row, {it: self._snapshots[row][it] for it in (first, *later[-RECENT_SNAPSHOTS:])})
             self._trim()
 
     def _resumable(self, row: int, shared: int) -> int:
         """The longest prefix of at most `shared` tokens that this row can go on from."""
-        if self.state.can_truncate or shared == self.state.past[row]:
+        if self.state.can_truncate or shared == self.state.length(row):
             return shared
         return max((length for length in self._snapshots[row] if length <= shared), default=0)
 
@@ -78,7 +87,7 @@ class Rows:
         state, snapshot = self.state, self._snapshots[source].get(length)
         if not length:
             state.reset(row)
-        elif length == state.past[source]:
+        elif length == state.length(source):
             if row != source:
                 state.copy_row(source, row)
         elif snapshot is None:
@@ -91,6 +100,7 @@ class Rows:
 
     def _empty(self, row: int) -> None:
         self.state.reset(row)
+        self._idle_bytes.pop(row, None)
         self._turn_ends[row] = 0
         self._keep(row, {})
         self.idle.remove(row)
@@ -99,21 +109,26 @@ class Rows:
     def _keep(self, row: int, snapshots: dict[int, Snapshot]) -> None:
         """Set a row's snapshots, and forget those that no row has now."""
         before, self._snapshots[row] = self._snapshots[row], snapshots
-        for past, snapshot in before.items():
-            if not any(held.get(past) is snapshot for held in self._snapshots):
-                del self._by_age[id(snapshot)]
+        self._holders.update(map(id, snapshots.values()))
+        for snapshot in before.values():
+            self._holders[id(snapshot)] -= 1
+            if not self._holders[id(snapshot)]:
+                self._forget(snapshot)
+
+    def _forget(self, snapshot: Snapshot) -> None:
+        del self._by_age[id(snapshot)], self._holders[id(snapshot)]
+        self._snapshot_bytes -= snapshot.nbytes
 
     def _trim(self) -> None:
         """Drop the oldest snapshots or idle rows, whichever take more. The row that was released last stays."""
         while True:
-            rows = [row for row in self.idle[:-1] if self.state.past[row]]
-            in_rows, in_snapshots = sum(map(self.state.nbytes, rows)), sum(it.nbytes for it in self._by_age.values())
-            if in_rows + in_snapshots <= self.budget:
+            in_rows = sum(self._idle_bytes.values()) - (self._idle_bytes.get(self.idle[-1], 0) if self.idle else 0)
+            if in_rows + self._snapshot_bytes <= self.budget:
                 return
-            if in_rows > in_snapshots:
-                self._empty(rows[0])
+            if in_rows > self._snapshot_bytes:
+                self._empty(next(iter(self._idle_bytes)))
             else:
-                _, oldest = self._by_age.popitem(last=False)
+                self._forget(oldest := next(iter(self._by_age.values())))
                 for held in self._snapshots:
                     if held.get(oldest.past) is oldest:
                         del held[oldest.past]

@@ -64,8 +64,8 @@ class Draft:
             ((logits,),) = model.advance([ids], state, rows=[row])
             return int(logits[:vocab].argmax())
 
-        guesses = [likeliest_after(tokens[state.past[row] :][: model.chunk])]
-        if state.past[row] < len(tokens):
+        guesses = [likeliest_after(tokens[state.length(row) :][: model.chunk])]
+        if state.length(row) < len(tokens):
             return []
         snapshot = state.snapshot(row)
         while len(guesses) < count:
