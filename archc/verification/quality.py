@@ -18,6 +18,7 @@ from archc.verification.report import Divergence
 SAMPLE = "Pride and Prejudice"  # sample.txt is its opening: Jane Austen, 1813, in the public domain
 PIECE = 2048  # tokens that are read from one empty state, unless the context is shorter
 LARGEST_TEXT = 2**24  # characters
+BLOCK = 2**17  # logits that are compared at once, so that the arithmetic on them stays in the processor's cache
 
 Encode = Callable[[str], list[int]]  # with the special tokens that begin a document
 
@@ -78,11 +79,13 @@ def divergence(
             status(f"measuring quality: token {positions:,} of {len(text.tokens):,}")
             rows = [tokens[at : at + chunk]]
             theirs = reference.step(feed(rows, np.array([at], np.int32), all_logits=True), memory)["logits"][0]
-            both = torch.from_numpy(np.stack([model(rows, state, all_logits=True)[0], theirs])).log_softmax(-1)
-            kl += float((both[1].exp() * (both[1] - both[0])).sum())
-            same += int((both[0].argmax(-1) == both[1].argmax(-1)).sum())
-            following = tokens[at + 1 : at + chunk + 1]
-            losses -= both[:, np.arange(len(following)), following].sum(-1).numpy()
+            ours, following = model(rows, state, all_logits=True)[0], tokens[at + 1 : at + chunk + 1]
+            for first in range(0, len(ours), step := max(BLOCK // model.vocab, 1)):
+                block = slice(first, first + step)
+                both = torch.from_numpy(np.stack([ours[block], theirs[block]])).log_softmax(-1)
+                kl += float((both[1].exp() * (both[1] - both[0])).sum())
+                same += int(np.equal(*both.numpy().argmax(-1)).sum())
+                losses -= both.numpy()[:, np.arange(len(following[block])), following[block]].sum(-1)
             positions, predicted = positions + len(rows[0]), predicted + len(following)
     with np.errstate(over="ignore"):
         perplexities = np.exp(losses / predicted).tolist() if text.name and predicted else []
