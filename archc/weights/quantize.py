@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from archc.weights.formats import ACTIVATION_GROUP, FORMATS, FP4_VALUES, LEAST_PEAK
+from archc.weights.formats import ACTIVATION_GROUP, FORMATS, FP4_VALUES, LEAST_PEAK, LEAST_STEP
 
 GROUPS_FOR_TASK = 1000  # which stay in the cache, and which torch converts without starting threads of its own
 
@@ -88,11 +88,16 @@ def _importance(groups: Tensor) -> Tensor:
 
 
 def round_activations(x: Tensor) -> Tensor:
-    """What an integer product takes x to be: 8-bit codes, with each group's peak at 127."""
+    """What an integer product takes x to be: 8-bit codes, times their group's step and their row's scale.
+
+    The scale puts the row's peak at 127, and a step is the least power of two that leaves its group within 127.
+    """
     groups = _in_groups(x, ACTIVATION_GROUP)
-    peaks = groups.abs().amax(-1, keepdim=True).clamp_min(LEAST_PEAK)
-    codes = (groups * torch.full_like(peaks, 127).div(peaks)).round()
-    return (codes * (peaks * (1 / 127))).flatten(-2)[..., : x.shape[-1]]
+    peaks = groups.abs().amax(-1, keepdim=True)
+    peak = peaks.amax(-2, keepdim=True).clamp_min(LEAST_PEAK)
+    steps = (peaks / peak).clamp_min(LEAST_STEP).double().log2().ceil().exp2().to(x.dtype)
+    codes = (groups * torch.full_like(peak, 127).div(peak) / steps).round()
+    return (codes * steps * (peak * (1 / 127))).flatten(-2)[..., : x.shape[-1]]
 
 
 def _in_groups(x: Tensor, group: int) -> Tensor:

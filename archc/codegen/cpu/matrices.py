@@ -26,7 +26,15 @@ from archc.codegen.cpu.dialect import (
     tile_of,
 )
 from archc.codegen.cpu.formats import at, like, read, widen
-from archc.codegen.cpu.integers import GROUP, STAGED_BYTES, group_bytes, multiply_integers, stage_integers
+from archc.codegen.cpu.integers import (
+    GROUP,
+    STAGED_BYTES,
+    WIDE_ROWS,
+    Part,
+    group_bytes,
+    multiply_integers,
+    stage_integers,
+)
 from archc.codegen.cpu.launch import float_bits
 from archc.codegen.cpu.memory import (
     LINE,
@@ -217,6 +225,14 @@ def panels_for_task(rows: int, inputs: int) -> int:
     return 4 if rows > 4 * ROWS else max(1, 2**16 // (inputs * PANEL))
 
 
+@inlined
+def _to_next(index: int, first: int, end: int, panel_bytes: int, chunk_bytes: int, last_chunk: bool) -> int:
+    """Bytes from a chunk of one of the panels first..end to the chunk that is multiplied next."""
+    if index + 1 < end:
+        return panel_bytes
+    return chunk_bytes if last_chunk else chunk_bytes - (index - first) * panel_bytes
+
+
 @routine
 def _project_floats(
     c: Call,
@@ -264,15 +280,17 @@ def _project_integers(
 ) -> None:
     (out, out_stride), (left, stride, rows), (weights, which, outputs, inputs) = result, block, matrix
     groups, panels = cdiv(inputs, GROUP), cdiv(outputs, PANEL)
-    panel_bytes, chunk = groups * group_bytes(weights), CHUNK // GROUP if rows > ROWS else groups
+    panel_bytes, chunk = groups * group_bytes(weights), CHUNK // GROUP if rows > WIDE_ROWS else groups
+    end = min(first + count, panels)
     for start in range(0, groups, chunk):
-        part, span = (left + start * STAGED_BYTES, stride, rows), GROUP * min(chunk, groups - start)
-        for index in range(first, min(first + count, panels)):
+        span = min(chunk, groups - start)
+        staged, part = (left + start * STAGED_BYTES, stride, rows), Part(start == 0, start + span == groups)
+        for index in range(first, end):
             panel = weights + ((which * panels + index) * panel_bytes + start * group_bytes(weights))
             to = out + index * PANEL, out_stride, outputs - index * PANEL
-            multiply_integers(
-                to, part, panel, span, start > 0, address(panel) + (LEAD if rows <= ROWS else panel_bytes)
-            )
+            ahead = _to_next(index, first, end, panel_bytes, span * group_bytes(weights), part.last)
+            ahead = address(panel) + (ahead if rows > WIDE_ROWS else LEAD)
+            multiply_integers(to, staged, panel, span * GROUP, part, ahead)
 
 
 @primitive

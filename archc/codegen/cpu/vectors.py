@@ -75,6 +75,16 @@ def full(x: Any) -> Any:
 
 
 @primitive
+def columns_of(x: Any) -> Any:
+    return types.int64, lambda b, _: I64(x.vectors * LANES)
+
+
+@primitive
+def first_lane(x: Any) -> Any:
+    return types.float32, lambda b, tile: b.extract_element(b.extract_value(tile, 0), I32(0))
+
+
+@primitive
 def sum_rows(x: Any) -> Any:
     def emit(b: ir.IRBuilder, tile: ir.Value) -> ir.Value:
         return tile_of(b, (reduce(b.fadd, vectors) for vectors in zip(*rows_of(b, tile, x), strict=True)))
@@ -174,6 +184,15 @@ def _power_of_two(n: Any) -> Any:
         return b.bitcast(b.shl(b.bitcast(b.fadd(x, VECTOR(2.0**23 + 127)), WORDS), WORDS(23)), VECTOR)
 
     return _lanewise(build, n)
+
+
+@primitive
+def next_power_of_two(x: Any) -> Any:
+    """The least that is not below x, which is positive."""
+    fraction = 2**23 - 1
+    return _lanewise(
+        lambda b, x: b.bitcast(b.and_(b.add(b.bitcast(x, WORDS), WORDS(fraction)), WORDS(~fraction)), VECTOR), x
+    )
 
 
 @primitive
