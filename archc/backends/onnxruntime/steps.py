@@ -1,7 +1,7 @@
 """Gathering the graph's operators into a few ONNX nodes, so that a step of decoding seldom returns to ONNX Runtime."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 
 import onnx_graphsurgeon as gs
@@ -10,7 +10,7 @@ from onnx import TensorProto
 from archc.backends.onnxruntime.registration import DOMAIN, OPERATOR
 from archc.codegen.cpu import descriptor
 from archc.codegen.cpu.calls import Variant
-from archc.codegen.cpu.launch import Absent, Field, Launch, Packed, Result, Words, float_bits
+from archc.codegen.cpu.launch import Absent, Field, Launch, Packed, Result, Scratch, Words, float_bits
 from archc.ir.op import Op
 from archc.ir.types import Type
 from archc.ir.value import Value
@@ -23,14 +23,19 @@ class BoundCall:
     """A launch in the host's terms: its inputs, the kernel's variant and the source of each field."""
 
     def __init__(self, launch: Launch, outputs: tuple[Type, ...], past: Value | None) -> None:
-        self.fields, self.outputs, self.named = launch.fields, outputs, launch.fields | {"checked past": past}
+        self.fields, self.outputs = dict(launch.fields), outputs
+        for name, field in launch.fields.items():
+            if isinstance(field, Scratch):  # becomes a further result, which nothing reads
+                self.fields[name] = Result(len(self.outputs))
+                self.outputs += (replace(field.like.type, shape=(field.size,)),)
+        self.named = self.fields | {"checked past": past}
         self.inputs: list[tuple[Value, str | None]] = [(value, None) for value in launch.unnamed]  # see `Packed`
         for field in (*launch.fields.values(), past):
             value = field.weight if isinstance(field, Packed) else field.updates if isinstance(field, Result) else field
             if isinstance(value, Value):
                 self.inputs.append((value, field.operand if isinstance(field, Packed) else None))
         kernel = launch.kernel.py_func
-        kinds = tuple((name, self._kind(field)) for name, field in launch.fields.items())
+        kinds = tuple((name, self._kind(field)) for name, field in self.fields.items())
         self.variant = Variant(kernel.__module__, kernel.__name__, kinds)
         self.extra: list[int] = []
         self.sources = [self._source(field, self.extra) for field in self.fields.values()]

@@ -58,13 +58,13 @@ class OnnxRuntimeWriter(OnnxWriter):
         inputs = [self._operand(value.node, packed) for value, packed in call.inputs]
         outputs = [
             gs.Variable(f"{name}.{i}", ELEMENT_TYPES[self.held_as(type.dtype)], self.axes(type))
-            for i, type in enumerate(types)
+            for i, type in enumerate(call.outputs)
         ]
         self._name_kernel(node.target.name, call.variant)
         panels = [self._panel_shapes[id(tensor)] for tensor in inputs if id(tensor) in self._panel_shapes]
         kernel, layer = list(self.kernels).index(call.variant), node.meta["place"].layer or 0
         self._steps.append(Step(node.target, layer, kernel, call, inputs, outputs, panels))
-        return outputs if isinstance(node.meta["type"], tuple) else outputs[0]
+        return outputs[: len(types)] if isinstance(node.meta["type"], tuple) else outputs[0]
 
     def _walk(self) -> None:
         super()._walk()

@@ -37,7 +37,7 @@ from archc.codegen.cpu.dialect import (
     tile_of,
 )
 from archc.codegen.cpu.formats import at, like, read, widen, write
-from archc.codegen.cpu.memory import LINE, cast, cdiv, load, load_tile, prefetch, store_tile
+from archc.codegen.cpu.memory import LINE, cast, cdiv, fetch, load, load_tile, prefetch, store_tile
 from archc.codegen.cpu.panels import FLOATS, PANEL, ROWS, VECTORS, Rows, fetch_rows, tile_height
 from archc.codegen.cpu.processors import LANES, OFFSET, QUAD, TARGET
 from archc.weights.formats import ACTIVATION_GROUP, FORMATS, LEAST_PEAK, LEAST_STEP
@@ -88,6 +88,7 @@ def stage_integers(to: Ptr, row: Ptr, depth: int, padded: int, factor: float) ->
     peak = v.full(v.lane_max(sizes))
     unit = 127.0 / peak
     for i in range(0, padded, GROUP):
+        fetch(row + depth + i, GROUP)
         low, high, sizes = _group(row + i, depth - i, factor)
         step = v.next_power_of_two(v.maximum(LEAST_STEP, v.lane_max(sizes) / peak))
         low, high = v.rounded(low * unit * (1.0 / step)), v.rounded(high * unit * (1.0 / step))

@@ -48,13 +48,21 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Scratch:
+    """Room for `size` float32 for each token of `like`. Unlike memory that a kernel allocates, it outlasts the call."""
+
+    like: Value
+    size: int
+
+
+@dataclass(frozen=True)
 class Words:
     """Constant int64 data."""
 
     values: list[int]
 
 
-Field = Value | Absent | Packed | Result | Words | int | float
+Field = Value | Absent | Packed | Result | Scratch | Words | int | float
 
 
 @dataclass(frozen=True)

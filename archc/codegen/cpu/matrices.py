@@ -54,7 +54,7 @@ from archc.codegen.cpu.vectors import WORDS, full, lane_sum, sum_rows, zeros
 from archc.weights.formats import FORMATS, stored_bits
 
 CHUNK = 1024  # inputs multiplied at once, so that a panel and a block of rows share the second-level cache
-BLOCK = 32 * ROWS  # rows multiplied at once
+BLOCK = 43 * ROWS  # rows multiplied at once: half a call of 512, so that each of two cores keeps its own tokens
 FEW = 2  # up to this many rows, a quantised panel is decoded in registers
 Matrix = tuple[Ptr, int, int, int]
 LEAD = 8192  # bytes by which a single pass over the weights fetches ahead

@@ -136,8 +136,9 @@ def left_stride(depth: int) -> int:
 
 @inlined
 def stage(to: Ptr, row: Ptr, depth: int, padded: int, factor: float) -> None:
-    """Write factor * row as a row of a left operand, with zeros from `depth` to `padded`."""
+    """Write factor * row as a row of a left operand, with zeros from `depth` to `padded`, and fetch the next row."""
     for i in range(0, padded, LANES):
+        fetch(row + depth + i, LANES)
         store(to + i, load(row + i, depth - i) * factor)
 
 

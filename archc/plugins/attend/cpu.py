@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from archc.codegen.cpu.calls import allocate, parallel, release
 from archc.codegen.cpu.dialect import Call, Ptr, inlined, routine
 from archc.codegen.cpu.launch import Absent, Field, Launch, Machine, Result
-from archc.codegen.cpu.memory import LINE, address, cast, cdiv, copy, itemsize, load, round_up, store
+from archc.codegen.cpu.memory import LINE, address, cast, cdiv, copy, fetch, itemsize, load, round_up, store
 from archc.codegen.cpu.panels import PANEL
 from archc.codegen.cpu.processors import LANES
 from archc.codegen.cpu.vectors import LOG2E, exp2, full, lane_max
 from archc.ir.value import Value
 from archc.plugins.attend import cpu_softmax as softmax
 from archc.plugins.attend.cpu_softmax import QueryTile
-from archc.plugins.cache.cpu import state_row
+from archc.plugins.cache.cpu import AHEAD, state_row
 
 TILE_BYTES = 2**19  # of a tile's queries and sums
 ENOUGH_TASKS = 32  # fixed, so that results do not depend on the number of threads
@@ -66,7 +66,8 @@ def attend_kernel(c: Call) -> None:
         end = c.past[row] + c.lengths[row]
         longest = max(longest, min(end // c.rate, c.top * c.block or c.size) + min(end, c.window))
     read = longest * (c.width + c.value_dim) * itemsize(c.keys)
-    splits = max(1, min(ENOUGH_TASKS // tasks, read // SPLIT_BYTES, longest // PANEL))
+    tile_rows = min(tile, c.tokens) * c.group  # each split writes out and reads back as many sums
+    splits = max(1, min(ENOUGH_TASKS // tasks, read // SPLIT_BYTES, longest // max(PANEL, 2 * tile_rows)))
 
     queries, fresh = c.batch * c.tokens * c.heads, c.batch * c.tokens * c.key_heads if c.window else 0
     values_at = round_up(fresh * c.width * itemsize(c.keys), LINE)
@@ -209,6 +210,7 @@ def _finish(c: Call, tile: QueryTile, row: int, head: int, first: int, split: in
         query = (row * c.tokens + first + i // c.group) * c.heads + head * c.group + i % c.group
         peak, mass, sums = softmax.result(c, tile, i)
         if splits == 1:
+            fetch(c.out + (query + AHEAD * c.heads) * c.value_dim, c.value_dim if tile.tokens > AHEAD else 0)
             _normalize(c, query, peak, mass, sums)
         else:
             part = partials + (query * splits + split) * (c.value_dim + 2)

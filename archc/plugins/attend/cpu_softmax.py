@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from archc.codegen.cpu import vectors as v
 from archc.codegen.cpu.dialect import Call, Ptr, inlined, routine
-from archc.codegen.cpu.memory import LINE, address, cast, itemsize, load, load_tile, round_up, store, store_tile
+from archc.codegen.cpu.memory import LINE, address, cast, fetch, itemsize, load, load_tile, round_up, store, store_tile
 from archc.codegen.cpu.panels import (
     PANEL,
     ROWS,
@@ -16,6 +16,7 @@ from archc.codegen.cpu.panels import (
     stage,
 )
 from archc.codegen.cpu.processors import DEPTH, LANES
+from archc.plugins.cache.cpu import AHEAD
 
 TOGETHER = 4 * ROWS  # queries whose scores for a span are in the first-level cache at once
 SLACK = 8.0  # a score may pass the recorded peak by this much before the sums are rescaled
@@ -85,6 +86,7 @@ def begin(c: Call, memory: Ptr, row: int, head: int, first: int, tokens: int) ->
     tile, stride = _arrange(c, memory, tokens, tokens * c.group), left_stride(c.width)
     for t in range(tokens):
         q = c.q + ((row * c.tokens + first + t) * c.heads + head * c.group) * c.width
+        fetch(q + AHEAD * c.heads * c.width, c.group * c.width if t + AHEAD < tokens else 0)
         for i in range(t * c.group, (t + 1) * c.group):
             stage(tile.queries + i * stride, q, c.width, round_up(c.width, DEPTH), c.scale)
             q, tile.peaks[i] = q + c.width, LOWEST

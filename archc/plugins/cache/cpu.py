@@ -3,9 +3,10 @@
 from archc.codegen.cpu.calls import parallel
 from archc.codegen.cpu.dialect import Call, Ptr, inlined, routine
 from archc.codegen.cpu.launch import Field, Launch, Machine, Result
-from archc.codegen.cpu.memory import address, copy
+from archc.codegen.cpu.memory import address, copy, fetch
 from archc.ir.value import Value
 
+AHEAD = 3  # tokens; a head's operands are too far apart for the processor to foresee
 FEW_TOKENS = 8  # more are worth sharing, since they often meet pages that the system has yet to provide
 
 
@@ -30,7 +31,9 @@ def state_row(c: Call, row: int) -> int:
 @inlined
 def _write(c: Call, row: int, head: int, slot: int, token: int) -> None:
     to = c.state + ((state_row(c, row) * c.heads + head) * c.size + slot) * c.width
-    copy(to, c.new + (token * c.heads + head) * c.width, c.width)
+    new = c.new + (token * c.heads + head) * c.width
+    fetch(new + AHEAD * c.heads * c.width, c.width if c.slots > AHEAD else 0)
+    copy(to, new, c.width)
 
 
 @routine

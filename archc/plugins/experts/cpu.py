@@ -6,9 +6,9 @@ from torch import fx
 
 from archc.codegen.cpu.calls import BAD_ID, allocate, parallel, release
 from archc.codegen.cpu.dialect import Call, Ptr, routine
-from archc.codegen.cpu.launch import Absent, Field, Launch, Machine, Packed, Result, Words
+from archc.codegen.cpu.launch import Absent, Field, Launch, Machine, Packed, Result, Scratch, Words
 from archc.codegen.cpu.matrices import block_rows, padded_depth, panels_for_task, project, stage_row, staged_stride
-from archc.codegen.cpu.memory import LINE, address, cast, cdiv, itemsize, load, round_up, store
+from archc.codegen.cpu.memory import LINE, address, cast, cdiv, fetch, load, round_up, store
 from archc.codegen.cpu.panels import PANEL
 from archc.codegen.cpu.processors import LANES
 from archc.codegen.cpu.vectors import full
@@ -34,6 +34,7 @@ class Work(NamedTuple):
 def experts(
     on: Machine,
     *,
+    x: Value,
     ids: Value,
     gate: Value | None,
     up: Value,
@@ -48,13 +49,15 @@ def experts(
     fields: dict[str, Field] = {name: value or Absent() for name, value in others.items()}
     fields |= {"order": order or Absent("int32"), "hidden_order": hidden_order or Absent("int32")}
     operand = on.operand(up, down)
-    fields |= {"ids": ids, "out": Result(), "operand": operand, "weigh_input": weigh_input}
+    fields |= {"x": x, "ids": ids, "out": Result(), "operand": operand, "weigh_input": weigh_input}
     fields |= {
         "gate": Packed(gate, operand.element) if gate else Absent(up.node.meta["storage"]),
         "up": Packed(up, operand.element),
         "down": Packed(down, operand.element),
     }
-    fields |= {"experts": count, "active": ids.shape[0], "hidden": hidden, "width": width}
+    active, longest = ids.shape[0], max(width, hidden) + 2 * PADDING
+    fields |= {"experts": count, "active": active, "hidden": hidden, "width": width}
+    fields |= {"staged": Scratch(x, active * longest), "products": Scratch(x, active * max(2 * hidden, width))}
     return Launch(experts_kernel, fields | {"gated": gate is not None, "activation": Words(assemble(activation))})
 
 
@@ -62,14 +65,11 @@ def experts(
 def experts_kernel(c: Call) -> None:
     tokens = c.batch * c.slots
     choices, stride = tokens * c.active, staged_stride(c.operand, round_up(max(c.width, c.hidden), PADDING))
-    indices = round_up(8 * (5 * choices + c.experts), LINE)
-    staged = round_up(choices * stride * itemsize(c.operand), LINE)
-    memory = allocate(c, indices + staged + 4 * choices * max(2 * c.hidden, c.width))
+    memory = allocate(c, 8 * (5 * choices + c.experts))
     if not address(memory):
         return
     rows = cast(memory, "int64")
-    left, products = cast(memory + indices, c.operand), cast(memory + indices + staged, "float32")
-    work = Work(rows, rows + choices, rows + 2 * choices, left, stride, products)
+    work = Work(rows, rows + choices, rows + 2 * choices, cast(c.staged, c.operand), stride, c.products)
     blocks = _sort(c, work, rows + 5 * choices)
     if blocks:
         parallel(_gather, cdiv(choices, ROWS_FOR_TASK), True, (c, work))
@@ -158,7 +158,7 @@ def _activate(task: int, c: Call, work: Work) -> None:
                 products = work.products + (2 * row + part) * c.hidden
                 _add_bias(products, c.gate_bias if part < c.gated else c.up_bias, work.owners[row], c.hidden)
                 tensors[part] = address(products)
-            machine.run(c.activation, memory)
+            machine.run(c.activation, memory, 2 if c.batch * c.slots > 1 else 0)
             to, depth = work.left + row * work.stride, padded_depth(c.down, c.hidden)
             _stage_in_order(to, result, c.hidden_order, work.owners[row], c.hidden, depth, 1.0)
         release(memory)
@@ -180,6 +180,8 @@ def _combine(token: int, c: Call, work: Work) -> None:
     for i in range(0, c.width, LANES):
         total = full(0.0)
         for choice in range(token * c.active, (token + 1) * c.active):
+            if token + 1 < c.batch * c.slots:
+                fetch(products + rows[choice + c.active] * c.width + i, LANES)
             total += load(products + rows[choice] * c.width + i, c.width - i) * (
                 1.0 if c.weigh_input else c.shares[choice]
             )

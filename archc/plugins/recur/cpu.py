@@ -12,10 +12,9 @@ from archc.codegen.cpu.panels import PANEL, VECTORS
 from archc.codegen.cpu.processors import LANES
 from archc.codegen.cpu.vectors import exp, full, sigmoid, zeros
 from archc.ir.value import Value
-from archc.plugins.cache.cpu import state_row, token_at
+from archc.plugins.cache.cpu import AHEAD, state_row, token_at
 
 TOKENS_FOR_TASK = 16
-AHEAD = 3  # tokens; a head's operands are too far apart for the processor to foresee
 
 
 def convolve(on: Machine, ring: Value, weight: Value, bias: Value | None, **operands: Field) -> Launch:
@@ -41,6 +40,9 @@ def _convolve_tokens(task: int, c: Call) -> None:
             inputs[tap] = address(token_at(c, row, oldest + tap * c.dilation, c.ring_size, c.width))
         for i in range(0, c.width, PANEL):
             n, total = c.width - i, zeros(1, VECTORS)
+            if t + 1 < c.tokens:
+                fetch(cast(inputs[c.taps - 1], "float32") + c.width + i, PANEL)
+                fetch(out + c.width + i, PANEL)
             if address(c.bias):
                 total = load_tile(total, c.bias + i, 0, n)
             for tap in range(first_tap, c.taps):

@@ -33,7 +33,7 @@ def _run_tokens(task: int, c: Call) -> None:
         for token in range(task * TOKENS_FOR_TASK, min((task + 1) * TOKENS_FOR_TASK, c.batch * c.slots)):
             for i in range(c.program[TENSORS]):
                 tensors[i] = c.tensors[i] + 4 * token * c.program[SIZES + i]
-            machine.run(c.program, memory)
+            machine.run(c.program, memory, int(token + 1 < c.batch * c.slots))
         release(memory)
 
 

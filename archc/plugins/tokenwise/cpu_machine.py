@@ -1,11 +1,15 @@
-"""The interpreter of `cpu_program.py`'s programs."""
+"""The interpreter of `cpu_program.py`'s programs.
+
+Operands often lie in another core's cache. So while a loop works on one token, it fetches the same place of the next.
+"""
 
 from math import pi
 from math import sqrt as root
+from typing import NamedTuple
 
 from archc.codegen.cpu import vectors as v
 from archc.codegen.cpu.dialect import Ptr, Tile, inlined, routine
-from archc.codegen.cpu.memory import address, cast, load, round_up, store
+from archc.codegen.cpu.memory import address, cast, load, prefetch, round_up, store
 from archc.codegen.cpu.processors import LANES
 from archc.plugins.tokenwise import cpu_program as p
 
@@ -13,7 +17,22 @@ ADD, SUB, MUL, DIV, MIN, MAX, COPY = map(p.OPCODES.index, ("add", "sub", "mul", 
 EXP, LOG, SQRT, TANH, SIGMOID, SILU = map(p.OPCODES.index, ("exp", "log", "sqrt", "tanh", "sigmoid", "silu"))
 SOFTPLUS, GELU, FLOAT, TOTAL, RMS = map(p.OPCODES.index, ("softplus", "gelu", "float", "total", "rms"))
 SOFTMAX, MIX, SINKHORN, ROTATE, CHOOSE = map(p.OPCODES.index, ("softmax", "mix", "sinkhorn", "rotate", "choose"))
+GELU_TANH = p.OPCODES.index("gelu_tanh")
 ROOT_HALF, ROOT_8_OVER_PI = root(0.5), root(8 / pi)
+
+
+class Row(NamedTuple):
+    """Of a view."""
+
+    start: Ptr
+    step: int  # 0 if one number stands for the whole row
+    ahead: int  # bytes to the same place of the token to fetch
+
+
+@inlined
+def _at(row: Row, i: int) -> Ptr:
+    prefetch(address(row.start + i) + row.ahead)
+    return row.start + i
 
 
 @inlined
@@ -31,41 +50,60 @@ def _combined(opcode: int, x: Tile, y: Tile) -> Tile:
     return v.maximum(y, x) if opcode == MAX else x
 
 
-@routine
-def _binary(opcode: int, out: Ptr, x: Ptr, x_step: int, y: Ptr, y_step: int, n: int) -> None:
-    x_all, y_all = v.full(x[0]), v.full(y[0])
-    whole = n // LANES * LANES
-    for i in range(0, whole, LANES):
-        store(out + i, _combined(opcode, load(x + i) if x_step else x_all, load(y + i) if y_step else y_all))
-    rest = n - whole
-    if rest:
-        x_last, y_last = load(x + whole, rest) if x_step else x_all, load(y + whole, rest) if y_step else y_all
-        store(out + whole, _combined(opcode, x_last, y_last), rest)
-
-
-@routine
-def _unary(opcode: int, out: Ptr, source: Ptr, n: int) -> None:
+@inlined
+def _combine_rows(opcode: int, out: Row, x: Row, y: Row, n: int) -> None:
+    x_all, y_all = v.full(x.start[0]), v.full(y.start[0])
     for i in range(0, n, LANES):
-        x = load(source + i, n - i)
-        if opcode == SILU:
-            x *= v.sigmoid(x)
-        elif opcode == SIGMOID:
-            x = v.sigmoid(x)
-        elif opcode == SOFTPLUS:
-            x = v.softplus(x)
-        elif opcode == TANH:
-            x = v.tanh(x)
-        elif opcode == EXP:
-            x = v.exp(x)
-        elif opcode == LOG:
-            x = v.logarithm(x)
-        elif opcode == SQRT:
-            x = v.sqrt(x)
-        elif opcode == GELU:
-            x *= v.erf(x * ROOT_HALF) * 0.5 + 0.5
-        else:  # (1 + tanh(u)) / 2 is sigmoid(2u)
-            x *= v.sigmoid(x * (x * x * 0.044715 + 1.0) * ROOT_8_OVER_PI)
-        store(out + i, x, n - i)
+        a, b = load(_at(x, i), n - i) if x.step else x_all, load(_at(y, i), n - i) if y.step else y_all
+        store(_at(out, i), _combined(opcode, a, b), n - i)
+
+
+@routine
+def _binary(opcode: int, out: Row, x: Row, y: Row, n: int) -> None:
+    """The commonest operations get copies of the loop that never look at the opcode."""
+    if opcode == MUL:
+        _combine_rows(MUL, out, x, y, n)
+    elif opcode == ADD:
+        _combine_rows(ADD, out, x, y, n)
+    elif opcode == COPY:
+        _combine_rows(COPY, out, x, Row(y.start, 0, 0), n)
+    else:
+        _combine_rows(opcode, out, x, y, n)
+
+
+@inlined
+def _function(opcode: int, x: Tile) -> Tile:
+    if opcode == SILU:
+        return x * v.sigmoid(x)
+    if opcode == GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        return x * v.sigmoid(x * (x * x * 0.044715 + 1.0) * ROOT_8_OVER_PI)
+    if opcode == SIGMOID:
+        return v.sigmoid(x)
+    if opcode == SOFTPLUS:
+        return v.softplus(x)
+    if opcode == TANH:
+        return v.tanh(x)
+    if opcode == EXP:
+        return v.exp(x)
+    if opcode == LOG:
+        return v.logarithm(x)
+    return v.sqrt(x) if opcode == SQRT else x * (v.erf(x * ROOT_HALF) * 0.5 + 0.5)
+
+
+@inlined
+def _map_row(opcode: int, out: Row, x: Row, n: int) -> None:
+    for i in range(0, n, LANES):
+        store(_at(out, i), _function(opcode, load(_at(x, i), n - i)), n - i)
+
+
+@routine
+def _unary(opcode: int, out: Row, x: Row, n: int) -> None:
+    if opcode == SILU:
+        _map_row(SILU, out, x, n)
+    elif opcode == GELU_TANH:
+        _map_row(GELU_TANH, out, x, n)
+    else:
+        _map_row(opcode, out, x, n)
 
 
 @routine
@@ -83,12 +121,12 @@ def _scale(out: Ptr, x: Ptr, n: int, factor: Tile) -> None:
 
 
 @routine
-def _rms(out: Ptr, x: Ptr, n: int, eps: float) -> None:
+def _rms(out: Ptr, x: Row, n: int, eps: float) -> None:
     even = odd = v.full(0.0)
     for i in range(0, n, 2 * LANES):
-        first, second = load(x + i, n - i), load(x + i + LANES, n - i - LANES)
+        first, second = load(_at(x, i), n - i), load(_at(x, i + LANES), n - i - LANES)
         even, odd = even + first * first, odd + second * second
-    _scale(out, x, n, 1.0 / v.sqrt(v.full(v.lane_sum(even + odd) / n + eps)))
+    _scale(out, x.start, n, 1.0 / v.sqrt(v.full(v.lane_sum(even + odd) / n + eps)))
 
 
 @routine
@@ -102,12 +140,15 @@ def _softmax(out: Ptr, x: Ptr, n: int) -> None:
 
 
 @routine
-def _mix(out: Ptr, rows: Ptr, stride: int, weights: Ptr, weight_stride: int, count: int, n: int) -> None:
-    for i in range(0, n, LANES):
-        total = v.full(0.0)
+def _mix(out: Row, rows: Row, stride: int, weights: Ptr, weight_stride: int, count: int, n: int) -> None:
+    for i in range(0, n, 2 * LANES):
+        first = second = v.full(0.0)
         for row in range(count):
-            total += load(rows + row * stride + i, n - i) * weights[row * weight_stride]
-        store(out + i, total, n - i)
+            weight, at = weights[row * weight_stride], row * stride + i
+            first += load(_at(rows, at), n - i) * weight
+            second += load(_at(rows, at + LANES), n - i - LANES) * weight
+        store(_at(out, i), first, n - i)
+        store(_at(out, i + LANES), second, n - i - LANES)
 
 
 @routine
@@ -168,37 +209,40 @@ def _choose(out: Ptr, scores: Ptr, n: int, among: Ptr, arguments: Ptr) -> None:
 
 
 @inlined
-def _start(bases: Ptr, view: Ptr) -> Ptr:
-    return cast(bases[view[0]], "float32") + view[1]
+def _row(bases: Ptr, view: Ptr, row: int, ahead: int) -> Row:
+    start = cast(bases[view[p.BASE]], "float32") + (view[p.OFFSET] + row * view[p.ROW_STRIDE])
+    return Row(start, view[p.COLUMN_STRIDE], 4 * ahead * view[p.TOKEN_STRIDE])
 
 
 @routine
-def _execute(code: Ptr, bases: Ptr) -> None:
+def _execute(code: Ptr, bases: Ptr, ahead: int) -> None:
     opcode, n, arguments = code[p.OPCODE], code[p.COLUMNS], code + p.ARGUMENTS
     bases[p.IN_ARGUMENTS] = address(arguments)
     number = cast(arguments, "float32")[0]
-    out_0, x_0, y_0 = _start(bases, code + p.OUT), _start(bases, code + p.X), _start(bases, code + p.Y)
-    x_stride, y_stride = code[p.X + 2], code[p.Y + 2]
+    x_0, y_0 = _row(bases, code + p.X, 0, ahead), _row(bases, code + p.Y, 0, ahead).start
+    x_stride, y_stride = code[p.X + p.ROW_STRIDE], code[p.Y + p.ROW_STRIDE]
     if opcode == SINKHORN:
-        _sinkhorn(out_0, x_0, x_stride, n, number, arguments[1])
+        _sinkhorn(_row(bases, code + p.OUT, 0, 0).start, x_0.start, x_stride, n, number, arguments[1])
         return
     for row in range(code[p.ROWS]):
-        out, x, y = out_0 + row * code[p.OUT + 2], x_0 + row * x_stride, y_0 + row * y_stride
+        out_row, x_row = _row(bases, code + p.OUT, row, ahead), _row(bases, code + p.X, row, ahead)
+        y_row = _row(bases, code + p.Y, row, ahead)
+        out, x, y = out_row.start, x_row.start, y_row.start
         if opcode <= COPY:
-            _binary(opcode, out, x, code[p.X + 3], y, code[p.Y + 3], n)
+            _binary(opcode, out_row, x_row, y_row, n)
         elif opcode < FLOAT:
-            _unary(opcode, out, x, n)
+            _unary(opcode, out_row, x_row, n)
         elif opcode == FLOAT:
             for i in range(n):
                 out[i] = float(cast(x, "int32")[i])
         elif opcode == TOTAL:
             out[0] = _total(x, n)
         elif opcode == RMS:
-            _rms(out, x, n, number)
+            _rms(out, x_row, n, number)
         elif opcode == SOFTMAX:
             _softmax(out, x, n)
         elif opcode == MIX:
-            _mix(out, x_0, x_stride, y_0 + row, y_stride, arguments[0], n)
+            _mix(out_row, x_0, x_stride, y_0 + row, y_stride, arguments[0], n)
         elif opcode == ROTATE:
             _rotate(out, x, y_0, y_0 + y_stride, arguments)
         elif opcode == CHOOSE:
@@ -220,8 +264,9 @@ def tensors_in(program: Ptr, memory: Ptr) -> Ptr:
 
 
 @routine
-def run(program: Ptr, memory: Ptr) -> None:
+def run(program: Ptr, memory: Ptr, ahead: int) -> None:
+    """On one token, while fetching the one that lies `ahead` tokens further on."""
     bases = tensors_in(program, memory) + -p.FIRST_TENSOR
     bases[p.IN_SCRATCH] = address(memory)
     for i in range(program[p.INSTRUCTIONS]):
-        _execute(program + p.SIZES + program[p.TENSORS] + i * p.WIDTH, bases)
+        _execute(program + p.SIZES + program[p.TENSORS] + i * p.WIDTH, bases, ahead)

@@ -20,8 +20,9 @@ OPCODES += ("total", "rms", "softmax", "mix", "sinkhorn", "rotate", "choose", "t
 
 # A program: these three words, each tensor's elements for one token, and the instructions.
 INSTRUCTIONS, TENSORS, SCRATCH, SIZES = range(4)
-# An instruction: what to do, three views, and arguments. A view is (base, offset, row stride, column stride).
-OPCODE, ROWS, COLUMNS, OUT, X, Y, ARGUMENTS, WIDTH = 0, 1, 2, 3, 7, 11, 15, 20
+# An instruction: what to do, three views, and arguments.
+OPCODE, ROWS, COLUMNS, OUT, X, Y, ARGUMENTS, WIDTH = 0, 1, 2, 3, 8, 13, 18, 23
+BASE, OFFSET, ROW_STRIDE, COLUMN_STRIDE, TOKEN_STRIDE = range(5)  # a view
 # The bases: scratch memory, the instruction's own arguments, and then the body's operands and results.
 IN_SCRATCH, IN_ARGUMENTS, FIRST_TENSOR = range(3)
 
@@ -51,8 +52,9 @@ class View:
     def flat(self) -> "View":
         return View.whole(self.base, self.offset, (self.rows * self.columns,))
 
-    def words(self) -> list[int]:
-        return [self.base, self.offset, self.stride * (self.rows > 1), int(self.columns > 1)]
+    def words(self, sizes: list[int]) -> list[int]:
+        token_stride = sizes[self.base - FIRST_TENSOR] if self.base >= FIRST_TENSOR else 0
+        return [self.base, self.offset, self.stride * (self.rows > 1), int(self.columns > 1), token_stride]
 
 
 NUMBER = View(IN_ARGUMENTS, 0, 1, 1, 1)
@@ -69,6 +71,7 @@ class _Assembler:
         self.homes = {
             node: View.whole(base, 0, node.meta["type"].shape) for base, node in enumerate(self.tensors, FIRST_TENSOR)
         }
+        self.sizes = [node.meta["type"].size if node.meta["type"].lead else 0 for node in self.tensors]
         self.views = {node: self.homes[node] for node in operands}
         self.code: list[int] = []
         self.scratch = 0
@@ -77,8 +80,7 @@ class _Assembler:
                 self.views[node] = self._translate(node)
 
     def words(self) -> list[int]:
-        sizes = [node.meta["type"].size if node.meta["type"].lead else 0 for node in self.tensors]
-        return [len(self.code) // WIDTH, len(sizes), self.scratch, *sizes, *self.code]
+        return [len(self.code) // WIDTH, len(self.sizes), self.scratch, *self.sizes, *self.code]
 
     def _translate(self, node: Any) -> View:
         given: Any = fx.map_arg(node.kwargs, self.views.__getitem__)  # type: ignore[arg-type]
@@ -148,5 +150,6 @@ class _Assembler:
         return out
 
     def _emit(self, opcode: str, extent: View, out: View, x: View, y: View, *arguments: int) -> None:
-        words = [OPCODES.index(opcode), extent.rows, extent.columns, *out.words(), *x.words(), *y.words(), *arguments]
+        views = (word for view in (out, x, y) for word in view.words(self.sizes))
+        words = [OPCODES.index(opcode), extent.rows, extent.columns, *views, *arguments]
         self.code += words + [0] * (WIDTH - len(words))
