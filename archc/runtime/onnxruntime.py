@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from archc.runtime.device import Gpu
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+FEW_BYTES = 2**18  # of outputs, which take less time to copy than new ones take to bind
 HEAVY_OPERATORS = {"Gemm", "MatMul", "FusedMatMul", "Softmax", "ScatterND"}  # only shape arithmetic may miss the GPU
 # Each optimiser walks the whole graph at least twice, which is most of a deep model's load. These look for operators or
 # patterns that archc never writes, or for repeats that it has already merged. A name that a release lacks is ignored.
@@ -67,6 +68,7 @@ class Bound:
     rows: range
     inputs: Arrays = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)  # of the inputs' leading axes
+    outputs: Arrays = field(default_factory=dict)  # that stay bound while the inputs keep their shapes
 
     def reach(self) -> list[int]:
         """How far each row is written, padding included."""
@@ -137,7 +139,7 @@ class OrtRunner(PlacingRunner):
         with _reported("the step failed"):
             for name, array in arrays.items():  # for a GPU, this copies them
                 bound.binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-        bound.inputs, bound.sizes = arrays, lead_sizes(self.signature.inputs, arrays)
+        bound.inputs, bound.sizes, bound.outputs = arrays, lead_sizes(self.signature.inputs, arrays), {}
         return bound
 
     def _state_binding(self, memory: AddressedMemory, rows: range) -> ort.IOBinding:
@@ -152,6 +154,10 @@ class OrtRunner(PlacingRunner):
 
     def _run(self, bound: Bound, placement: Placement) -> Arrays:
         """ONNX Runtime waits for its stream before it returns."""
+        if bound.outputs:
+            with _reported("the step failed"):
+                self.session.run_with_iobinding(bound.binding)
+            return {name: it.copy() for name, it in bound.outputs.items()}
         binding, types = bound.binding, self.signature.outputs
         outputs = {name: placement.empty(sized(it, bound.sizes), it.dtype) for name, it in types.items()}
         device = placement.device, self.gpu.ordinal if self.gpu and placement is not HOST else 0
@@ -169,6 +175,8 @@ class OrtRunner(PlacingRunner):
         if self._taps:
             for (name, type), value in zip(self._taps.items(), binding.get_outputs()[-len(self._taps) :], strict=True):
                 outputs[name] = value.numpy().reshape(*value.shape()[: len(type.lead)], *type.shape).copy()
+        elif not self.gpu and not self.steps_timed and sum(it.nbytes for it in outputs.values()) <= FEW_BYTES:
+            bound.outputs, outputs = outputs, {name: it.copy() for name, it in outputs.items()}
         return outputs
 
     def profile(self, calls: Sequence[Arrays], memory: Memory, past: Sequence[int]) -> Profile:
