@@ -46,6 +46,7 @@ class Options:
     # What the build found that the model needs. A block is named by its scope, such as "layers.3.mixer".
     wide_blocks: tuple[str, ...] = ()  # whose plain matrices, products and caches are float32
     wide_caches: tuple[str, ...] = ()  # blocks whose caches are in `dtype`, and not in `cache_dtype`
+    wide_activations: str | None = None  # what `activations` is in the wide blocks: "int16", or nothing
     cache_scales: dict[str, float] = field(default_factory=dict, hash=False)  # by state; powers of two
 
 

@@ -142,7 +142,7 @@ def _verify(draft: Draft, device: str | None, mender: Mender, options: Options) 
         report = archc.verify(draft.folder, quick=True, device=device, status=mender.progress.status)
     except UnavailableError as error:
         return f"built, not executed: {error}", mender.rehearsed(options, must_pass=True)
-    if (mended := mender.mended(report, options)) == options and not report.passed:
+    if (mended := mender.after_check(report, options)) == options and not report.passed:
         raise MismatchError(
             f"the new bundle failed verification, so {draft.shown} was left as it was\n{report.summary()}\n"
             f"the failed bundle stays in {draft.folder} until the next build"

@@ -20,6 +20,7 @@ ROUNDS = 6  # of mending and checking again, in one build
 # check finds a few more blocks just past any line, so the line moves up once something has been mended.
 NEAR, NEARER = 0.6, 0.8  # of a block's ceiling
 DRIFT = 0.4  # of the logits' tolerance, which a float8 cache is not allowed to raise
+AIM = 0.7  # of that drift, which mending it tries to leave
 
 
 @dataclass
@@ -50,12 +51,33 @@ class Mender:
             options = mended
         return options
 
-    def mended(self, report: Report, options: Options) -> Options:
+    def after_check(self, report: Report, options: Options) -> Options:
+        """A drift is mended on the reference, which follows a longer row end to end than a quick check does.
+
+        It also shows where a drift comes from when activations are integers. A check of one block hides their noise,
+        since both sides round the same input.
+        """
+        if _drift(report) <= 1 or not self._may_mend(report):
+            return self.mended(report, options)
+        rehearsal = self._simulation.report(options)
+        shares = {block.scope: block.share for block in rehearsal.blocks}
+        blocks = [replace(block, share=shares.get(block.scope, 0.0)) for block in report.blocks]
+        typical = max(report, rehearsal, key=_drift).typical
+        return self.rehearsed(self.mended(replace(report, blocks=blocks, typical=typical), options))
+
+    def _may_mend(self, report: Report) -> bool:
         """A failure that rounding does not explain is a fault, which a wider type could only hide."""
-        if self.rounds == ROUNDS or (report.mismatches and not report.mismatches[0].remedy):
+        return self.rounds < ROUNDS and not (report.mismatches and not report.mismatches[0].remedy)
+
+    def mended(self, report: Report, options: Options) -> Options:
+        sensitive = list(_sensitive(report, options, NEARER if self.rounds else NEAR))
+        if options.wide_activations and any(block.scope in options.wide_blocks for block in sensitive):
+            self.progress.say("mending: int16 is too coarse, so the mended blocks' activations are float32")
+            return replace(options, wide_activations=None)
+        if not self._may_mend(report):
             return options
         caches, blocks, products = set(options.wide_caches), set(options.wide_blocks), product_precision(options)
-        for block in _sensitive(report, options, NEARER if self.rounds else NEAR):
+        for block in sensitive:
             if block.precision != "float32":
                 (blocks if block.precision == products else caches).update([block.scope, *block.borrows])
         order = [block.scope for block in report.blocks]
@@ -64,11 +86,12 @@ class Mender:
             self.progress.say(
                 f"mending: a {options.cache_dtype} cache is too coarse, so it is {options.dtype} in {_listed(new)}"
             )
-        if new := [it for it in wide_blocks if it not in options.wide_blocks]:
-            self.progress.say(
-                f"mending: {products} is too coarse, so products and caches are float32 in {_listed(new)}"
-            )
         mended = replace(options, wide_caches=wide_caches, wide_blocks=wide_blocks)
+        if new := [it for it in wide_blocks if it not in options.wide_blocks]:
+            if options.activations and not options.wide_blocks:  # int16 is tried first, at twice float32's speed
+                mended = replace(mended, wide_activations="int16")
+            change = "activations are int16 and caches" if mended.wide_activations else "products and caches are"
+            self.progress.say(f"mending: {products} is too coarse, so {change} float32 in {_listed(new)}")
         self.rounds += mended != options
         return mended
 
@@ -77,6 +100,11 @@ class Mender:
         model, folder = self.subject.model, self.subject.folder
         sample = sample_text(checkpoint_encoder(folder) if folder else None, model.vocab)
         return Simulation(model, self.subject.source, self.cuts, sample, self.progress.status)
+
+
+def _drift(report: Report) -> float:
+    """The median error of the logits, over the most that is left unmended."""
+    return report.typical.get("logits", 0.0) / (DRIFT * min(report.tolerance.logits, TOLERANCES["bfloat16"].logits))
 
 
 def _sensitive(report: Report, options: Options, near: float) -> Iterator[BlockResult]:
@@ -92,19 +120,15 @@ def _sensitive(report: Report, options: Options, near: float) -> Iterator[BlockR
                 return  # what follows it says nothing
         else:
             sound.append(block)
-    # Errors that are each small can add up, or be amplified by later layers. They add as squares, so the noisiest
-    # blocks are taken until those that are left would bring the logits well within their limit. That
-    # is a rough guess, so one round aims no lower than a quarter of the drift.
-    drift, limit = (
-        report.typical.get("logits", 0.0),
-        DRIFT * min(report.tolerance.logits, TOLERANCES["bfloat16"].logits),
-    )
-    if drift > limit:
-        left = sum(block.typical**2 for block in sound)
-        allowed = sum(block.typical**2 for block in report.blocks) * max(limit / 2 / drift, 0.25) ** 2
-        for block in sorted(sound, key=lambda block: -block.typical):
-            if left > allowed and block.scope not in options.wide_blocks:
-                left -= block.typical**2
+    # Errors that are each small can add up, or be amplified by later layers. The blocks with the largest shares are
+    # taken until those that are left would bring the logits well within their limit. Shares are estimates, so one
+    # round aims no lower than a quarter of the drift.
+    if (drift := _drift(report)) > 1:
+        sound = [block for block in sound if options.wide_activations or block.scope not in options.wide_blocks]
+        left, allowed = sum(block.share for block in sound), max(AIM / drift, 0.25) ** 2
+        for block in sorted(sound, key=lambda block: -block.share):
+            if left > allowed:
+                left -= block.share
                 yield block
 
 

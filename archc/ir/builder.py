@@ -26,7 +26,7 @@ class Place:
 
     def within(self, options: Options) -> Options:
         """The options that kernels here are made with."""
-        return replace(options, dtype="float32", activations=None) if self.wide else options
+        return replace(options, dtype="float32", activations=options.wide_activations) if self.wide else options
 
 
 class Recorder:

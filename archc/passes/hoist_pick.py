@@ -1,4 +1,6 @@
-"""Spare the last feed-forward block the tokens whose logits nobody wants."""
+"""Spare the last layer the tokens whose logits nobody wants."""
+
+from typing import Any
 
 from torch import fx
 
@@ -19,7 +21,7 @@ def hoist_pick(graph: fx.Graph, context: Context) -> None:
         return
     recorder = GraphRecorder(graph)
     wanted, last_layer = recorder.value(picks[0].kwargs["wanted"]), picks[0].meta["place"].layer - 1
-    outputs = {node for name, node in results(graph).items() if not name.startswith(TAP)}
+    outputs = _outputs(graph)
     moved: dict[fx.Node, None] = {}
     for node in reversed(graph.nodes):
         if (
@@ -43,3 +45,20 @@ def hoist_pick(graph: fx.Graph, context: Context) -> None:
     for node in picks:
         if node.kwargs["x"] in moved:
             node.replace_all_uses_with(node.kwargs["x"])
+
+
+def only_picked(node: fx.Node) -> fx.Node | None:
+    """The input `wanted`, if nothing but a tap reads this node's result at other tokens."""
+    found = set[Any]()
+    for user in node.users:
+        if user.target is pick:
+            found.add(user.kwargs["wanted"])
+        elif user.kwargs.get("selection") is node:
+            found.add(only_picked(user))
+        elif user.op != "output" and user.kwargs.get("after") is not node:  # which only puts the two in order
+            return None
+    return wanted if len(found) == 1 and (wanted := found.pop()) and node not in _outputs(node.graph) else None
+
+
+def _outputs(graph: fx.Graph) -> set[fx.Node]:
+    return {node for name, node in results(graph).items() if not name.startswith(TAP)}

@@ -5,6 +5,7 @@ the other side of a tie, and the next product then meets more such ties, so the 
 rounding itself allows. That is why such a build has a row of its own in the tolerances.
 """
 
+from functools import partial
 from typing import Any
 
 from torch import fx
@@ -16,21 +17,18 @@ from archc.weights.formats import quantized_as
 from archc.weights.quantize import round_activations
 
 
-def has_integer_products(node: fx.Node, options: Options) -> bool:
-    if (
-        not options.activations
-        or node.target not in (linear, experts)
-        or node.meta["place"].block in options.wide_blocks
-    ):
-        return False
+def integer_type(node: fx.Node, options: Options) -> str | None:
+    """What the node's products round their inputs to, if they are products of integers."""
+    if not options.activations or node.target not in (linear, experts):
+        return None
     weight: Any = node.kwargs["weight" if node.target is linear else "up"]
-    return bool(quantized_as(weight.meta["recipe"].role, options.quantize))
+    if not quantized_as(weight.meta["recipe"].role, options.quantize):
+        return None
+    return options.wide_activations if node.meta["place"].block in options.wide_blocks else options.activations
 
 
-def with_rounded_activations(node: fx.Node, arguments: dict[str, Any], options: Options) -> dict[str, Any]:
+def with_rounded_activations(node: fx.Node, arguments: dict[str, Any], kind: str) -> dict[str, Any]:
     """The arguments for the operator's definition."""
-    if not has_integer_products(node, options):
-        return arguments
     if node.target is experts:
-        return arguments | {"rounded": round_activations}
-    return arguments | {"x": round_activations(arguments["x"])}
+        return arguments | {"rounded": partial(round_activations, kind=kind)}
+    return arguments | {"x": round_activations(arguments["x"], kind)}

@@ -23,6 +23,12 @@ def relative_error(actual: np.ndarray, expected: np.ndarray, size: np.ndarray | 
     return np.where(np.isfinite(error), error, np.inf)
 
 
+def own_part(own: np.ndarray, accumulated: np.ndarray) -> np.ndarray:
+    """How much of an error a block made itself, from 0 to 1."""
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(own / accumulated).clip(0, 1)
+
+
 @dataclass(frozen=True)
 class Measurement:
     """One check of one tensor, at some positions of a track."""
@@ -35,6 +41,8 @@ class Measurement:
     flipped: np.ndarray | None = None  # for a choice, whose errors are regrets
     unreplayed: bool = False  # the two runs each made their own choices
     typical: float = field(default=-1.0, kw_only=True)  # the median error, which stays when some are picked out
+    # Of a block's output in a track that also goes end to end: each token's error over its error in that run.
+    own_parts: np.ndarray | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.typical < 0:

@@ -15,7 +15,7 @@ from archc.options import Options
 from archc.plugins.attend import attend
 from archc.plugins.cache import append
 from archc.plugins.linear import linear
-from archc.verification.findings import HEAD, LOGITS, REFERENCE, RESIDUAL, Findings, Measurement, errors_of
+from archc.verification.findings import HEAD, LOGITS, REFERENCE, RESIDUAL, Findings, Measurement, errors_of, own_part
 from archc.verification.report import Block, BlockResult, LayerResult, Mismatch
 from archc.verification.tolerances import coarsest, product_precision
 
@@ -80,18 +80,31 @@ class Locator:
             if it.check in (RESIDUAL, HEAD):
                 outputs[it.tensor].append(it)
         failed = {place.block for it in findings.failures() if self._layer(it) is not None for place in self._of(it)}
+        shares = self._shares(outputs, errors_of(it for it in findings.measurements if it.check == LOGITS))
         return [
             BlockResult(
                 scope=place.block,
                 precision=findings.precision(name),
                 typical=float(np.median(errors)),
                 worst=float(errors.max()),
+                share=shares[name] / len(self._places[name]),
                 failed=place.block in failed,
                 borrows=sorted(self._lenders[place.block] - {place.block}),
             )
             for name, errors in ((name, errors_of(alike)) for name, alike in outputs.items())
             for place in self._places[name]
         ]
+
+    def _shares(self, outputs: dict[str, list[Measurement]], drifts: np.ndarray) -> dict[str, float]:
+        """Errors add as squares. What a block did not add to the error after it came from the blocks before."""
+        shares, left = {}, 1.0
+        for name, alike in reversed(outputs.items()):
+            parts = [it.own_parts for it in alike if it.own_parts is not None]
+            if name == HEAD and len(drifts):
+                parts = [own_part(np.median(errors_of(alike), keepdims=True), np.median(drifts))]
+            shares[name] = left * float(np.median(np.concatenate(parts))) ** 2 if parts else 0.0
+            left -= shares[name]
+        return shares
 
     def layers(self, findings: Findings, span: int, columns: int, jumps: list[int]) -> list[LayerResult]:
         """Each layer and the head, and last the whole model, as far as they were seen. Each jump adds a column."""

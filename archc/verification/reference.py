@@ -14,7 +14,7 @@ from archc.passes.cache_scales import scale_caches
 from archc.passes.context import Context
 from archc.passes.latents import absorb_latents
 from archc.passes.widening import widen_blocks
-from archc.verification.activations import with_rounded_activations
+from archc.verification.activations import integer_type, with_rounded_activations
 from archc.weights.source import Source
 
 
@@ -31,8 +31,9 @@ class Reference(Eager):
     def call(self, node: Any, arguments: dict[str, Any]) -> Any:
         if self.before:
             self.before(node, arguments)
-        if self.quantize:
-            arguments = with_rounded_activations(node, arguments, self._options)
+        # The rounding to int16 in a mended block was not asked for, so it counts as the bundle's error.
+        if self.quantize and integer_type(node, self._options) == "int8":
+            arguments = with_rounded_activations(node, arguments, "int8")
         return super().call(node, arguments)
 
 

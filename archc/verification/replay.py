@@ -18,7 +18,7 @@ from archc.plugins.tokenwise import pick
 from archc.runtime.model import feed
 from archc.runtime.runner import Memory
 from archc.verification.choices import judge
-from archc.verification.findings import RESIDUAL, Findings, Measurement, relative_error
+from archc.verification.findings import RESIDUAL, Findings, Measurement, own_part, relative_error
 from archc.verification.tracks import Track
 
 STREAM_SHARE = 0.01  # of the residual's size counts as update, since adding to it rounds too
@@ -90,9 +90,14 @@ class Replay:
         return self._follow("part", name, own, theirs, own.flatten(2).norm(dim=-1))
 
     def _follow(self, check: str, name: str, own: Tensor, theirs: Tensor, size: Tensor) -> Tensor:
-        errors = relative_error(theirs.flatten(2).numpy(), own.flatten(2).numpy(), size.numpy())
+        actual, expected, sizes = theirs.flatten(2).numpy(), own.flatten(2).numpy(), size.numpy()
+        errors = relative_error(actual, expected, sizes)
         for track, here, positions in self._spans():
-            self.findings.measurements.append(Measurement(check, name, track, positions, errors[here]))
+            parts = None
+            if track in (end_to_end := self.rows[len(self.tracks) :]):
+                unaided = expected[len(self.tracks) + end_to_end.index(track), here[1]]
+                parts = own_part(errors[here], relative_error(actual[here], unaided, sizes[here]))
+            self.findings.measurements.append(Measurement(check, name, track, positions, errors[here], own_parts=parts))
         return theirs.where(theirs.isfinite(), own)
 
     def _follow_residual(

@@ -88,6 +88,7 @@ class BlockResult:
     precision: str
     typical: float  # the median error
     worst: float
+    share: float  # of the logits' squared error, as estimated from how the error grows from block to block
     failed: bool  # any of its checks
     borrows: list[str]  # the other blocks whose keys and values it reads
 

@@ -10,7 +10,7 @@ from archc.ir.ops import phases
 from archc.ir.types import Weight
 from archc.options import Options
 from archc.runtime.runner import Arrays, Memory
-from archc.verification.activations import has_integer_products, with_rounded_activations
+from archc.verification.activations import integer_type, with_rounded_activations
 from archc.weights.formats import plain_storage, quantized_as
 from archc.weights.source import Source
 
@@ -48,12 +48,13 @@ class Rounded(Eager):
         if self._foreign and node.target is phases:
             angles = arguments["positions"][..., None] * torch.tensor(arguments["frequencies"])
             return arguments["amplitude"] * torch.stack([angles.cos(), angles.sin()], -2)
+        integers = integer_type(node, self._options)
         if node.target.plugin in PRODUCTS:
             dtype = "float32" if _has_exact_weight(node) else node.meta["place"].within(self._options).dtype
-            if has_integer_products(node, self._options):
+            if integers == "int8":
                 dtype = "bfloat16"  # which tips some ties at every token, as a kernel's own inputs may
             arguments = arguments | {name: self._round(arguments[name], dtype) for name in arguments.keys() & OPERANDS}
-        return super().call(node, with_rounded_activations(node, arguments, self._options))
+        return super().call(node, with_rounded_activations(node, arguments, integers) if integers else arguments)
 
     def _round(self, x: Tensor, dtype: str) -> Tensor:
         if dtype != "float32":

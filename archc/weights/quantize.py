@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from archc.weights.formats import ACTIVATION_GROUP, FORMATS, FP4_VALUES, LEAST_PEAK, LEAST_STEP
+from archc.weights.formats import (
+    ACTIVATION_GROUP,
+    ACTIVATION_SPAN,
+    FORMATS,
+    FP4_VALUES,
+    FRACTIONS,
+    LEAST_PEAK,
+    LEAST_STEP,
+)
 
 GROUPS_FOR_TASK = 1000  # which stay in the cache, and which torch converts without starting threads of its own
 
@@ -87,17 +95,19 @@ def _importance(groups: Tensor) -> Tensor:
     return squares.add_(squares.mean(-1, keepdim=True)).sqrt_()
 
 
-def round_activations(x: Tensor) -> Tensor:
-    """What an integer product takes x to be: 8-bit codes, times their group's step and their row's scale.
+def round_activations(x: Tensor, kind: str = "int8") -> Tensor:
+    """What an integer product takes x to be: codes, times their group's step and their span's scale.
 
-    The scale puts the row's peak at 127, and a step is the least power of two that leaves its group within 127.
+    The scale puts the span's peak at 127, and a step is the least power of two that leaves its group within 127. The
+    codes of `int16` have a fraction too.
     """
-    groups = _in_groups(x, ACTIVATION_GROUP)
-    peaks = groups.abs().amax(-1, keepdim=True)
-    peak = peaks.amax(-2, keepdim=True).clamp_min(LEAST_PEAK)
-    steps = (peaks / peak).clamp_min(LEAST_STEP).double().log2().ceil().exp2().to(x.dtype)
-    codes = (groups * torch.full_like(peak, 127).div(peak) / steps).round()
-    return (codes * steps * (peak * (1 / 127))).flatten(-2)[..., : x.shape[-1]]
+    groups = _in_groups(_in_groups(x, ACTIVATION_SPAN), ACTIVATION_GROUP)
+    own_peaks = groups.abs().amax(-1, keepdim=True)
+    peaks = own_peaks.amax(-2, keepdim=True).clamp_min(LEAST_PEAK)
+    steps = (own_peaks / peaks).clamp_min(LEAST_STEP).double().log2().ceil().exp2().to(x.dtype)
+    steps /= FRACTIONS if kind == "int16" else 1
+    codes = (groups * torch.full_like(peaks, 127).div(peaks).div(steps)).round()
+    return (codes * (peaks * (1 / 127) * steps)).flatten(-3)[..., : x.shape[-1]]
 
 
 def _in_groups(x: Tensor, group: int) -> Tensor:

@@ -17,6 +17,8 @@ from archc.codegen.cpu.processors import processor
 from archc.errors import ArchcError, UnavailableError
 from archc.graph.lower import signature
 from archc.options import Options
+from archc.passes.hoist_pick import only_picked
+from archc.plugins.attend import attend
 from archc.runtime.model import feed
 from tests.backends.onnx_graphs import job_for, running
 from tests.building import TINY, tiny
@@ -44,6 +46,28 @@ def test_logits_and_state_match_eager_up_to_a_full_context(name, cpu, tmp_path):
         np.testing.assert_allclose(got["logits"][1], wanted["logits"][1], atol=1e-4)
         for key in bundle.runner.signature.state:
             np.testing.assert_allclose(*(state.memory.array(key) for state in states), atol=1e-4, err_msg=key)
+
+
+@pytest.mark.parametrize(
+    ("name", "depth"), [("dense", 3), ("shared", 4), ("compressed", 2), ("sparse", 2), ("sparse", 3)]
+)
+def test_the_last_layer_attends_only_near_wanted_tokens_and_gives_the_same_logits(name, depth, tmp_path):
+    spec, ids = replace(ZOO[name], layers=ZOO[name].layers[:depth]), prompts(length=1100)
+    job = job_for(spec, Options(max_context=1100), tmp_path, BACKEND.formats, fuses_tokenwise=True)
+    spared = [bool(only_picked(node)) for node in job.graph.nodes if node.target is attend]
+    assert spared == [False] * (depth - 1) + [True]
+    bundle, rows = running(job, BACKEND.write(job)), [ids[0], ids[1, :700]]
+    some, every = bundle(rows, last=[1, 150]), bundle(rows, all_logits=True)
+    for got, expected in zip(some, every, strict=True):
+        np.testing.assert_allclose(got, expected[-len(got) :], atol=1e-5)
+
+
+def test_logits_are_not_overwritten_by_the_next_step(tmp_path):
+    job = onnxruntime_job("dense", tmp_path)
+    bundle, ids = running(job, BACKEND.write(job)), prompts(length=4)
+    state = bundle.new_state(2)
+    steps = [bundle(column[:, None], state) for column in ids.T]
+    np.testing.assert_allclose(np.stack(steps, 1), bundle(ids, all_logits=True), atol=1e-5)
 
 
 @pytest.mark.skipif(not processor(None).avx512, reason="needs AVX-512")

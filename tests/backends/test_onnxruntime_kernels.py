@@ -122,8 +122,8 @@ def test_experts(activation, weigh_input, tokens, new_case):
 INTEGER_CPUS = dict.fromkeys([OWN, OLD, *["avx512"] * processor(None).avx512, *["avx512-vnni"] * processor(None).vnni])
 
 
-def integer_case(folder, cpu, tokens):
-    return OnnxRuntimeCase(folder, Options(cpu=cpu, quantize="int8", activations="int8"), (0, tokens))
+def integer_case(folder, cpu, tokens, kind="int8"):
+    return OnnxRuntimeCase(folder, Options(cpu=cpu, quantize="int8", activations=kind), (0, tokens))
 
 
 @pytest.mark.parametrize("stored", ["int8", "int4"])
@@ -138,6 +138,47 @@ def test_integer_products_are_those_of_rounded_activations(cpu, stored, tmp_path
         (got,) = case.run(linear(case.given(x), case.weight(weight, stored)).node, [(1, tokens, 2, 270)])
         expected = torch.einsum("btgi,goi->btgo", round_activations(x).double(), weight.dequantize().double())
         assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 2e-6
+
+
+@pytest.mark.parametrize(("cpu", "stored"), [(OWN, "int4"), (OLD, "int8")])
+def test_int16_activations_keep_fifteen_bits(cpu, stored, tmp_path):
+    case = integer_case(tmp_path, cpu, 11, "int16")
+    x, weight = case.randn(1, 11, 2, 1141), quantize(case.randn(2, 270, 1141), stored)
+    (got,) = case.run(linear(case.given(x), case.weight(weight, stored)).node, [(1, 11, 2, 270)])
+    for meant, limit in ((x, 1e-4), (round_activations(x, "int16"), 1e-5)):
+        expected = torch.einsum("btgi,goi->btgo", meant.double(), weight.dequantize().double())
+        assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < limit
+
+
+def test_each_input_is_rounded_by_the_size_of_its_own_group(tmp_path):
+    """Groups from 1e-20 to 1e20, each within 2^10 of its span's peak, and a span of zeros."""
+    case = integer_case(tmp_path, OWN, 5)
+    sizes = 10.0 ** torch.tensor([20, -20, 0, -3, 7]).repeat_interleave(4) * 2.0 ** -torch.tensor([0, 3, 10, 1] * 5)
+    x = case.randn(1, 5, 20, 32) * sizes[:, None]
+    x[:, :, 8:12] = 0
+    assert ((round_activations(x.flatten(2)).view_as(x) - x).abs() <= x.abs().amax(-1, keepdim=True) / 127).all()
+    weight = quantize(case.randn(70, 640) / sizes.repeat_interleave(32), "int8")
+    (got,) = case.run(linear(case.given(x.flatten(2)), case.weight(weight, "int8")).node, [(1, 5, 70)])
+    expected = round_activations(x.flatten(2)).double() @ weight.dequantize().double().T
+    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 2e-6
+
+
+def test_a_row_of_an_integer_product_does_not_depend_on_the_others(tmp_path):
+    results = []
+    for tokens in (1, 5, 300):
+        case = integer_case(tmp_path / str(tokens), OWN, tokens)
+        torch.manual_seed(0)
+        weight, x = quantize(torch.randn(70, 2500), "int4"), torch.randn(1, 300, 2500)[:, :tokens]
+        results += case.run(linear(case.given(x), case.weight(weight, "int4")).node, [(1, tokens, 70)])
+    assert all(torch.equal(it, results[-1][:, : it.shape[1]]) for it in results)
+
+
+@pytest.mark.parametrize("outputs", [4, 17, 40])
+def test_a_narrow_float32_matrix(outputs, new_case, tmp_path):
+    for tokens in (1, 7):
+        case = new_case((0, tokens))
+        case.folder = tmp_path / str(tokens)
+        case.check(linear(case.activation(1141), matrix(case, "float32", outputs, 1141)), tolerance=2e-6)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -96,11 +96,39 @@ def test_a_wide_block_keeps_16_bit_matrices_on_the_cpu_and_gives_the_same_logits
     np.testing.assert_array_equal(*(archc.load(it)(prompts()) for it in (narrow, wide)))
 
 
-def test_a_block_that_is_too_sensitive_for_int8_activations_keeps_its_own(biased, tmp_path, capsys):
+def test_a_block_that_is_too_sensitive_for_int8_activations_takes_int16(biased, tmp_path, capsys):
     flags = "--quantize", "int8", "--activations", "int8"
     status, out, error = cli(capsys, "build", biased[0], "-o", tmp_path / "out", "--dtype", "bfloat16", *flags)
     assert status == 0, error
-    assert "mending: int8 is too coarse, so products and caches are float32 in the mixer of layer 1\n" in out
+    assert (
+        "mending: int8 is too coarse, so activations are int16 and caches float32 in the mixer of layers 0, 1\n" in out
+    )
+    assert options(tmp_path / "out")["wide_activations"] == "int16"
+    assert archc.verify(tmp_path / "out", seed=1).passed
+
+
+def test_a_block_that_is_too_sensitive_for_int16_activations_takes_float32(tmp_path, capsys):
+    folder, _ = checkpoint(tmp_path / "model", lambda attention: attention.q_proj.weight.mul_(2e4))
+    flags = "--quantize", "int8", "--activations", "int8"
+    status, out, error = cli(capsys, "build", folder, "-o", tmp_path / "out", "--dtype", "bfloat16", *flags)
+    assert status == 0, error
+    assert "mending: int16 is too coarse, so the mended blocks' activations are float32\n" in out
+    assert options(tmp_path / "out")["wide_activations"] is None
+
+
+def test_a_drift_is_mended_where_later_layers_amplify_it(tmp_path):
+    """Every layer's attention is sharp, so each makes a like error, and multiplies the errors before it."""
+    model = write_checkpoint(tmp_path / "model", QWEN2 | {"num_hidden_layers": 6})
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.q_proj.weight *= 6
+        for weight in model.parameters():
+            weight.copy_(weight.bfloat16())
+    model.save_pretrained(tmp_path / "model")
+    bundle = archc.build(tmp_path / "model", tmp_path / "out", dtype="bfloat16")
+    wide = options(bundle)["wide_blocks"]
+    assert "layers.0.mixer" in wide and "layers.5.mixer" not in wide
+    assert typical_error(bundle, model) < 0.04
 
 
 def test_unmended_it_fails_and_names_the_layer_and_the_flag(biased, tmp_path, capsys, monkeypatch):

@@ -24,10 +24,10 @@ class BoundCall:
 
     def __init__(self, launch: Launch, outputs: tuple[Type, ...], past: Value | None) -> None:
         self.fields, self.outputs = dict(launch.fields), outputs
-        for name, field in launch.fields.items():
-            if isinstance(field, Scratch):  # becomes a further result, which nothing reads
+        for name, room in launch.fields.items():
+            if isinstance(room, Scratch):  # becomes a further result, which nothing reads
                 self.fields[name] = Result(len(self.outputs))
-                self.outputs += (replace(field.like.type, shape=(field.size,)),)
+                self.outputs += (replace(room.like.type, shape=(room.size,)),)
         self.named = self.fields | {"checked past": past}
         self.inputs: list[tuple[Value, str | None]] = [(value, None) for value in launch.unnamed]  # see `Packed`
         for field in (*launch.fields.values(), past):
@@ -73,6 +73,7 @@ class BoundCall:
                 return descriptor.EXTRA, len(extra) - len(values)
             case Absent():
                 return descriptor.CONSTANT, 0
+        assert isinstance(field, int | float)
         return descriptor.CONSTANT, float_bits(field) if isinstance(field, float) else int(field)
 
 
@@ -145,7 +146,7 @@ def _step_words(steps: list[Step], numbers: dict[int, int]) -> list[list[int]]:
     """Idle threads fetch the next plain product's matrix, unless experts would push it out of their caches first."""
     words, coming = [], descriptor.Matrix()
     for step in reversed(steps):
-        if step.operator is linear:
+        if step.operator is linear and step.matrices:
             coming = descriptor.Matrix(numbers[id(step.inputs[1])], *step.matrices[0])
         elif len(step.matrices) > 1:
             coming = descriptor.Matrix()

@@ -24,6 +24,7 @@ from archc.ir import ops
 from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.ir.types import ROWS, Type
 from archc.ir.value import Value
+from archc.passes.hoist_pick import only_picked
 from archc.runtime.onnx_format import TICKS_FILE
 
 
@@ -48,7 +49,9 @@ class OnnxRuntimeWriter(OnnxWriter):
         if node.target is ops.reshape:
             return arguments["x"]  # kernels are told their shapes
         self.plugins.add(node.target.plugin)
-        machine = Machine(self.processor, node.meta["place"].within(self.job.options))
+        wanted = only_picked(node)
+        options = node.meta["place"].within(self.job.options)
+        machine = Machine(self.processor, options, self._recorder.value(wanted) if wanted else None)
         launch = node.target.form("cpu")(machine, **self._recorder.arguments(node))
         types = node.meta["type"] if isinstance(node.meta["type"], tuple) else (node.meta["type"],)
         if any(it.meta["type"].is_state for it in node.all_input_nodes):

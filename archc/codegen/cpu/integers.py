@@ -1,17 +1,20 @@
 """Products of 8-bit activations with int8 or int4 weights, for `--activations int8`.
 
-A row of activations has one float32 scale, and each of its groups a *step*, which is a power of two. Sums within a group
-are exact, and two facts make them cheap to add up:
+A *span* of a few groups of activations shares a float32 scale, and each group has a *step*, which is a power of two.
+Sums within a group are exact, and three facts make them cheap to add up:
 
-- The float32 ROUNDER * step, the group's *base*, has `step` as its last bit. Adding an integer sum to its bits, and then
-  subtracting the base, gives sum * step with no conversion or multiplication.
+- The float32 ROUNDER * step, the group's *base*, has `step` as its last bit. Adding an integer sum to its bits, and
+  then subtracting the base, gives sum * step with no conversion or multiplication. The scale's exponent joins the step.
 - The instruction that multiplies bytes wants one side unsigned, so weights are stored with OFFSET added. A sum makes up
   for that by beginning at the group's *start*: its base, less OFFSET times the sum of the activations' codes.
+- Totals are kept in units of the span's *mantissa*, which is the rest of its scale. After the span, one multiplication
+  by its *ratio* to the next mantissa changes the unit. The last ratio is to 1.
 
-A staged group is its codes, its start, its base and the row's scale.
+A *piece* is a group's codes, start, base and ratio. An int8 group is staged as one piece. An int16 group has a second,
+with a finer step, for what the first one's rounding left over.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -37,28 +40,41 @@ from archc.codegen.cpu.dialect import (
     tile_of,
 )
 from archc.codegen.cpu.formats import at, like, read, widen, write
-from archc.codegen.cpu.memory import LINE, cast, cdiv, fetch, load, load_tile, prefetch, store_tile
+from archc.codegen.cpu.memory import (
+    LINE,
+    address,
+    cast,
+    cdiv,
+    fetch,
+    load,
+    load_tile,
+    on_stack,
+    prefetch,
+    round_up,
+    store,
+    store_tile,
+)
 from archc.codegen.cpu.panels import FLOATS, PANEL, ROWS, VECTORS, Rows, fetch_rows, tile_height
 from archc.codegen.cpu.processors import LANES, OFFSET, QUAD, TARGET
-from archc.weights.formats import ACTIVATION_GROUP, FORMATS, LEAST_PEAK, LEAST_STEP
+from archc.weights.formats import ACTIVATION_GROUP, ACTIVATION_SPAN, FORMATS, FRACTIONS, LEAST_PEAK, LEAST_STEP
 
-GROUP = ACTIVATION_GROUP
+GROUP, SPAN_GROUPS = ACTIVATION_GROUP, ACTIVATION_SPAN // ACTIVATION_GROUP
 # Without VNNI, codes are staged in 16 bits, and each four in the order 0, 2, 1, 3.
 CODE_BYTES = 1 if TARGET.vnni else 2
-START, BASE, SCALE, STAGED_BYTES = (GROUP * CODE_BYTES + offset for offset in (0, 4, 8, 12))
+START, BASE, RATIO, PIECE_BYTES = (GROUP * CODE_BYTES + offset for offset in (0, 4, 8, 12))
 BYTES, HALVES, WORDS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES), v.WORDS
 INTEGERS, SCALES = PointerType("int32"), PointerType("bfloat16")
 ROUNDER = 1.5 * 2**23  # added to a small whole number, it leaves the number in the low bits
 # A tile holds a group's sums and the totals in registers, so one of over three rows takes half a panel at a time.
 NARROW = max(1, VECTORS // 2)
 WIDE_ROWS = ROWS // 2
+Inputs = tuple[Ptr, int, float]  # where some groups begin, how many inputs are left, and a factor for them
 
 
-class Part(NamedTuple):
-    """Where a run of inputs lies in the depth of a product. Until the last, the result lacks the rows' scales."""
-
-    first: bool
-    last: bool
+@primitive
+def staged_bytes(left: Any) -> Any:
+    """Of a group; 0 for a floating-point operand."""
+    return types.int64, lambda b, _: I64({"int8": 1, "int16": 2}.get(left.element, 0) * PIECE_BYTES)
 
 
 @primitive
@@ -73,32 +89,64 @@ def _store_codes(to: Any, codes: Any) -> Any:
 
 
 @inlined
-def _group(row: Ptr, count: int, factor: float) -> tuple[Tile, Tile, Tile]:
-    """Its two vectors, and the larger size in each lane."""
-    low, high = load(row, count) * factor, load(row + LANES, count - LANES) * factor
-    return low, high, v.maximum(v.absolute(low), v.absolute(high))
+def _group(inputs: Inputs, group: int) -> tuple[Tile, Tile]:
+    row, count, factor = inputs
+    i = group * GROUP
+    return load(row + i, count - i) * factor, load(row + i + LANES, count - i - LANES) * factor
+
+
+@inlined
+def _codes(x: Tile, second: bool) -> Tile:
+    return v.rounded((x - v.rounded(x)) * float(FRACTIONS) if second else x)
+
+
+@inlined
+def _word(to: Ptr, group: int, offset: int) -> Ptr:
+    return cast(to + (group * staged_bytes(to) + offset), "float32")
+
+
+@inlined
+def _stage_pieces(to: Ptr, inputs: Inputs, groups: int, units: Tile, scales: Tile, second: bool, each: Ptr) -> None:
+    """The first or second pieces of some groups, with mantissas in place of their ratios.
+
+    A group's inputs times its lane of `units` are its codes, and its lane of `scales` turns them back.
+    """
+    store(each, units)
+    for group in range(groups - 1, -1, -1):  # the first group's sums go last, since they replace the units
+        low, high = _group(inputs, group)
+        low, high = _codes(low * each[group], second), _codes(high * each[group], second)
+        _store_codes(to + group * staged_bytes(to), low)
+        _store_codes(to + (group * staged_bytes(to) + LANES * CODE_BYTES), high)
+        store(each + group * LANES, low + high)
+    totals, steps = v.lane_sums(load_tile(v.zeros(LANES, 1), each, LANES)), v.next_power_of_two(scales)
+    store(each + 2 * LANES, scales / steps)
+    steps *= 1 / FRACTIONS if second else 1.0
+    store(each, (ROUNDER - totals * float(OFFSET)) * steps)
+    store(each + LANES, steps * ROUNDER + totals * 0.0)  # a NaN comes through the total
+    for group in range(groups):
+        for i in range(3):  # START, BASE and RATIO
+            _word(to, group, START)[i] = each[i * LANES + group]
 
 
 @routine
 def stage_integers(to: Ptr, row: Ptr, depth: int, padded: int, factor: float) -> None:
-    """As `panels.stage`, and as `weights.quantize.round_activations` rounds."""
-    sizes = v.full(LEAST_PEAK)
-    for i in range(0, depth, GROUP):
-        sizes = v.maximum(_group(row + i, depth - i, factor)[2], sizes)
-    peak = v.full(v.lane_max(sizes))
-    unit = 127.0 / peak
-    for i in range(0, padded, GROUP):
-        fetch(row + depth + i, GROUP)
-        low, high, sizes = _group(row + i, depth - i, factor)
-        step = v.next_power_of_two(v.maximum(LEAST_STEP, v.lane_max(sizes) / peak))
-        low, high = v.rounded(low * unit * (1.0 / step)), v.rounded(high * unit * (1.0 / step))
-        _store_codes(to, low)
-        _store_codes(to + LANES * CODE_BYTES, high)
-        total = v.full(v.lane_sum(low + high))
-        cast(to + START, "float32")[0] = v.first_lane((ROUNDER - total * float(OFFSET)) * step)
-        cast(to + BASE, "float32")[0] = v.first_lane(step * ROUNDER + total * 0.0)  # a NaN comes through the total
-        cast(to + SCALE, "float32")[0] = v.first_lane(peak * (1 / 127))
-        to = to + STAGED_BYTES
+    """As `panels.stage`, and as `weights.quantize.round_activations` rounds. Each of LANES groups takes a lane."""
+    each = cast(round_up(address(on_stack((4 * LANES * LANES + LINE) // 8)), LINE), "float32")  # a vector for each
+    groups = padded // GROUP
+    for first in range(0, groups, LANES):
+        inputs, count = (row + first * GROUP, depth - first * GROUP, factor), min(LANES, groups - first)
+        for group in range(LANES):
+            fetch(row + depth + (first + group) * GROUP, GROUP)
+            low, high = _group(inputs, group)
+            store(each + group * LANES, v.maximum(v.absolute(low), v.absolute(high)))
+        own_peaks = v.lane_maxima(load_tile(v.zeros(LANES, 1), each, LANES))
+        peaks = v.maximum(LEAST_PEAK, v.max_of_runs(own_peaks, SPAN_GROUPS))
+        steps = v.next_power_of_two(v.maximum(LEAST_STEP, own_peaks / peaks))
+        for piece in range(0, staged_bytes(to), PIECE_BYTES):
+            pieces = to + (first * staged_bytes(to) + piece)
+            _stage_pieces(pieces, inputs, count, 127.0 / peaks / steps, peaks * (1 / 127) * steps, piece > 0, each)
+    for group in range(0, groups - SPAN_GROUPS, SPAN_GROUPS):
+        _word(to, group, RATIO)[0] /= _word(to, group + SPAN_GROUPS, RATIO)[0]
 
 
 def _repeated(b: ir.IRBuilder, row: ir.Value, offset: int, kind: PointerType = INTEGERS) -> ir.Value:
@@ -161,10 +209,10 @@ def _add_group(totals: Any, left: Any, stride: Any, group: Any, first_column: An
 
 
 @primitive
-def _scaled(totals: Any, left: Any, stride: Any) -> Any:
+def _times_ratio(totals: Any, left: Any, stride: Any) -> Any:
     def emit(b: ir.IRBuilder, tile: ir.Value, first: ir.Value, step: ir.Value) -> ir.Value:
         rows = zip(_staged_rows(b, first, step, totals.rows), rows_of(b, tile, totals), strict=True)
-        return tile_of(b, (b.fmul(it, _repeated(b, row, SCALE, FLOATS)) for row, own in rows for it in own))
+        return tile_of(b, (b.fmul(it, _repeated(b, row, RATIO, FLOATS)) for row, own in rows for it in own))
 
     return totals, emit
 
@@ -175,23 +223,27 @@ def group_bytes(panel: Any) -> Any:
 
 
 @inlined
-def _tiles(shape: Tile, result: Rows, block: Rows, panel: Ptr, depth: int, part: Part, ahead: int, pace: int) -> None:
+def _tiles(shape: Tile, result: Rows, block: Rows, panel: Ptr, depth: int, add: bool, ahead: int, pace: int) -> None:
     """Across the panel. `pace` bytes are fetched for each of its groups."""
     (out, out_stride, columns), (left, stride, _), width = result, block, v.columns_of(shape)
-    share = cdiv(pace, PANEL // width)
+    groups, share = depth // GROUP, cdiv(SPAN_GROUPS * pace, PANEL // width)
     for column in range(0, PANEL, width):
-        totals = shape if part.first else load_tile(shape, out + column, out_stride, columns - column)
-        for group in range(depth // GROUP):
+        totals = load_tile(shape, out + column, out_stride, columns - column) if add else shape
+        for first in range(0, groups, SPAN_GROUPS):
             for offset in range(0, share, LINE):
                 prefetch(ahead + offset)
             ahead += share
-            totals = _add_group(totals, left + group * STAGED_BYTES, stride, panel + group * group_bytes(panel), column)
-        store_tile(_scaled(totals, left, stride) if part.last else totals, out + column, out_stride, columns - column)
+            for group in range(first, min(first + SPAN_GROUPS, groups)):
+                for piece in range(0, staged_bytes(left), PIECE_BYTES):
+                    staged = left + (group * staged_bytes(left) + piece)
+                    totals = _add_group(totals, staged, stride, panel + group * group_bytes(panel), column)
+            totals = _times_ratio(totals, left + first * staged_bytes(left), stride)
+        store_tile(totals, out + column, out_stride, columns - column)
 
 
 @routine
-def multiply_integers(result: Rows, block: Rows, panel: Ptr, depth: int, part: Part, ahead: int) -> None:
-    """As `panels.multiply`. A row's result is the same whatever rows come with it, and however the depth is cut."""
+def multiply_integers(result: Rows, block: Rows, panel: Ptr, depth: int, add: bool, ahead: int) -> None:
+    """As `panels.multiply`, but `add` goes on from the spans before. A row's result never depends on other rows."""
     never_inline()
     (out, out_stride, columns), (left, stride, rows) = result, block
     tiles = cdiv(rows, ROWS)
@@ -199,7 +251,7 @@ def multiply_integers(result: Rows, block: Rows, panel: Ptr, depth: int, part: P
     for remaining in range(tiles, 0, -1):
         height = tile_height(rows, remaining)
         fetch_rows(out + height * out_stride, out_stride, min(ROWS, rows - height))
-        rest = (out, out_stride, columns), (left, stride, height), panel, depth, part, ahead, pace
+        rest = (out, out_stride, columns), (left, stride, height), panel, depth, add, ahead, pace
         if height == 6:
             _tiles(v.zeros(6, NARROW), *rest)
         elif height == 5:

@@ -15,6 +15,7 @@ class Machine:
 
     processor: Processor
     options: Options
+    wanted: Value | None = None  # the only tokens at which the node's result is read, if it is not read at all of them
 
     def operand(self, *weights: Value) -> "Absent":
         """A null pointer that tells a kernel the type of its products' operands. Exact weights keep float32."""

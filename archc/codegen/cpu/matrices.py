@@ -28,12 +28,11 @@ from archc.codegen.cpu.dialect import (
 from archc.codegen.cpu.formats import at, like, read, widen
 from archc.codegen.cpu.integers import (
     GROUP,
-    STAGED_BYTES,
     WIDE_ROWS,
-    Part,
     group_bytes,
     multiply_integers,
     stage_integers,
+    staged_bytes,
 )
 from archc.codegen.cpu.launch import float_bits
 from archc.codegen.cpu.memory import (
@@ -284,30 +283,27 @@ def _project_integers(
     end = min(first + count, panels)
     for start in range(0, groups, chunk):
         span = min(chunk, groups - start)
-        staged, part = (left + start * STAGED_BYTES, stride, rows), Part(start == 0, start + span == groups)
+        staged = left + start * staged_bytes(left), stride, rows
         for index in range(first, end):
             panel = weights + ((which * panels + index) * panel_bytes + start * group_bytes(weights))
             to = out + index * PANEL, out_stride, outputs - index * PANEL
-            ahead = _to_next(index, first, end, panel_bytes, span * group_bytes(weights), part.last)
+            ahead = _to_next(index, first, end, panel_bytes, span * group_bytes(weights), start + span == groups)
             ahead = address(panel) + (ahead if rows > WIDE_ROWS else LEAD)
-            multiply_integers(to, staged, panel, span * GROUP, part, ahead)
+            multiply_integers(to, staged, panel, span * GROUP, start > 0, ahead)
 
 
 @primitive
 def _for_operand(left: Any, floats: Any, integers: Any) -> Any:
     """The one of two routines that suits the type of a left operand. The other is never compiled."""
-    return (integers, lambda b, _, __, it: it) if left.element == "int8" else (floats, lambda b, _, it, __: it)
-
-
-@inlined
-def _integer_stride(depth: int) -> int:
-    return left_stride(depth) // GROUP * STAGED_BYTES
+    if left.element.startswith("int"):
+        return integers, lambda b, _, __, it: it
+    return floats, lambda b, _, it, __: it
 
 
 @inlined
 def staged_stride(left: Ptr, depth: int) -> int:
-    """The elements from one staged row to the next."""
-    return _for_operand(left, left_stride, _integer_stride)(depth)
+    """The elements from one staged row to the next. Pointers to integers count in bytes."""
+    return left_stride(depth) // GROUP * (staged_bytes(left) or GROUP)
 
 
 @routine

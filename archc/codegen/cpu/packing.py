@@ -34,7 +34,7 @@ def pack(matrices: Tensor | Quantized, columns: int, operand: str) -> Tensor:
     format = FORMATS[matrices.format]
     codes = _panels(matrices.codes, columns, format.group)
     scales = matrices.scales
-    if operand == "int8":
+    if operand.startswith("int"):
         codes, scales = _in_quads(codes, format.bits)[:, None], scales / 2 ** (8 - format.bits)
     elif format.bits == 4:
         codes = pack_nibbles(codes.unflatten(-1, (-1, 4, 2)).mT.flatten(-3)).view(torch.int32)

@@ -80,8 +80,20 @@ def columns_of(x: Any) -> Any:
 
 
 @primitive
-def first_lane(x: Any) -> Any:
-    return types.float32, lambda b, tile: b.extract_element(b.extract_value(tile, 0), I32(0))
+def add_each_product(sums: Any, x: Any, y: Any) -> Any:
+    """sums[i][j] + x[i] * y[j], for tiles x and y of one column."""
+
+    def emit(b: ir.IRBuilder, tile: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
+        return tile_of(
+            b,
+            (
+                external(b, f"llvm.fma.v{LANES}f32", VECTOR, first, second, total)
+                for (first,), totals in zip(rows_of(b, left, x), rows_of(b, tile, sums), strict=True)
+                for (second,), total in zip(rows_of(b, right, y), totals, strict=True)
+            ),
+        )
+
+    return sums, emit
 
 
 @primitive
@@ -147,7 +159,38 @@ def _reduction(combine: Callable[..., ir.Value]) -> Any:
     return primitive(across_lanes)
 
 
+def _reductions(combine: Callable[..., ir.Value]) -> Any:
+    def across_each(x: Any) -> Any:
+        """Lane i of the result is reduced from vector i of a tile, which has at most LANES."""
+
+        def emit(b: ir.IRBuilder, tile: ir.Value) -> ir.Value:
+            vectors = [vector for row in rows_of(b, tile, x) for vector in row]
+            vectors += [VECTOR(0.0)] * (LANES - len(vectors))
+            while len(vectors) > 1:
+                pairs = zip(vectors[::2], vectors[1::2], strict=True)
+                halves = [[shuffle(b, *pair, range(side, 2 * LANES, 2)) for side in (0, 1)] for pair in pairs]
+                vectors = [combine(b, *it) for it in halves]
+            return tile_of(b, vectors)
+
+        return TileType(), emit
+
+    return primitive(across_each)
+
+
 lane_sum, lane_max = _reduction(ir.IRBuilder.fadd), _reduction(_greater)
+lane_sums, lane_maxima = _reductions(ir.IRBuilder.fadd), _reductions(_greater)
+
+
+@primitive
+def max_of_runs(x: Any, run: Any) -> Any:
+    """In each lane, the greatest of its run of lanes, whose length is a power of two."""
+
+    def build(b: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+        for bit in range(run.literal_value.bit_length() - 1):
+            vector = _greater(b, vector, shuffle(b, vector, vector, (lane ^ 1 << bit for lane in range(LANES))))
+        return vector
+
+    return TileType(), lambda b, tile, _: tile_of(b, [build(b, b.extract_value(tile, 0))])
 
 
 @primitive

@@ -17,7 +17,7 @@ from archc.codegen.cpu.vectors import LOG2E, exp2, full, lane_max
 from archc.ir.value import Value
 from archc.plugins.attend import cpu_softmax as softmax
 from archc.plugins.attend.cpu_softmax import QueryTile
-from archc.plugins.cache.cpu import AHEAD, state_row
+from archc.plugins.cache.cpu import AHEAD, any_wanted, state_row
 
 TILE_BYTES = 2**19  # of a tile's queries and sums
 ENOUGH_TASKS = 32  # fixed, so that results do not depend on the number of threads
@@ -53,6 +53,7 @@ def attend(
     fields |= {"size": keys.shape[1] if keys else 0, "ring_size": ring.shape[1] if ring else 0}
     fields |= dict(zip(("lists", "top"), selection.shape if selection else (0, 0), strict=True))
     fields["score_cap"] = (score_cap or 0.0) * log2(e)  # scores are in base 2; 0 means no cap
+    fields["wanted"] = on.wanted or Absent("int32")
     fields["separate"] = bool(given["values"] or given["ring_values"])
     return Launch(attend_kernel, fields)
 
@@ -93,6 +94,8 @@ def _attend_tile(task: int, c: Call, plan: Plan) -> None:
     row, head = task // splits // tiles // c.key_heads, task // splits // tiles % c.key_heads
     first = task // splits % tiles * size
     end = min(first + size, c.tokens)
+    if not any_wanted(c, row, first, end):
+        return
     live = max(first, min(end, c.lengths[row]))
     memory = allocate(c, softmax.memory_bytes(c, (end - first) * c.group))
     if not address(memory):
@@ -102,6 +105,8 @@ def _attend_tile(task: int, c: Call, plan: Plan) -> None:
         sparse = sparse or not _selects_all(c, row, head, t)
     step = 1 if sparse else size  # tokens that see different keys cannot share a pass
     for t in range(first, live, step):
+        if not any_wanted(c, row, t, t + step):
+            continue
         tile = softmax.begin(c, memory, row, head, t, min(step, live - t))
         if sparse:
             _selected(c, tile, row, head, t, split, splits)
@@ -232,6 +237,8 @@ def _normalize(c: Call, query: int, peak: float, mass: float, sums: Ptr) -> None
 def _join_splits(query: int, c: Call, plan: Plan) -> None:
     splits, partials = plan.splits, plan.partials
     token, size, out = query // c.heads, c.value_dim + 2, c.out + query * c.value_dim
+    if not any_wanted(c, token // c.tokens, token % c.tokens, token % c.tokens + 1):
+        return
     for i in range(0, c.value_dim, LANES):
         store(out + i, full(0.0), c.value_dim - i)
     if token % c.tokens >= c.lengths[token // c.tokens]:

@@ -29,6 +29,17 @@ def state_row(c: Call, row: int) -> int:
 
 
 @inlined
+def any_wanted(c: Call, row: int, first: int, end: int) -> bool:
+    """Whether any of these tokens' results is read, in a call that was given `Machine.wanted`."""
+    if not address(c.wanted):
+        return True
+    found = False
+    for i in range(row * c.slots, (row + 1) * c.slots):
+        found |= first <= c.wanted[i] < end
+    return found
+
+
+@inlined
 def _write(c: Call, row: int, head: int, slot: int, token: int) -> None:
     to = c.state + ((state_row(c, row) * c.heads + head) * c.size + slot) * c.width
     new = c.new + (token * c.heads + head) * c.width

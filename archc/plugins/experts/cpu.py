@@ -8,7 +8,7 @@ from archc.codegen.cpu.calls import BAD_ID, allocate, parallel, release
 from archc.codegen.cpu.dialect import Call, Ptr, routine
 from archc.codegen.cpu.launch import Absent, Field, Launch, Machine, Packed, Result, Scratch, Words
 from archc.codegen.cpu.matrices import block_rows, padded_depth, panels_for_task, project, stage_row, staged_stride
-from archc.codegen.cpu.memory import LINE, address, cast, cdiv, fetch, load, round_up, store
+from archc.codegen.cpu.memory import LINE, address, cast, cdiv, copy_bytes, fetch, itemsize, load, round_up, store
 from archc.codegen.cpu.panels import PANEL
 from archc.codegen.cpu.processors import LANES
 from archc.codegen.cpu.vectors import full
@@ -55,7 +55,8 @@ def experts(
         "up": Packed(up, operand.element),
         "down": Packed(down, operand.element),
     }
-    active, longest = ids.shape[0], max(width, hidden) + 2 * PADDING
+    active = ids.shape[0]
+    longest = (max(width, hidden) + 2 * PADDING) * 5 // 4  # in float32, since a staged input takes under 5 bytes
     fields |= {"experts": count, "active": active, "hidden": hidden, "width": width}
     fields |= {"staged": Scratch(x, active * longest), "products": Scratch(x, active * max(2 * hidden, width))}
     return Launch(experts_kernel, fields | {"gated": gate is not None, "activation": Words(assemble(activation))})
@@ -120,11 +121,14 @@ def _stage_in_order(to: Ptr, row: Ptr, orders: Ptr, expert: int, size: int, padd
 
 @routine
 def _gather(task: int, c: Call, work: Work) -> None:
-    depth = max(padded_depth(c.gate, c.width), padded_depth(c.up, c.width))
-    for choice in range(task * ROWS_FOR_TASK, min((task + 1) * ROWS_FOR_TASK, c.batch * c.slots * c.active)):
-        share = c.shares[choice] if c.weigh_input else 1.0
+    depth, first = max(padded_depth(c.gate, c.width), padded_depth(c.up, c.width)), task * ROWS_FOR_TASK
+    for choice in range(first, min(first + ROWS_FOR_TASK, c.batch * c.slots * c.active)):
         to, x = work.left + work.rows[choice] * work.stride, c.x + choice // c.active * c.width
-        _stage_in_order(to, x, c.order, c.ids[choice], c.width, depth, share)
+        if choice > first and choice % c.active and not c.weigh_input and not address(c.order):
+            staged = work.left + work.rows[choice - 1] * work.stride  # the same token, for another expert
+            copy_bytes(to, staged, staged_stride(to, depth) * itemsize(to))
+        else:
+            _stage_in_order(to, x, c.order, c.ids[choice], c.width, depth, c.shares[choice] if c.weigh_input else 1.0)
 
 
 @routine

@@ -4,16 +4,22 @@ from archc.codegen.cpu.calls import allocate, parallel, release
 from archc.codegen.cpu.dialect import Call, Ptr, routine
 from archc.codegen.cpu.launch import Launch, Machine, Packed, Result
 from archc.codegen.cpu.matrices import block_rows, padded_depth, panels_for_task, project, stage_row, staged_stride
-from archc.codegen.cpu.memory import address, cast, cdiv, itemsize
+from archc.codegen.cpu.memory import address, cast, cdiv, fetch, itemsize, load_tile, on_stack, store
 from archc.codegen.cpu.panels import PANEL
+from archc.codegen.cpu.processors import LANES
+from archc.codegen.cpu.vectors import add_each_product, lane_sums, zeros
 from archc.ir.value import Value
 
 ROWS_FOR_TASK = 32
 SMALL = 2**19  # multiplications that take less time than handing half of them to another core
+TILE = 4  # rows and outputs that a narrow product takes at once
+NARROW = TILE, 40  # outputs of a float32 matrix, such as a router, that would leave much of a panel empty
 
 
 def linear(on: Machine, x: Value, weight: Value) -> Launch:
     groups, outputs, inputs = (1, *weight.shape)[-3:]
+    if weight.node.meta["storage"] == "float32" and groups == 1 and NARROW[0] <= outputs <= NARROW[1]:
+        return Launch(narrow_kernel, {"x": x, "weight": weight, "out": Result(), "outputs": outputs, "inputs": inputs})
     operand = on.operand(weight)
     operands = {"x": x, "weight": Packed(weight, operand.element), "out": Result(), "operand": operand}
     return Launch(linear_kernel, {**operands, "groups": groups, "outputs": outputs, "inputs": inputs})  # type: ignore[dict-item]
@@ -50,6 +56,32 @@ def _multiply(task: int, c: Call, left: Ptr, stride: int, height: int, blocks: i
     out = c.out + (row * c.groups + group) * c.outputs, c.groups * c.outputs
     block = left + (group * rows + row) * stride, stride, min(height, rows - row)
     project(c, out, block, (c.weight, group, c.outputs, c.inputs), strip * panels, panels)
+
+
+@routine
+def narrow_kernel(c: Call) -> None:
+    """Each result is a dot product of a row and a row of the matrix, which is stored as it is."""
+    rows = c.batch * c.slots
+    parallel(_dot_products, cdiv(rows, TILE) * cdiv(c.outputs, TILE), rows * c.outputs * c.inputs > SMALL // 8, (c,))
+
+
+@routine
+def _dot_products(task: int, c: Call) -> None:
+    """The last tile of outputs overlaps the one before. With few rows left, each is taken TILE times over."""
+    rows, tiles = c.batch * c.slots, cdiv(c.outputs, TILE)
+    first, start = task // tiles * TILE, task % tiles * TILE
+    output, results = min(start, c.outputs - TILE), cast(on_stack(LANES // 2), "float32")
+    height = TILE if first + TILE <= rows else 1
+    for row in range(first, min(first + TILE, rows), height):
+        x, weights, sums = c.x + row * c.inputs, c.weight + output * c.inputs, zeros(TILE, TILE)
+        for i in range(0, c.inputs, LANES):
+            fetch(x + (TILE + task % tiles) * c.inputs + i, LANES if height > 1 and task % tiles < TILE else 0)
+            left = load_tile(zeros(TILE, 1), x + i, c.inputs if height > 1 else 0, c.inputs - i)
+            sums = add_each_product(sums, left, load_tile(left, weights + i, c.inputs, c.inputs - i))
+        store(results, lane_sums(sums))
+        for i in range(height):
+            for j in range(start, output + TILE):
+                c.out[(row + i) * c.outputs + j] = results[i * TILE + j - output]
 
 
 def reorder(on: Machine, x: Value, order: Value) -> Launch:

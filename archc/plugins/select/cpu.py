@@ -10,7 +10,7 @@ from archc.codegen.cpu.memory import address, cast, cdiv, itemsize, load, load_t
 from archc.codegen.cpu.panels import PANEL, ROWS, VECTORS, left_stride, multiply, panel_of_columns, stage
 from archc.codegen.cpu.processors import DEPTH, LANES
 from archc.ir.value import Value
-from archc.plugins.cache.cpu import state_row
+from archc.plugins.cache.cpu import any_wanted, state_row
 
 QUERY_ROWS = 1024  # heads of all the tokens of a group: these stay in the second-level cache
 SCORES = 2**23  # held at once, unless one token has more
@@ -32,7 +32,7 @@ class Group(NamedTuple):
 def select(on: Machine, q: Value, keys: Value, weights: Value | None, **operands: Value | int) -> Launch:
     fields: dict[str, Field] = {**operands, "q": q, "keys": keys, "weights": weights or Absent(), "out": Result()}
     fields |= {"heads": q.shape[0], "width": q.shape[1], "size": keys.shape[1], "lists": 1 if weights else q.shape[0]}
-    return Launch(select_kernel, fields | {"operand": on.operand()})
+    return Launch(select_kernel, fields | {"operand": on.operand(), "wanted": on.wanted or Absent("int32")})
 
 
 @inlined
@@ -57,7 +57,8 @@ def select_kernel(c: Call) -> None:
             tokens = min(most, length - first)
             group = Group(row, first, tokens, queries, scores, runs)
             entries = _visible(c, row, first + tokens - 1)
-            if tokens > 0 and entries > c.top * c.block:  # otherwise every run wins
+            # With no more entries than that, every run wins.
+            if tokens > 0 and entries > c.top * c.block and any_wanted(c, row, first, first + tokens):
                 q = c.q + (row * c.tokens + first) * c.heads * c.width
                 for i in range(tokens * c.heads):
                     stage(queries + i * stride, q + i * c.width, c.width, round_up(c.width, DEPTH), 1.0)
@@ -141,7 +142,7 @@ def _keep_best(task: int, c: Call, group: Group) -> None:
     out, runs = c.out + ((row * c.tokens + first) * c.lists + task) * c.top, cdiv(_visible(c, row, t), c.block)
     for i in range(c.top):
         out[i] = i if i < runs else -1
-    if runs <= c.top:
+    if runs <= c.top or not any_wanted(c, row, t, t + 1):
         return
     store(scores + runs, v.full(-v.INFINITY))
     for run in range(runs - c.local, runs):
