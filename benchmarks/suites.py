@@ -48,6 +48,16 @@ def deep(model: Model, sizes: Sizes) -> Iterator[Row]:
         )
 
 
+def all_logits(model: Model, sizes: Sizes) -> Iterator[Row]:
+    """archc's last layer attends only for the tokens whose logits are wanted, which flatters a model of few layers.
+
+    So here archc gives every token's logits, while the peers still give the last one's.
+    """
+    for row in deep(model, sizes):
+        ours = replace(row.ours, workload=replace(row.ours.workload, all_logits=True))
+        yield replace(row, ours=ours, targets={"prefill": row.targets["prefill"]})
+
+
 def empty(model: Model, sizes: Sizes) -> Iterator[Row]:
     yield race(model, "bfloat16", sizes.workload(model, 0), 1.5, 1.1)
 
@@ -99,6 +109,7 @@ SUITES = {
     "empty": Suite("Empty cache (tokens a second)", empty),
     "quantized": Suite("Empty cache, with quantised weights and activations (tokens a second)", quantized),
     "deep": Suite("Long context (tokens a second)", deep),
+    "all-logits": Suite("Long context, with archc giving every token's logits (tokens a second)", all_logits),
     "batch": Suite("Sixteen rows (tokens a second, summed)", batch),
     "onnx": Suite("The `onnx` target (tokens a second)", onnx),
     "perplexity": Suite("Perplexity (lower is better)", perplexity, SMOL),

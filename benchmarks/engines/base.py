@@ -30,6 +30,7 @@ class Workload:
     decode: int = 32
     rounds: int = 5
     batch: int = 1
+    all_logits: bool = False  # of the timed tokens
 
     @property
     def context(self) -> int:
@@ -76,10 +77,11 @@ class Engine(ABC):
         """Tokens a second of one "prefill" or "decode" that starts at the marked state."""
         tokens = self.workload.tokens(getattr(self.workload, phase), seed)
         steps = [tokens] if phase == "prefill" else list(tokens.T[:, :, None].copy())
+        feed = self.feed_all if self.workload.all_logits else self.feed
         self.rewind()
         start = time.perf_counter()
         for step in steps:
-            logits = self.feed(step)
+            logits = feed(step)
         seconds = time.perf_counter() - start
         finite(logits)
         return tokens.size / seconds
