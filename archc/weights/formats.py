@@ -9,10 +9,9 @@ from archc.options import BITS
 CODES = {"int8": ("bfloat16", 32), "int4": ("bfloat16", 32), "fp4": ("bfloat16", 32), "fp8": ("float32", 128)}
 GROUPS = (128, 64, 32, 16)
 SCALE_TYPES = ("float32", "bfloat16", "float16", "float8")
-ACTIVATION_SPAN, ACTIVATION_GROUP = 128, 32  # consecutive inputs that share a scale, and a step, in an integer product
-LEAST_PEAK = 2.0**-80  # that a span is taken to have, so that its scale can be divided by
-LEAST_STEP = 2.0**-16
-FRACTIONS = 128  # that int16 activations divide a step into
+ACTIVATION_GROUP = 32  # consecutive inputs that share a scale under `--activations int8`
+LEAST_PEAK = 1e-30  # that such a group is taken to have, so that its scale can be divided by
+FRACTIONS = 128  # that int16 activations divide the step between two codes into
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 

@@ -11,12 +11,10 @@ from torch.nn import functional
 
 from archc.weights.formats import (
     ACTIVATION_GROUP,
-    ACTIVATION_SPAN,
     FORMATS,
     FP4_VALUES,
     FRACTIONS,
     LEAST_PEAK,
-    LEAST_STEP,
 )
 
 GROUPS_FOR_TASK = 1000  # which stay in the cache, and which torch converts without starting threads of its own
@@ -96,18 +94,11 @@ def _importance(groups: Tensor) -> Tensor:
 
 
 def round_activations(x: Tensor, kind: str = "int8") -> Tensor:
-    """What an integer product takes x to be: codes, times their group's step and their span's scale.
-
-    The scale puts the span's peak at 127, and a step is the least power of two that leaves its group within 127. The
-    codes of `int16` have a fraction too.
-    """
-    groups = _in_groups(_in_groups(x, ACTIVATION_SPAN), ACTIVATION_GROUP)
-    own_peaks = groups.abs().amax(-1, keepdim=True)
-    peaks = own_peaks.amax(-2, keepdim=True).clamp_min(LEAST_PEAK)
-    steps = (own_peaks / peaks).clamp_min(LEAST_STEP).double().log2().ceil().exp2().to(x.dtype)
-    steps /= FRACTIONS if kind == "int16" else 1
-    codes = (groups * torch.full_like(peaks, 127).div(peaks).div(steps)).round()
-    return (codes * (peaks * (1 / 127) * steps)).flatten(-3)[..., : x.shape[-1]]
+    """What an integer product takes x to be: codes with each group's peak at 127. Those of int16 have a fraction."""
+    groups, fractions = _in_groups(x, ACTIVATION_GROUP), FRACTIONS if kind == "int16" else 1
+    peaks = groups.abs().amax(-1, keepdim=True).clamp_min(LEAST_PEAK)
+    codes = (groups * torch.full_like(peaks, 127 * fractions).div(peaks)).round()
+    return (codes * (peaks * (1 / 127 / fractions))).flatten(-2)[..., : x.shape[-1]]
 
 
 def _in_groups(x: Tensor, group: int) -> Tensor:

@@ -3,13 +3,15 @@
 import numpy as np
 
 import archc
-from benchmarks.engines.base import Engine, Logits, Tokens, Workload
+from benchmarks.engines.base import CHUNK, Engine, Logits, Tokens, Workload
 
 
 class Runtime(Engine):
     def __init__(self, workload: Workload, path: str, threads: int) -> None:
         super().__init__(workload)
         self.model = archc.load(path, threads=threads)
+        # Weights are mapped, so this reads in the last layer's experts, which a prefill leaves alone.
+        self.model(workload.tokens(CHUNK, seed=0)[:1], all_logits=True)
         self.state = self.model.new_state(workload.batch)
 
     def feed(self, tokens: Tokens) -> Logits:

@@ -151,7 +151,7 @@ def test_int16_activations_keep_fifteen_bits(cpu, stored, tmp_path):
 
 
 def test_each_input_is_rounded_by_the_size_of_its_own_group(tmp_path):
-    """Groups from 1e-20 to 1e20, each within 2^10 of its span's peak, and a span of zeros."""
+    """Groups from 1e-20 to 1e20, and some of zeros."""
     case = integer_case(tmp_path, OWN, 5)
     sizes = 10.0 ** torch.tensor([20, -20, 0, -3, 7]).repeat_interleave(4) * 2.0 ** -torch.tensor([0, 3, 10, 1] * 5)
     x = case.randn(1, 5, 20, 32) * sizes[:, None]

@@ -1,17 +1,10 @@
 """Products of 8-bit activations with int8 or int4 weights, for `--activations int8`.
 
-A *span* of a few groups of activations shares a float32 scale, and each group has a *step*, which is a power of two.
-Sums within a group are exact, and three facts make them cheap to add up:
+A row of activations is staged a group at a time. A *piece* is a group's codes, their float32 scale, and an int32
+*correction*. The instruction that multiplies bytes wants one side unsigned, so weights are stored with OFFSET added,
+and each sum starts at the correction, which is -OFFSET times the sum of the codes. Sums within a group are exact.
 
-- The float32 ROUNDER * step, the group's *base*, has `step` as its last bit. Adding an integer sum to its bits, and
-  then subtracting the base, gives sum * step with no conversion or multiplication. The scale's exponent joins the step.
-- The instruction that multiplies bytes wants one side unsigned, so weights are stored with OFFSET added. A sum makes up
-  for that by beginning at the group's *start*: its base, less OFFSET times the sum of the activations' codes.
-- Totals are kept in units of the span's *mantissa*, which is the rest of its scale. After the span, one multiplication
-  by its *ratio* to the next mantissa changes the unit. The last ratio is to 1.
-
-A *piece* is a group's codes, start, base and ratio. An int8 group is staged as one piece. An int16 group has a second,
-with a finer step, for what the first one's rounding left over.
+An int8 group is one piece. An int16 group has a second, with a finer scale, for what the first one's rounding left.
 """
 
 from typing import Any
@@ -56,12 +49,12 @@ from archc.codegen.cpu.memory import (
 )
 from archc.codegen.cpu.panels import FLOATS, PANEL, ROWS, VECTORS, Rows, fetch_rows, tile_height
 from archc.codegen.cpu.processors import LANES, OFFSET, QUAD, TARGET
-from archc.weights.formats import ACTIVATION_GROUP, ACTIVATION_SPAN, FORMATS, FRACTIONS, LEAST_PEAK, LEAST_STEP
+from archc.weights.formats import ACTIVATION_GROUP, FORMATS, FRACTIONS, LEAST_PEAK
 
-GROUP, SPAN_GROUPS = ACTIVATION_GROUP, ACTIVATION_SPAN // ACTIVATION_GROUP
+GROUP = ACTIVATION_GROUP
 # Without VNNI, codes are staged in 16 bits, and each four in the order 0, 2, 1, 3.
 CODE_BYTES = 1 if TARGET.vnni else 2
-START, BASE, RATIO, PIECE_BYTES = (GROUP * CODE_BYTES + offset for offset in (0, 4, 8, 12))
+SCALE, CORRECTION, PIECE_BYTES = (GROUP * CODE_BYTES + offset for offset in (0, 4, 8))
 BYTES, HALVES, WORDS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES), v.WORDS
 INTEGERS, SCALES = PointerType("int32"), PointerType("bfloat16")
 ROUNDER = 1.5 * 2**23  # added to a small whole number, it leaves the number in the low bits
@@ -101,31 +94,22 @@ def _codes(x: Tile, second: bool) -> Tile:
 
 
 @inlined
-def _word(to: Ptr, group: int, offset: int) -> Ptr:
-    return cast(to + (group * staged_bytes(to) + offset), "float32")
-
-
-@inlined
-def _stage_pieces(to: Ptr, inputs: Inputs, groups: int, units: Tile, scales: Tile, second: bool, each: Ptr) -> None:
-    """The first or second pieces of some groups, with mantissas in place of their ratios.
-
-    A group's inputs times its lane of `units` are its codes, and its lane of `scales` turns them back.
-    """
-    store(each, units)
-    for group in range(groups - 1, -1, -1):  # the first group's sums go last, since they replace the units
-        low, high = _group(inputs, group)
+def _stage_pieces(to: Ptr, inputs: Inputs, groups: int, peaks: Tile, second: bool, each: Ptr) -> None:
+    """The first or second pieces of some groups, whose peaks are the lanes of `peaks`."""
+    store(each, 127.0 / peaks)
+    for group in range(groups - 1, -1, -1):  # the first group's codes go last, since they replace those factors
+        (low, high), piece = _group(inputs, group), to + group * staged_bytes(to)
         low, high = _codes(low * each[group], second), _codes(high * each[group], second)
-        _store_codes(to + group * staged_bytes(to), low)
-        _store_codes(to + (group * staged_bytes(to) + LANES * CODE_BYTES), high)
+        _store_codes(piece, low)
+        _store_codes(piece + LANES * CODE_BYTES, high)
         store(each + group * LANES, low + high)
-    totals, steps = v.lane_sums(load_tile(v.zeros(LANES, 1), each, LANES)), v.next_power_of_two(scales)
-    store(each + 2 * LANES, scales / steps)
-    steps *= 1 / FRACTIONS if second else 1.0
-    store(each, (ROUNDER - totals * float(OFFSET)) * steps)
-    store(each + LANES, steps * ROUNDER + totals * 0.0)  # a NaN comes through the total
+    totals = v.lane_sums(load_tile(v.zeros(LANES, 1), each, LANES))
+    store(each, peaks * (1 / 127) * (1 / FRACTIONS if second else 1.0) + totals * 0.0)  # a NaN comes through the total
+    store(each + LANES, totals)
     for group in range(groups):
-        for i in range(3):  # START, BASE and RATIO
-            _word(to, group, START)[i] = each[i * LANES + group]
+        piece, total = to + group * staged_bytes(to), each[LANES + group]
+        cast(piece + SCALE, "float32")[0] = each[group]
+        cast(piece + CORRECTION, "int32")[0] = -OFFSET * int(total) if total == total else 0
 
 
 @routine
@@ -139,14 +123,9 @@ def stage_integers(to: Ptr, row: Ptr, depth: int, padded: int, factor: float) ->
             fetch(row + depth + (first + group) * GROUP, GROUP)
             low, high = _group(inputs, group)
             store(each + group * LANES, v.maximum(v.absolute(low), v.absolute(high)))
-        own_peaks = v.lane_maxima(load_tile(v.zeros(LANES, 1), each, LANES))
-        peaks = v.maximum(LEAST_PEAK, v.max_of_runs(own_peaks, SPAN_GROUPS))
-        steps = v.next_power_of_two(v.maximum(LEAST_STEP, own_peaks / peaks))
+        peaks = v.maximum(LEAST_PEAK, v.lane_maxima(load_tile(v.zeros(LANES, 1), each, LANES)))
         for piece in range(0, staged_bytes(to), PIECE_BYTES):
-            pieces = to + (first * staged_bytes(to) + piece)
-            _stage_pieces(pieces, inputs, count, 127.0 / peaks / steps, peaks * (1 / 127) * steps, piece > 0, each)
-    for group in range(0, groups - SPAN_GROUPS, SPAN_GROUPS):
-        _word(to, group, RATIO)[0] /= _word(to, group + SPAN_GROUPS, RATIO)[0]
+            _stage_pieces(to + (first * staged_bytes(to) + piece), inputs, count, peaks, piece > 0, each)
 
 
 def _repeated(b: ir.IRBuilder, row: ir.Value, offset: int, kind: PointerType = INTEGERS) -> ir.Value:
@@ -177,20 +156,16 @@ def _add_quads(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, row: ir.Value
     return _add_pairs(b, _add_pairs(b, sums, even, x), odd, _repeated(b, row, (quad * QUAD + 2) * CODE_BYTES))
 
 
-def _staged_rows(b: ir.IRBuilder, first: ir.Value, stride: ir.Value, count: int) -> list[ir.Value]:
-    return [b.gep(first, [b.mul(stride, I64(i))]) for i in range(count)]
-
-
 @primitive
 def _add_group(totals: Any, left: Any, stride: Any, group: Any, first_column: Any) -> Any:
-    """totals + one group's sums, times their steps and the weights' scales."""
+    """totals + one group's sums, times the scales of both sides."""
     bits, vectors = FORMATS[group.element].bits, range(totals.vectors)
 
     def emit(
         b: ir.IRBuilder, tile: ir.Value, first: ir.Value, step: ir.Value, panel: ir.Value, column: ir.Value
     ) -> Any:
-        rows = _staged_rows(b, first, step, totals.rows)
-        sums = [[_repeated(b, row, START)] * len(vectors) for row in rows]
+        rows = [b.gep(first, [b.mul(step, I64(i))]) for i in range(totals.rows)]
+        sums = [[_repeated(b, row, CORRECTION)] * len(vectors) for row in rows]
         codes = b.gep(at(b, panel, SCALES, PANEL), [b.mul(column, I64(QUAD * bits // 8))])
         for quad in range(GROUP // QUAD):
             weights = [_quads(b, codes, bits, quad * VECTORS + i) for i in vectors]
@@ -200,19 +175,10 @@ def _add_group(totals: Any, left: Any, stride: Any, group: Any, first_column: An
         scales = [widen(b, read(b, place, SCALES, LANES), "bfloat16") for place in places]
         result = []
         for row, own, earlier in zip(rows, sums, rows_of(b, tile, totals), strict=True):
-            for bits_of_sum, scale, total in zip(own, scales, earlier, strict=True):
-                value = b.fsub(b.bitcast(bits_of_sum, VECTOR), _repeated(b, row, BASE, FLOATS))
+            for whole, scale, total in zip(own, scales, earlier, strict=True):
+                value = b.fmul(b.sitofp(whole, VECTOR), _repeated(b, row, SCALE, FLOATS))
                 result.append(external(b, f"llvm.fma.v{LANES}f32", VECTOR, value, scale, total))
         return tile_of(b, result)
-
-    return totals, emit
-
-
-@primitive
-def _times_ratio(totals: Any, left: Any, stride: Any) -> Any:
-    def emit(b: ir.IRBuilder, tile: ir.Value, first: ir.Value, step: ir.Value) -> ir.Value:
-        rows = zip(_staged_rows(b, first, step, totals.rows), rows_of(b, tile, totals), strict=True)
-        return tile_of(b, (b.fmul(it, _repeated(b, row, RATIO, FLOATS)) for row, own in rows for it in own))
 
     return totals, emit
 
@@ -226,24 +192,24 @@ def group_bytes(panel: Any) -> Any:
 def _tiles(shape: Tile, result: Rows, block: Rows, panel: Ptr, depth: int, add: bool, ahead: int, pace: int) -> None:
     """Across the panel. `pace` bytes are fetched for each of its groups."""
     (out, out_stride, columns), (left, stride, _), width = result, block, v.columns_of(shape)
-    groups, share = depth // GROUP, cdiv(SPAN_GROUPS * pace, PANEL // width)
+    share = cdiv(pace, PANEL // width)
     for column in range(0, PANEL, width):
         totals = load_tile(shape, out + column, out_stride, columns - column) if add else shape
-        for first in range(0, groups, SPAN_GROUPS):
-            for offset in range(0, share, LINE):
-                prefetch(ahead + offset)
+        for group in range(depth // GROUP):
+            prefetch(ahead)  # which is all that a tall block needs
+            if share > LINE:
+                for offset in range(LINE, share, LINE):
+                    prefetch(ahead + offset)
             ahead += share
-            for group in range(first, min(first + SPAN_GROUPS, groups)):
-                for piece in range(0, staged_bytes(left), PIECE_BYTES):
-                    staged = left + (group * staged_bytes(left) + piece)
-                    totals = _add_group(totals, staged, stride, panel + group * group_bytes(panel), column)
-            totals = _times_ratio(totals, left + first * staged_bytes(left), stride)
+            for piece in range(0, staged_bytes(left), PIECE_BYTES):
+                staged = left + (group * staged_bytes(left) + piece)
+                totals = _add_group(totals, staged, stride, panel + group * group_bytes(panel), column)
         store_tile(totals, out + column, out_stride, columns - column)
 
 
 @routine
 def multiply_integers(result: Rows, block: Rows, panel: Ptr, depth: int, add: bool, ahead: int) -> None:
-    """As `panels.multiply`, but `add` goes on from the spans before. A row's result never depends on other rows."""
+    """As `panels.multiply`. A row's result is the same whatever rows come with it."""
     never_inline()
     (out, out_stride, columns), (left, stride, rows) = result, block
     tiles = cdiv(rows, ROWS)

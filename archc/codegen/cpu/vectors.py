@@ -182,18 +182,6 @@ lane_sums, lane_maxima = _reductions(ir.IRBuilder.fadd), _reductions(_greater)
 
 
 @primitive
-def max_of_runs(x: Any, run: Any) -> Any:
-    """In each lane, the greatest of its run of lanes, whose length is a power of two."""
-
-    def build(b: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-        for bit in range(run.literal_value.bit_length() - 1):
-            vector = _greater(b, vector, shuffle(b, vector, vector, (lane ^ 1 << bit for lane in range(LANES))))
-        return vector
-
-    return TileType(), lambda b, tile, _: tile_of(b, [build(b, b.extract_value(tile, 0))])
-
-
-@primitive
 def at_least(x: Any, bound: Any) -> Any:
     """A bit for each lane in which some vector of a row reaches `bound`. NaN does not."""
 
@@ -227,15 +215,6 @@ def _power_of_two(n: Any) -> Any:
         return b.bitcast(b.shl(b.bitcast(b.fadd(x, VECTOR(2.0**23 + 127)), WORDS), WORDS(23)), VECTOR)
 
     return _lanewise(build, n)
-
-
-@primitive
-def next_power_of_two(x: Any) -> Any:
-    """The least that is not below x, which is positive."""
-    fraction = 2**23 - 1
-    return _lanewise(
-        lambda b, x: b.bitcast(b.and_(b.add(b.bitcast(x, WORDS), WORDS(fraction)), WORDS(~fraction)), VECTOR), x
-    )
 
 
 @primitive
