@@ -122,11 +122,11 @@ def _sensitive(report: Report, options: Options, near: float) -> Iterator[BlockR
             sound.append(block)
     # Errors that are each small can add up, or be amplified by later layers. The blocks with the largest shares are
     # taken until those that are left would bring the logits well within their limit. Shares are estimates, so one
-    # round aims no lower than a quarter of the drift.
+    # round aims no lower than a quarter of the drift. Blocks that have int16 activations come last.
     if (drift := _drift(report)) > 1:
         sound = [block for block in sound if options.wide_activations or block.scope not in options.wide_blocks]
         left, allowed = sum(block.share for block in sound), max(AIM / drift, 0.25) ** 2
-        for block in sorted(sound, key=lambda block: -block.share):
+        for block in sorted(sound, key=lambda block: (block.scope in options.wide_blocks, -block.share)):
             if left > allowed:
                 left -= block.share
                 yield block
