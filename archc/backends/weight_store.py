@@ -13,6 +13,7 @@ from torch import Tensor
 from xxhash import xxh3_128
 
 from archc.bundle.manifest import SHARD, File
+from archc.runtime.reservation import HUGE_PAGE
 
 ALIGNMENT = 64
 SHARD_BYTES = 2**31  # a shard is closed once it has this many; a tensor is never split
@@ -53,7 +54,7 @@ class WeightStore:
             self._shard, self._offset, self._hash = self._shard + 1, 0, xxh3_128()
         path = self.folder / f"{SHARD}{self._shard:05}.bin"
         start = self._offset + -self._offset % ALIGNMENT
-        with path.open("a+b") as file:
+        with path.open("a+b", buffering=HUGE_PAGE) as file:
             if not (found := self._resume(name, file)):
                 self._append(file, start, pieces())
             self._offset = file.tell()
@@ -81,7 +82,12 @@ class WeightStore:
     def _append(self, file: BinaryIO, start: int, pieces: Iterable[Tensor]) -> None:
         def write(data: Any) -> None:
             self._hash.update(data)
-            self.advance(file.write(data))
+            self.advance(len(data))
+            while data:  # Linux caches a huge page that is written at once as one, which decoding reads faster
+                room = HUGE_PAGE - file.tell() % HUGE_PAGE
+                if file.write(data[:room]) == room:
+                    file.flush()
+                data = data[room:]
 
         file.seek(file.truncate(self._offset))
         pending = deque([self._writer.submit(write, bytes(start - self._offset))])

@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from archc.codegen.cpu.calls import allocate, release
+from archc.codegen.cpu.calls import allocate, prefer_huge_pages, release
 from archc.codegen.cpu.dialect import (
     I16,
     I32,
@@ -213,6 +213,19 @@ def padded_depth(weights: Ptr, inputs: int) -> int:
 
 
 @inlined
+def _panel_bytes(weights: Ptr, inputs: int) -> int:
+    group, _, size = _layout(weights)
+    return cdiv(inputs, group) * size + _extras(weights)[1]
+
+
+@inlined
+def read_in_huge_pages(c: Call, weights: Ptr, count: int, outputs: int, inputs: int) -> None:
+    """Matrices that are not in memory yet. Asking takes a system call, so a step of decoding does not."""
+    if c.tokens > 1 and address(weights):
+        prefer_huge_pages(address(weights), count * cdiv(outputs, PANEL) * _panel_bytes(weights, inputs))
+
+
+@inlined
 def block_rows(rows: int) -> int:
     """The height of the even blocks that `rows` are cut into."""
     return min(rows, round_up(cdiv(rows, cdiv(rows, BLOCK)), ROWS))
@@ -244,7 +257,7 @@ def _project_floats(
     (out, out_stride), (left, stride, rows), (weights, which, outputs, inputs) = result, block, matrix
     group, header, size = _layout(weights)
     depth, panels = padded_depth(weights, inputs), cdiv(outputs, PANEL)
-    panel_bytes = depth // group * size + _extras(weights)[1]
+    panel_bytes = _panel_bytes(weights, inputs)
     decodes = header > 0 and rows > FEW
     decoded = cast(allocate(c, CHUNK * PANEL * itemsize(left)), left) if decodes else left
     if not address(decoded):
@@ -279,7 +292,7 @@ def _project_integers(
 ) -> None:
     (out, out_stride), (left, stride, rows), (weights, which, outputs, inputs) = result, block, matrix
     groups, panels = cdiv(inputs, GROUP), cdiv(outputs, PANEL)
-    panel_bytes, chunk = groups * group_bytes(weights), CHUNK // GROUP if rows > WIDE_ROWS else groups
+    panel_bytes, chunk = _panel_bytes(weights, inputs), CHUNK // GROUP if rows > WIDE_ROWS else groups
     end = min(first + count, panels)
     for start in range(0, groups, chunk):
         span = min(chunk, groups - start)

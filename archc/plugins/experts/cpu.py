@@ -7,7 +7,15 @@ from torch import fx
 from archc.codegen.cpu.calls import BAD_ID, allocate, parallel, release
 from archc.codegen.cpu.dialect import Call, Ptr, routine
 from archc.codegen.cpu.launch import Absent, Field, Launch, Machine, Packed, Result, Scratch, Words
-from archc.codegen.cpu.matrices import block_rows, padded_depth, panels_for_task, project, stage_row, staged_stride
+from archc.codegen.cpu.matrices import (
+    block_rows,
+    padded_depth,
+    panels_for_task,
+    project,
+    read_in_huge_pages,
+    stage_row,
+    staged_stride,
+)
 from archc.codegen.cpu.memory import LINE, address, cast, cdiv, copy_bytes, fetch, itemsize, load, round_up, store
 from archc.codegen.cpu.panels import PANEL
 from archc.codegen.cpu.processors import LANES
@@ -66,6 +74,9 @@ def experts(
 def experts_kernel(c: Call) -> None:
     tokens = c.batch * c.slots
     choices, stride = tokens * c.active, staged_stride(c.operand, round_up(max(c.width, c.hidden), PADDING))
+    read_in_huge_pages(c, c.gate, c.experts, c.hidden, c.width)
+    read_in_huge_pages(c, c.up, c.experts, c.hidden, c.width)
+    read_in_huge_pages(c, c.down, c.experts, c.width, c.hidden)
     memory = allocate(c, 8 * (5 * choices + c.experts))
     if not address(memory):
         return

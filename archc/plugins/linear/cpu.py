@@ -3,7 +3,15 @@
 from archc.codegen.cpu.calls import allocate, parallel, release
 from archc.codegen.cpu.dialect import Call, Ptr, routine
 from archc.codegen.cpu.launch import Launch, Machine, Packed, Result
-from archc.codegen.cpu.matrices import block_rows, padded_depth, panels_for_task, project, stage_row, staged_stride
+from archc.codegen.cpu.matrices import (
+    block_rows,
+    padded_depth,
+    panels_for_task,
+    project,
+    read_in_huge_pages,
+    stage_row,
+    staged_stride,
+)
 from archc.codegen.cpu.memory import address, cast, cdiv, fetch, itemsize, load_tile, on_stack, store
 from archc.codegen.cpu.panels import PANEL
 from archc.codegen.cpu.processors import LANES
@@ -28,6 +36,7 @@ def linear(on: Machine, x: Value, weight: Value) -> Launch:
 @routine
 def linear_kernel(c: Call) -> None:
     rows, stride = c.batch * c.slots, staged_stride(c.operand, padded_depth(c.weight, c.inputs))
+    read_in_huge_pages(c, c.weight, c.groups, c.outputs, c.inputs)
     memory = allocate(c, c.groups * rows * stride * itemsize(c.operand))
     if address(memory):
         left = cast(memory, c.operand)  # [groups, rows, stride]
