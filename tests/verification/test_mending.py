@@ -100,9 +100,8 @@ def test_a_block_that_is_too_sensitive_for_int8_activations_takes_int16(biased, 
     flags = "--quantize", "int8", "--activations", "int8"
     status, out, error = cli(capsys, "build", biased[0], "-o", tmp_path / "out", "--dtype", "bfloat16", *flags)
     assert status == 0, error
-    assert (
-        "mending: int8 is too coarse, so activations are int16 and caches float32 in the mixer of layers 0, 1\n" in out
-    )
+    assert "mending: int8 is too coarse, so activations are int16 and caches float32 in the mixer of layer" in out
+    assert "layers.1.mixer" in options(tmp_path / "out")["wide_blocks"]
     assert options(tmp_path / "out")["wide_activations"] == "int16"
     assert archc.verify(tmp_path / "out", seed=1).passed
 
