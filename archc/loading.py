@@ -7,10 +7,10 @@ from pathlib import Path
 from archc import arguments
 from archc.bundle import Bundle
 from archc.errors import ArchcError, UnavailableError, not_installed
-from archc.runtime.generate import TextModel
-from archc.runtime.placement import PlacingRunner
-from archc.runtime.runner import Runner
-from archc.runtime.stages import Chain
+from archc.runtime.cuda.placement import PlacingRunner
+from archc.runtime.generation.text_model import TextModel
+from archc.runtime.runners.base import Runner
+from archc.runtime.runners.stages import Chain
 from archc.targets import TARGETS
 
 MOST_THREADS = 4096
@@ -31,7 +31,7 @@ def open_runner(bundle: Bundle, *, taps: bool = False, threads: int | None = Non
     if bundle.options.graph_only:
         raise UnavailableError(f"{bundle.path} was built with --graph-only, so it has no weights to run")
     if _under_torchrun() and bundle.stages:
-        from archc.runtime.distributed import join
+        from archc.runtime.runners.distributed import join
 
         return join(bundle, open_runner).open(taps=taps, threads=threads, device=device)
     if bundle.stages:
@@ -46,7 +46,7 @@ def open_runner(bundle: Bundle, *, taps: bool = False, threads: int | None = Non
     runner = opener(bundle.path, bundle.signature, bundle.details, taps=taps, threads=threads, device=device)
     if isinstance(runner, PlacingRunner) and runner.gpu and not taps:
         with suppress(ImportError):  # without PyTorch, tokens are chosen on the host
-            from archc.backends.torch.placement import choose_on_gpu
+            from archc.runtime.cuda.torch_placement import choose_on_gpu
 
             choose_on_gpu(runner, runner.gpu.ordinal)
     return runner
@@ -55,7 +55,7 @@ def open_runner(bundle: Bundle, *, taps: bool = False, threads: int | None = Non
 def follow(path: Path) -> None:
     """Under torchrun, every rank but the first stays here to serve its stage, and then exits."""
     if _under_torchrun() and path.is_dir() and (bundle := Bundle.open(path)).stages:
-        from archc.runtime.distributed import join
+        from archc.runtime.runners.distributed import join
 
         join(bundle, open_runner)
 

@@ -12,7 +12,7 @@ from archc import grammar
 from archc.blocks.model import Model
 from archc.bundle import Bundle
 from archc.checkpoints.adapters.pairing import Weights, find
-from archc.checkpoints.config import CONFIG, import_config
+from archc.checkpoints.config.importer import CONFIG, import_config
 from archc.errors import ArchcError, UnavailableError
 from archc.grammar.diagnostics import Code
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from archc.backends.base import Backend
-    from archc.runtime.runner import Runner
+    from archc.runtime.runners.base import Runner
 
     OpenRunner = Callable[..., Runner]  # (folder, signature, details, *, taps, threads, device)
 
@@ -35,7 +35,7 @@ def _onnx_backend() -> Backend:
 
 
 def _onnxruntime_opener() -> OpenRunner:
-    from archc.runtime.onnxruntime import open_runner
+    from archc.runtime.runners.onnxruntime import open_runner
 
     return open_runner
 

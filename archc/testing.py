@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from archc.errors import UnavailableError
-from archc.verification.report import Report
+from archc.verification.report.report import Report
 from archc.verification.subjects import verify
 
 

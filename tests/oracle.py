@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from archc.checkpoints.config import import_config
+from archc.checkpoints.config.importer import import_config
 from archc.checkpoints.reader import Checkpoint
 
 DATA = Path(__file__).parent / "data"

@@ -64,8 +64,8 @@ def test_the_example_mixer(monkeypatch):
 
 def test_the_example_family():
     """It has no imports, since it is written in a module of `families`."""
-    from archc.checkpoints import layouts
     from archc.checkpoints.families import family, llama, parts, rotary
+    from archc.checkpoints.tensors import layouts
 
     exec(SNIPPETS["checkpoints 0"], names := vars(layouts) | vars(rotary) | vars(parts) | vars(family) | vars(llama))
     assert isinstance(names["FAMILIES"][0], family.Family)

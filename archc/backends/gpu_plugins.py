@@ -28,7 +28,7 @@ def check_tools(sms: Sequence[int]) -> None:
 
 def local_sm() -> int | None:
     try:
-        from archc.runtime.device import Gpu
+        from archc.runtime.cuda.device import Gpu
 
         return Gpu().sm
     except (ImportError, UnavailableError):

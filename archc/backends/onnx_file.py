@@ -18,7 +18,7 @@ from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.ir.op import Op
 from archc.ir.signature import NEXT, SLOTS, TAP
 from archc.ir.types import Shape, Type
-from archc.runtime.onnx_format import MODEL_FILE, TAPS_FILE
+from archc.runtime.runners.onnx_format import MODEL_FILE, TAPS_FILE
 
 OPSET = 24
 IR_VERSION = 12

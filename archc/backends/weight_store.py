@@ -13,7 +13,7 @@ from torch import Tensor
 from xxhash import xxh3_128
 
 from archc.bundle.manifest import SHARD, File
-from archc.runtime.reservation import HUGE_PAGE
+from archc.runtime.state.reservation import HUGE_PAGE
 
 ALIGNMENT = 64
 SHARD_BYTES = 2**31  # a shard is closed once it has this many; a tensor is never split

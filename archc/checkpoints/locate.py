@@ -6,9 +6,9 @@ from glob import escape
 from pathlib import Path
 
 from archc.checkpoints.adapters.config import ADAPTER_CONFIG
-from archc.checkpoints.config import CONFIG, GPTQ_CONFIG, MODELOPT_CONFIG
-from archc.checkpoints.keys import read_json
-from archc.checkpoints.shards import ADAPTER_WEIGHTS, INDEX, MOST_INDEX_BYTES, SINGLE, indexed_files
+from archc.checkpoints.config.importer import CONFIG, GPTQ_CONFIG, MODELOPT_CONFIG
+from archc.checkpoints.config.keys import read_json
+from archc.checkpoints.tensors.shards import ADAPTER_WEIGHTS, INDEX, MOST_INDEX_BYTES, SINGLE, indexed_files
 from archc.errors import ArchcError, UnavailableError
 
 TOKENIZER_FILES = (

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from archc.blocks.model import Model
-from archc.checkpoints import shards
-from archc.checkpoints.buffers import account_for_the_rest
-from archc.checkpoints.config import import_config
-from archc.checkpoints.conversions import refuse_shifted_norms
-from archc.checkpoints.inventory import Inventory
-from archc.checkpoints.layouts import Layout, Names, Site, verbatim
-from archc.checkpoints.names import COMMON, layouts
-from archc.checkpoints.placed import Placed
-from archc.checkpoints.quantization import Quantization
-from archc.checkpoints.stored import FLOATS
+from archc.checkpoints.config.importer import import_config
+from archc.checkpoints.quantized.schemes import Quantization
+from archc.checkpoints.tensors import shards
+from archc.checkpoints.tensors.buffers import account_for_the_rest
+from archc.checkpoints.tensors.conversions import refuse_shifted_norms
+from archc.checkpoints.tensors.inventory import Inventory
+from archc.checkpoints.tensors.layouts import Layout, Names, Site, verbatim
+from archc.checkpoints.tensors.names import COMMON, layouts
+from archc.checkpoints.tensors.placed import Placed
+from archc.checkpoints.tensors.stored import FLOATS
 from archc.errors import ArchcError
 from archc.ir.builder import Recorder
 from archc.ir.types import Weight

@@ -8,8 +8,8 @@ from typer import Option
 import archc
 
 if TYPE_CHECKING:
-    from archc.runtime.generate import TextModel
-    from archc.runtime.generation.engine import Engine
+    from archc.runtime.generation.scheduler import Scheduler
+    from archc.runtime.generation.text_model import TextModel
 
 DraftBundle = Annotated[
     Path | None, Option(metavar="DIR", help="A smaller bundle with the same tokenizer, which guesses tokens ahead.")
@@ -25,8 +25,8 @@ def open_session(
     threads: int | None,
     device: str | None,
     **sizes: int,
-) -> tuple["TextModel", "Engine"]:
-    from archc.runtime.chat import read_template
+) -> tuple["TextModel", "Scheduler"]:
+    from archc.runtime.text.chat import read_template
 
     template = None if chat_template is None else read_template(chat_template)
     model = archc.load(bundle, threads=threads, device=device)

@@ -17,8 +17,8 @@ from archc.cli.generating import DraftBundle, NoSpeculation, open_session
 from archc.errors import ArchcError
 
 if TYPE_CHECKING:
-    from archc.runtime.generate import Answer
-    from archc.runtime.text import Codec
+    from archc.runtime.generation.text_model import Answer
+    from archc.runtime.text.tokenizer import Codec
 
 MOST_PROMPT_BYTES = 64 * 2**20
 ONE_PROMPT = "give one of --prompt-file, --prompt or --ids"
@@ -107,7 +107,7 @@ def run(
 
 
 def _chat(codec: "Codec", generate: Callable[..., "Answer[str]"], messages: list[dict[str, str]]) -> None:
-    from archc.runtime.reply import Reply, opened_by, prompt_end
+    from archc.runtime.text.reply import Reply, opened_by, prompt_end
 
     with suppress(ImportError):
         import readline  # noqa: F401, since importing it gives `input` line editing and lines of any length

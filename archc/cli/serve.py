@@ -41,11 +41,11 @@ def serve(
         raise ArchcError("--api-key is empty")
     with listen.bind(host, port) as listener:
         local = listen.is_loopback(listener)
-        model, engine = open_session(
+        model, scheduler = open_session(
             bundle, draft, no_speculation, chat_template, threads, device, rows=parallel, memory=prefix_memory
         )
         app = create_app(
-            model, engine, Limits(requests=parallel + queue, body_bytes=max_body, api_key=api_key, local=local)
+            model, scheduler, Limits(requests=parallel + queue, body_bytes=max_body, api_key=api_key, local=local)
         )
         if not model.has_tokenizer:
             print("note: this bundle has no tokenizer, so it takes only token ids, at /v1/completions", file=sys.stderr)

@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 import archc
 from archc.cli.common import Device, counted
 from archc.errors import ArchcError, MismatchError
-from archc.verification.files import write_report, write_unfinished
+from archc.verification.report.files import write_report, write_unfinished
 
 
 class VerifyCommand(TyperCommand):

@@ -18,7 +18,7 @@ from archc.compiler.write import STEPS, Writer
 from archc.cost import balanced_cuts
 from archc.errors import MismatchError, UnavailableError
 from archc.options import ACTIVATIONS, CACHE_DTYPES, DTYPES, QUANTIZATIONS, Options, one_of
-from archc.runtime.chat import read_template
+from archc.runtime.text.chat import read_template
 from archc.sources import Name
 from archc.targets import TARGETS
 

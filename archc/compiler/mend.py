@@ -10,10 +10,10 @@ from archc.compiler.progress import Progress
 from archc.compiler.subject import Subject
 from archc.errors import MismatchError
 from archc.options import Options
-from archc.verification.quality import checkpoint_encoder, sample_text
-from archc.verification.report import BlockResult, Report
+from archc.verification.judge.quality import checkpoint_encoder, sample_text
+from archc.verification.judge.tolerances import CEILINGS, TOLERANCES, product_precision
+from archc.verification.report.report import BlockResult, Report
 from archc.verification.simulation import Simulation
-from archc.verification.tolerances import CEILINGS, TOLERANCES, product_precision
 
 ROUNDS = 6  # of mending and checking again, in one build
 # Shares of the verifier's limits that a block is mended at, so that a longer check on other tokens passes too. Every

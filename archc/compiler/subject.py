@@ -12,7 +12,7 @@ from archc.bundle import Origin
 from archc.checkpoints.adapters.merged import Merged
 from archc.checkpoints.adapters.pairing import Weights, find
 from archc.checkpoints.reader import Checkpoint
-from archc.checkpoints.shards import entries
+from archc.checkpoints.tensors.shards import entries
 from archc.counts import parse_count
 from archc.errors import ArchcError
 from archc.options import one_of

@@ -7,7 +7,7 @@ from archc.checkpoints.text import read_text
 from archc.compiler.progress import Progress
 from archc.compiler.subject import Subject
 from archc.errors import ArchcError
-from archc.runtime.text import Codec
+from archc.runtime.text.tokenizer import Codec
 
 
 def write_tokenizer(subject: Subject, bundle: Path, template: str | None, progress: Progress) -> Text | None:

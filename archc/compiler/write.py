@@ -20,7 +20,7 @@ from archc.graph.lower import lower, signature
 from archc.ir.signature import Signature
 from archc.options import Options
 from archc.passes import PASSES, run_passes
-from archc.runtime.stages import joined
+from archc.runtime.runners.stages import joined
 
 STEPS = ("lower", *(rewrite.__name__ for rewrite in PASSES))
 

@@ -12,8 +12,8 @@ from torch import Tensor, fx, nn
 from archc.graph.lower import results, signature
 from archc.graph.memory import CallState, torch_dtype
 from archc.ir.signature import TAP
-from archc.runtime.memory import HostMemory
-from archc.runtime.runner import Arrays, Memory, Runner
+from archc.runtime.runners.base import Arrays, Memory, Runner
+from archc.runtime.state.memory import HostMemory
 from archc.weights.quantize import quantize
 from archc.weights.recipes import Recipe
 from archc.weights.source import Source

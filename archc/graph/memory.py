@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from archc.ir.signature import NEXT
-from archc.runtime.batching import slots_of
-from archc.runtime.memory import HostMemory, slots_held
-from archc.runtime.runner import Arrays
+from archc.runtime.runners.base import Arrays
+from archc.runtime.runners.batching import slots_of
+from archc.runtime.state.memory import HostMemory, slots_held
 
 
 def torch_dtype(name: str) -> torch.dtype:

@@ -10,7 +10,7 @@ import numpy as np
 from archc.errors import ArchcError
 from archc.runtime.generation.sampling import Sampler, Sampling
 from archc.runtime.model import Model
-from archc.runtime.runner import Arrays
+from archc.runtime.runners.base import Arrays
 
 
 @dataclass(frozen=True)

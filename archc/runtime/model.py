@@ -9,11 +9,11 @@ import numpy as np
 from archc import arguments
 from archc.errors import ArchcError
 from archc.ir.types import WANTED
-from archc.runtime.batching import Feed, chunks, feed, inputs_of, plan
 from archc.runtime.generation.sampling import Chooser
-from archc.runtime.runner import Arrays, Memory, Runner
-from archc.runtime.state import MOST_ROWS, State
-from archc.runtime.state_file import load_state
+from archc.runtime.runners.base import Arrays, Memory, Runner
+from archc.runtime.runners.batching import Feed, chunks, feed, inputs_of, plan
+from archc.runtime.state.file import load_state
+from archc.runtime.state.state import MOST_ROWS, State
 
 __all__ = ["Model", "State", "feed"]
 

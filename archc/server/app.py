@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from archc.errors import ArchcError
-from archc.runtime.generate import TextModel
-from archc.runtime.generation.engine import Engine
+from archc.runtime.generation.scheduler import Scheduler
+from archc.runtime.generation.text_model import TextModel
 from archc.server.chat import chat
 from archc.server.completions import complete
 from archc.server.guard import Guard, error_of, read_body, response_for
@@ -31,8 +31,8 @@ class Limits:
     local: bool = True  # whether the server listens on loopback
 
 
-def create_app(model: TextModel, engine: Engine, limits: Limits) -> FastAPI:
-    service, worker = Service(model, limits.requests), Worker(engine, limits.requests)
+def create_app(model: TextModel, scheduler: Scheduler, limits: Limits) -> FastAPI:
+    service, worker = Service(model, limits.requests), Worker(scheduler, limits.requests)
     watchers, started = set[asyncio.Task[None]](), int(time.time())
 
     @asynccontextmanager
@@ -77,7 +77,7 @@ def create_app(model: TextModel, engine: Engine, limits: Limits) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Json:
-        return {"status": "ok", "running": len(engine.running), "waiting": len(engine.waiting)}
+        return {"status": "ok", "running": len(scheduler.running), "waiting": len(scheduler.waiting)}
 
     return app
 

@@ -7,13 +7,13 @@ from secrets import randbelow
 
 from archc.runtime.generation.job import Job, Piece
 from archc.runtime.generation.prompts import chat_prompt
-from archc.runtime.reply import Markup, Reply, check_thinking, closed_by, opened_by, own_markup, prompt_end
-from archc.runtime.text import REPLACEMENT
-from archc.server.call_format import OWN_FORMAT, CallFormat, Schemas, call_id
+from archc.runtime.text.reply import Markup, Reply, check_thinking, closed_by, opened_by, own_markup, prompt_end
+from archc.runtime.text.tokenizer import REPLACEMENT
 from archc.server.conversation import messages_of, options_of, with_own_tools
-from archc.server.grammar import Grammar, check_width, is_composed
 from archc.server.schemas import ChatRequest, RequestError, Tool, blaming
 from archc.server.service import Choice, Exchange, Json, Service, finite
+from archc.server.tools.call_format import OWN_FORMAT, CallFormat, Schemas, call_id
+from archc.server.tools.grammar import Grammar, check_width, is_composed
 
 
 @dataclass(frozen=True)

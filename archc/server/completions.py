@@ -7,7 +7,7 @@ from typing import Any
 from archc.runtime.generation.job import Job, Piece, Prompt
 from archc.runtime.generation.prompts import text_prompt
 from archc.runtime.generation.sampling import Token
-from archc.runtime.text import Detokenizer
+from archc.runtime.text.tokenizer import Detokenizer
 from archc.server.schemas import CompletionRequest, RequestError
 from archc.server.service import Choice, Exchange, Json, Service, finite
 

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from archc.runtime.text import Codec
+from archc.runtime.text.tokenizer import Codec
 from archc.server.schemas import MOST_PROPERTIES, RequestError
 
 # llguidance's compiler recurses once for each level of a schema, references included, and would crash the process at

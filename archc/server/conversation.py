@@ -4,10 +4,10 @@ import json
 from itertools import groupby
 from typing import Any
 
-from archc.runtime.chat import ChatTemplate, join_parts
-from archc.server.call_format import OWN_FORMAT
+from archc.runtime.text.chat import ChatTemplate, join_parts
 from archc.server.schemas import ChatRequest, RequestError, blaming
 from archc.server.service import Json
+from archc.server.tools.call_format import OWN_FORMAT
 
 OWN_PROMPT = f"""You can call these tools, each described by a JSON schema:
 %s

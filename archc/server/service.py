@@ -9,14 +9,14 @@ from threading import Lock
 from typing import Any
 
 from archc.errors import ArchcError
-from archc.runtime.generate import TextModel
 from archc.runtime.generation.job import Job, Piece, Prompt
 from archc.runtime.generation.sampling import Sampling
-from archc.runtime.text import Detokenizer
-from archc.server.call_format import CallFormat
+from archc.runtime.generation.text_model import TextModel
+from archc.runtime.text.tokenizer import Detokenizer
 from archc.server.constraint import GrammarConstraint, Vocabulary
-from archc.server.learning import learn
 from archc.server.schemas import Request, RequestError
+from archc.server.tools.call_format import CallFormat
+from archc.server.tools.learning import learn
 
 Json = dict[str, Any]
 SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}

@@ -1,4 +1,4 @@
-"""The thread that runs the engine, between the event loop and the model."""
+"""The thread that runs the scheduler, between the event loop and the model."""
 
 import asyncio
 import logging
@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from queue import SimpleQueue
 from threading import Thread
 
-from archc.runtime.generation.engine import Engine
 from archc.runtime.generation.job import Job, Piece
+from archc.runtime.generation.scheduler import Scheduler
 from archc.server.schemas import RequestError
 
 Pieces = asyncio.Queue[Piece | None]  # None says that the client has left
@@ -20,13 +20,13 @@ def busy() -> RequestError:
 class Worker:
     """Holds at most `capacity` jobs, running or waiting. Its methods are called on the event loop."""
 
-    def __init__(self, engine: Engine, capacity: int) -> None:
-        self.engine, self.capacity = engine, capacity
+    def __init__(self, scheduler: Scheduler, capacity: int) -> None:
+        self.scheduler, self.capacity = scheduler, capacity
         self._inbox = SimpleQueue[Job | None]()
         self._listeners: dict[Job, Pieces] = {}
 
     def start(self) -> None:
-        self._thread = Thread(target=self._run, args=[asyncio.get_running_loop()], name="engine", daemon=True)
+        self._thread = Thread(target=self._run, args=[asyncio.get_running_loop()], name="scheduler", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -51,21 +51,23 @@ class Worker:
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         while self._receive():
-            before = self.engine.jobs()
+            before = self.scheduler.jobs()
             try:
-                pieces = self.engine.step()
+                pieces = self.scheduler.step()
             except Exception as error:
                 logging.getLogger(__name__).exception("a step of the model failed")
-                pieces = [Piece(job, finish="error", error=error) for job in before if job not in self.engine.waiting]
+                pieces = [
+                    Piece(job, finish="error", error=error) for job in before if job not in self.scheduler.waiting
+                ]
             if pieces:
                 loop.call_soon_threadsafe(self._deliver, pieces)
 
     def _receive(self) -> bool:
         """Take in the new jobs, waiting for one if there is nothing else to do. False says to stop."""
-        while not (self._inbox.empty() and self.engine.jobs()):
+        while not (self._inbox.empty() and self.scheduler.jobs()):
             if (job := self._inbox.get()) is None:
                 return False
-            self.engine.waiting.append(job)
+            self.scheduler.waiting.append(job)
         return True
 
     def _deliver(self, pieces: list[Piece]) -> None:

@@ -14,19 +14,19 @@ from archc.graph.lower import signature
 from archc.options import Options
 from archc.plugins.attend import attend_latent
 from archc.runtime.model import Model
-from archc.runtime.runner import Runner
-from archc.verification.beacons import make_up
-from archc.verification.cases import SHORT, Case, Cases
-from archc.verification.findings import HEAD, LOGITS, REFERENCE, Findings, Measurement, errors_of
-from archc.verification.locate import Locator
-from archc.verification.plan import Coverage, plan
-from archc.verification.quality import PIECE, Text, divergence
-from archc.verification.reference import Reference, built_graph, far_graph, reference_graph
-from archc.verification.repeats import Repeats
-from archc.verification.replay import Replay
-from archc.verification.report import Divergence, Mismatch, Report
-from archc.verification.rounded import Rounded
-from archc.verification.tolerances import TOLERANCES, product_precision
+from archc.runtime.runners.base import Runner
+from archc.verification.foreign.repeats import Repeats
+from archc.verification.judge.findings import HEAD, LOGITS, REFERENCE, Findings, Measurement, errors_of
+from archc.verification.judge.locate import Locator
+from archc.verification.judge.quality import PIECE, Text, divergence
+from archc.verification.judge.tolerances import TOLERANCES, product_precision
+from archc.verification.plan.beacons import make_up
+from archc.verification.plan.budget import Coverage, plan
+from archc.verification.plan.cases import SHORT, Case, Cases
+from archc.verification.reference.eager import Reference, built_graph, far_graph, reference_graph
+from archc.verification.reference.replay import Replay
+from archc.verification.reference.rounded import Rounded
+from archc.verification.report.report import Divergence, Mismatch, Report
 from archc.verification.tracks import Logits, Track, begin, calls, last_logits, record, tracks_of
 from archc.weights.source import Source
 

@@ -15,10 +15,10 @@ from archc.passes.cache_scales import scalable, state_of
 from archc.plugins.cache import append, write_ring
 from archc.runtime.model import feed
 from archc.verification.comparison import Comparison, Status
-from archc.verification.plan import Coverage
-from archc.verification.quality import Text
-from archc.verification.reference import Reference, reference_graph
-from archc.verification.report import Report
+from archc.verification.judge.quality import Text
+from archc.verification.plan.budget import Coverage
+from archc.verification.reference.eager import Reference, reference_graph
+from archc.verification.report.report import Report
 from archc.weights.source import Source
 
 TOKENS = 256

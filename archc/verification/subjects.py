@@ -14,16 +14,16 @@ from archc.cost import balanced_cuts
 from archc.errors import ArchcError
 from archc.loading import follow, open_runner
 from archc.options import Options, one_of
-from archc.runtime.text import Codec
+from archc.runtime.text.tokenizer import Codec
 from archc.sources import Name, reference, resolve
 from archc.verification.comparison import Comparison, Status
-from archc.verification.foreign import ForeignRunner
-from archc.verification.oracle import Transformers
-from archc.verification.plan import Coverage
-from archc.verification.quality import checkpoint_encoder, read_text, sample_text
-from archc.verification.reference import reference_graph
-from archc.verification.repeats import farthest
-from archc.verification.report import Report
+from archc.verification.foreign.host import ForeignRunner
+from archc.verification.foreign.repeats import farthest
+from archc.verification.judge.quality import checkpoint_encoder, read_text, sample_text
+from archc.verification.plan.budget import Coverage
+from archc.verification.reference.eager import reference_graph
+from archc.verification.reference.oracle import Transformers
+from archc.verification.report.report import Report
 
 NO_TRITON = "on the CPU the plugins ran as their PyTorch definitions, so no Triton kernel was executed"
 

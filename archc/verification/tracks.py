@@ -9,8 +9,8 @@ from typing import Protocol
 import numpy as np
 
 from archc.runtime.model import Model, State
-from archc.runtime.runner import Memory, Runner
-from archc.verification.cases import Case
+from archc.runtime.runners.base import Memory, Runner
+from archc.verification.plan.cases import Case
 
 Logits = dict[int, np.ndarray]  # by position
 

@@ -16,7 +16,7 @@ from archc.graph.lower import GraphRecorder
 from archc.ir.op import Op
 from archc.ir.types import ROWS, TOKENS, Type
 from archc.options import Options
-from archc.runtime.device import current_sm
+from archc.runtime.cuda.device import current_sm
 
 OF_ROWS = {"past", "lengths", "keys", "values", "state"}  # the arguments that have no axis of tokens
 

@@ -5,7 +5,7 @@ from archc.backends.weight_store import WeightStore
 from archc.graph.lower import lower, signature
 from archc.passes import Context, optimize
 from archc.runtime.model import Model
-from archc.runtime.onnxruntime import open_runner
+from archc.runtime.runners.onnxruntime import open_runner
 from archc.targets import TARGETS
 from archc.weights.source import Seeded
 

@@ -26,7 +26,7 @@ from archc.codegen.onnx.tensor import Dialect, Scope
 from archc.errors import ArchcError, UnavailableError
 from archc.graph.lower import signature
 from archc.options import Options
-from archc.runtime.tensorrt.settings import Settings
+from archc.runtime.runners.tensorrt.settings import Settings
 from archc.weights.packing import pack
 from tests.backends.onnx_graphs import job_for, running
 from tests.building import python
@@ -156,7 +156,7 @@ def test_with_no_gpu_a_build_is_not_executed_and_verify_cannot_be_done(tmp_path,
     def no_gpu():
         raise UnavailableError("there is no NVIDIA GPU and driver here")
 
-    monkeypatch.setattr("archc.runtime.device.Gpu", no_gpu)
+    monkeypatch.setattr("archc.runtime.cuda.device.Gpu", no_gpu)
     said, source = [], tmp_path / "small.arch"
     monkeypatch.setattr("archc.compiler.progress.Progress.say", lambda _, line: said.append(line))
     source.write_text(grammar.render(replace(model((None, MLP)), label="small")))

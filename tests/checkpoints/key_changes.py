@@ -4,8 +4,8 @@ import json
 from collections import defaultdict
 from unittest.mock import patch
 
-from archc.checkpoints.config import BOOKKEEPING, GENERATION, RUNNING, TRAINING, import_config
-from archc.checkpoints.keys import Keys
+from archc.checkpoints.config.importer import BOOKKEEPING, GENERATION, RUNNING, TRAINING, import_config
+from archc.checkpoints.config.keys import Keys
 
 GENERAL = {*(BOOKKEEPING + TRAINING + RUNNING + GENERATION).split(), "dtype", "torch_dtype", "quantization_config"}
 FALSY = [None, 0, []]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from archc import grammar
-from archc.checkpoints.config import import_config
+from archc.checkpoints.config.importer import import_config
 from archc.errors import ArchcError
 from archc.ir.builder import Recorder
 from archc.options import Options
@@ -140,5 +140,5 @@ def test_imported_text_reads_back(name):
 
 
 def test_importing_needs_no_torch():
-    script = "import sys, archc.checkpoints.config, archc.checkpoints.locate; sys.exit('torch' in sys.modules)"
+    script = "import sys, archc.checkpoints.config.importer, archc.checkpoints.locate; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import archc
-from archc.checkpoints.config import import_config
+from archc.checkpoints.config.importer import import_config
 from archc.checkpoints.families import FAMILIES
 from tests.oracle import TINY, opened, randomize, reference_logits, tiny, write_checkpoint, write_config
 from tests.zoo import eager, logits, prompts

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from archc.checkpoints.config import import_config
+from archc.checkpoints.config.importer import import_config
 from archc.cost import Ledger
 from archc.errors import ArchcError
 from archc.grammar import read

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from archc.checkpoints.config import import_config
+from archc.checkpoints.config.importer import import_config
 from archc.checkpoints.families import FAMILIES, WRAPPERS
 from archc.errors import ArchcError
 from archc.options import Options

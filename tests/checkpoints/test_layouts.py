@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from archc.checkpoints.config import import_config
+from archc.checkpoints.config.importer import import_config
 from archc.errors import ArchcError
 from tests.checkpoints.test_families import SIBLINGS
 from tests.oracle import opened, reference_logits, tiny, write_checkpoint, write_config

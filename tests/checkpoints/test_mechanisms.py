@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from archc.checkpoints.config import import_config
+from archc.checkpoints.config.importer import import_config
 from archc.errors import ArchcError
 from archc.grammar import read
 from tests.building import EXAMPLES

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 import archc
 from archc import grammar
 from archc.backends.tensorrt import limits
-from archc.checkpoints.config import import_config
+from archc.checkpoints.config.importer import import_config
 from archc.codegen.gpu.nodes import storage
 from archc.cost.ledger import Ledger
 from archc.graph.eager import Eager, torch_dtype

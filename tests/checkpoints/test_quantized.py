@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import archc
-from archc.checkpoints.config import import_config
-from archc.checkpoints.quantization import ACTIVATIONS, CACHE
+from archc.checkpoints.config.importer import import_config
+from archc.checkpoints.quantized.schemes import ACTIVATIONS, CACHE
 from archc.errors import ArchcError
 from archc.graph.lower import lower
 from archc.options import Options

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from archc.checkpoints.config import import_config
+from archc.checkpoints.config.importer import import_config
 from archc.cost import Ledger
 from archc.errors import ArchcError
 from archc.options import Options

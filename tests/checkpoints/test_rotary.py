@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import archc
-from archc.checkpoints.config import import_config
+from archc.checkpoints.config.importer import import_config
 from archc.compiler.progress import Progress
 from archc.options import Options
 from tests.oracle import opened, reference_logits, tiny, write_checkpoint, write_config

@@ -14,9 +14,9 @@ import archc
 from archc.bundle import Bundle
 from archc.checkpoints.text import read_text
 from archc.checkpoints.text.tiktoken import PATTERN
-from archc.runtime.chat import PLAIN
-from archc.runtime.text import Codec
-from archc.verification.quality import checkpoint_encoder
+from archc.runtime.text.chat import PLAIN
+from archc.runtime.text.tokenizer import Codec
+from archc.verification.judge.quality import checkpoint_encoder
 from tests.building import ROOT, cli, tiny, tiny_source
 from tests.texts import WEATHER, byte_tokenizer, call, chatting, user, write
 

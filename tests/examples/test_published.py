@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from archc.blocks.base import Mixer
-from archc.checkpoints.config import import_config
+from archc.checkpoints.config.importer import import_config
 from archc.cost import Ledger
 from archc.grammar import parse, read, render
 from archc.grammar.registry import kinds_of

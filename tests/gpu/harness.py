@@ -43,7 +43,7 @@ def run_plan(node, options, inputs, shapes):
     sizes = {"batch": batch, "tokens": tokens, "wanted": shapes[0][1]}
     if GPU:
         from archc.codegen.gpu.library import launchers
-        from archc.runtime.device import current_sm
+        from archc.runtime.cuda.device import current_sm
 
         (launcher,) = launchers(compile_plans([node], options, [current_sm()], slots=scattered))
         workspace = _poison((launcher.workspace(**sizes),), torch.uint8, "cuda")

@@ -16,8 +16,8 @@ import onnxruntime
 import torch
 
 from archc.codegen.gpu import plan
-from archc.runtime import device
-from archc.runtime.launch_plan import Cubin
+from archc.codegen.gpu.launch_plan import Cubin
+from archc.runtime.cuda import device
 from tests.gpu.interpreter import launch_at
 from tests.runtime.fake_driver import FakeDriver
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import archc
-from archc.backends.torch.choosing import TorchChooser
 from archc.backends.torch.runner import CpuRunner
 from archc.runtime.bench import Bench, Workload
+from archc.runtime.cuda.choosing import TorchChooser
 from archc.runtime.generation.job import Job, Prompt
 from archc.runtime.generation.sampling import Chooser, Sampler, Sampling
 from archc.runtime.generation.speculation import Draft

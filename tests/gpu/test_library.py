@@ -22,10 +22,10 @@ from archc.codegen.gpu.plan import compile_plans
 from archc.errors import UnavailableError
 from archc.graph.lower import signature
 from archc.options import Options
-from archc.runtime.device import Gpu
+from archc.runtime.cuda.device import Gpu
 from archc.runtime.generation.sampling import Sampler, Sampling
 from archc.runtime.model import Model
-from archc.runtime.tensorrt.settings import Settings
+from archc.runtime.runners.tensorrt.settings import Settings
 from archc.weights.formats import FORMATS
 from archc.weights.packing import RowLayout
 from tests.backends.onnx_graphs import job_for, nodes
@@ -141,7 +141,7 @@ def choosing_in_onnxruntime(folder):
         tokens = answer(model := archc.load(bundle))
         assert not stand_in.downloads and isinstance(model([[1]]), np.ndarray)
         assert_same(tokens, expected)
-        monkeypatch.setitem(sys.modules, "archc.backends.torch.placement", None)  # as if PyTorch were missing
+        monkeypatch.setitem(sys.modules, "archc.runtime.cuda.torch_placement", None)  # as if PyTorch were missing
         assert archc.load(bundle).runner.chooser is None
 
 

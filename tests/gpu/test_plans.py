@@ -6,10 +6,10 @@ from itertools import pairwise
 
 import pytest
 
+from archc.codegen.gpu.launch_plan import Plan
 from archc.codegen.gpu.plan import compile_plan, compile_plans, draft_plan, shared_memory
 from archc.errors import ArchcError
 from archc.options import Options
-from archc.runtime.launch_plan import Plan
 from tests.gpu.cases import recurrence
 from tests.gpu.harness import Case, needs_gpu, node_of
 from tests.gpu.published import PUBLISHED, SLOTS
@@ -58,7 +58,7 @@ def test_an_old_gpu_is_refused():
 
 
 def test_the_launcher_needs_neither_torch_nor_triton():
-    check = "import sys, archc.runtime.launcher; sys.exit(bool({'torch', 'triton'} & set(sys.modules)))"
+    check = "import sys, archc.codegen.gpu.launcher; sys.exit(bool({'torch', 'triton'} & set(sys.modules)))"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 

@@ -11,7 +11,7 @@ from archc.codegen.gpu.plan import draft_plan
 from archc.codegen.gpu.planner import BUSY
 from archc.graph.eager import Eager
 from archc.graph.lower import signature
-from archc.runtime.device_memory import DeviceMemory
+from archc.runtime.cuda.memory import DeviceMemory
 from archc.runtime.model import Model
 from archc.weights.formats import element_bits
 from archc.weights.source import Source

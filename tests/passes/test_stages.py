@@ -11,7 +11,7 @@ from archc.passes import run_passes
 from archc.passes.context import Context
 from archc.passes.stages import cut_stages
 from archc.runtime.model import Model
-from archc.runtime.stages import Chain
+from archc.runtime.runners.stages import Chain
 from archc.weights.source import Seeded
 from tests import zoo
 

@@ -40,7 +40,7 @@ class FakeDriver:
         return getattr(driver, name) if name.startswith("CU") else lambda *_: (OK, STREAM)
 
     def gpu(self, monkeypatch):
-        from archc.runtime import device
+        from archc.runtime.cuda import device
 
         monkeypatch.setattr(device, "driver", self)
         monkeypatch.setattr(device, "current_sm", lambda: 89)

@@ -3,9 +3,9 @@
 from functools import partial
 from types import SimpleNamespace
 
-from archc.runtime.tensorrt.contexts import Contexts
-from archc.runtime.tensorrt.runner import EngineRunner
-from archc.runtime.tensorrt.settings import DECODE, Settings
+from archc.runtime.runners.tensorrt.contexts import Contexts
+from archc.runtime.runners.tensorrt.runner import EngineRunner
+from archc.runtime.runners.tensorrt.settings import DECODE, Settings
 
 TRT = SimpleNamespace(ExecutionContextAllocationStrategy=SimpleNamespace(USER_MANAGED="user"))
 

@@ -27,7 +27,7 @@ assert archc.verify(sys.argv[1], quick=True).passed
 """
 DYING = """
 import os, sys, archc
-from archc.runtime.onnxruntime import OrtRunner
+from archc.runtime.runners.onnxruntime import OrtRunner
 if os.environ["RANK"] == "1":
     OrtRunner.step = lambda *_: os._exit(0)  # with this status, torchrun does not end the other rank for us
 archc.cli.main(["run", sys.argv[1], "--ids", "1,2"])

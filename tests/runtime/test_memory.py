@@ -12,8 +12,8 @@ from archc import UnavailableError
 from archc.backends.onnx import BACKEND
 from archc.ir.types import State
 from archc.options import Options
-from archc.runtime.device_memory import DeviceMemory
-from archc.runtime.memory import HostMemory, Span
+from archc.runtime.cuda.memory import DeviceMemory
+from archc.runtime.state.memory import HostMemory, Span
 from tests import zoo
 from tests.backends.onnx_graphs import job_for, running
 from tests.runtime.fake_driver import FakeDriver
@@ -69,7 +69,7 @@ def test_addresses_that_the_system_will_not_reserve_are_an_error():
 
 @pytest.mark.parametrize("place", ["host", "gpu", "gpu in blocks"])
 def test_reads_writes_copies_and_erasures_agree_with_plain_arrays(place, monkeypatch):
-    monkeypatch.setattr("archc.runtime.memory.SMALL", 64)
+    monkeypatch.setattr("archc.runtime.state.memory.SMALL", 64)
     memory = HostMemory(TENSORS, 5)
     if place != "host":
         memory = DeviceMemory(FakeDriver().gpu(monkeypatch), TENSORS, 5, block=2 if "blocks" in place else None)
@@ -126,7 +126,7 @@ def test_a_gpu_maps_pages_as_rows_grow_and_gives_them_back(monkeypatch):
 @pytest.mark.parametrize("name", ["dense", "compressed", "sparse"])
 def test_a_portable_graph_touches_only_the_pages_that_its_rows_have(name, tmp_path, monkeypatch):
     """ONNX Runtime's CPU provider works on the fake GPU's addresses, where a stray access is a segmentation fault."""
-    monkeypatch.setattr("archc.runtime.device_memory.STRIDE", 1)
+    monkeypatch.setattr("archc.runtime.cuda.memory.STRIDE", 1)
     job = job_for(zoo.ZOO[name], Options(target="onnx", max_context=4096), tmp_path)
     details = BACKEND.write(job)
     model, reference = running(job, details), running(job, details)

@@ -11,14 +11,14 @@ import onnxruntime
 import pytest
 
 from archc.backends.tensorrt.graph import EngineWriter
-from archc.backends.torch.choosing import TorchChooser
-from archc.backends.torch.placement import choose_on_gpu
 from archc.errors import ArchcError
 from archc.graph.lower import signature
 from archc.options import Options
+from archc.runtime.cuda.choosing import TorchChooser
+from archc.runtime.cuda.torch_placement import choose_on_gpu
 from archc.runtime.model import Model, feed
-from archc.runtime.tensorrt import contexts
-from archc.runtime.tensorrt.settings import DECODE, PREFILL, Settings
+from archc.runtime.runners.tensorrt import contexts
+from archc.runtime.runners.tensorrt.settings import DECODE, PREFILL, Settings
 from tests.backends.onnx_graphs import job_for
 from tests.gpu.stand_in import pretend_torch_has_cuda
 from tests.runtime.fake_driver import OK, FakeDriver

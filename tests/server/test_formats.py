@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from archc.bundle.manifest import Text
-from archc.runtime.chat import PLAIN, ChatTemplate
-from archc.runtime.reply import MARKUPS, Reply, opened_by
-from archc.runtime.text import Codec
+from archc.runtime.text.chat import PLAIN, ChatTemplate
+from archc.runtime.text.reply import MARKUPS, Reply, opened_by
+from archc.runtime.text.tokenizer import Codec
 from archc.server.constraint import GrammarConstraint, Vocabulary
-from archc.server.grammar import Grammar
-from archc.server.learning import learn
+from archc.server.tools.grammar import Grammar
+from archc.server.tools.learning import learn
 from tests.building import ROOT
 from tests.texts import END, byte_tokenizer, call, user
 

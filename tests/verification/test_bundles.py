@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 import archc
 from archc.testing import assert_verified
-from archc.verification.page import page
-from archc.verification.report import Block
+from archc.verification.report.page import page
+from archc.verification.report.report import Block
 from archc.version import __version__
 from tests.building import cli, tiny
 from tests.oracle import DATA, write_checkpoint

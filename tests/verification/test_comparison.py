@@ -8,9 +8,10 @@ import pytest
 import archc
 from archc import blocks as b
 from archc import grammar
-from archc.runtime.memory import HostMemory
-from archc.verification import plan, subjects
-from archc.verification.tolerances import CEILINGS, SHIPPED, TOLERANCES
+from archc.runtime.state.memory import HostMemory
+from archc.verification import subjects
+from archc.verification.judge.tolerances import CEILINGS, SHIPPED, TOLERANCES
+from archc.verification.plan import budget
 from tests.building import ROOT
 from tests.zoo import DSA, GQA, MLP, model
 
@@ -100,7 +101,7 @@ def test_a_selection_that_no_scores_allow_fails(entry, verified):
 def test_one_value_that_is_not_finite_fails_even_where_logits_are_not_sampled(
     name, check, layer, value, monkeypatch, verified
 ):
-    monkeypatch.setattr(plan, "LOGITS", 1)
+    monkeypatch.setattr(budget, "LOGITS", 1)
     report = verified(dtype="bfloat16", change=at(17, name, lambda values: values.put(3, value)))
     assert first(report) == (check, layer, 17)
     assert "NaN or infinite" in report.summary()
@@ -174,7 +175,7 @@ def test_neither_rounding_nor_near_ties_excuse_the_shipped_graph(spec, spoil, ve
 
 
 def test_little_memory_changes_nothing_but_the_number_of_calls(monkeypatch, verified):
-    monkeypatch.setattr(plan, "MEMORY", 1)
+    monkeypatch.setattr(budget, "MEMORY", 1)
     assert verified(cases=["one-shot", "ragged", "resumed", "reset"]).passed
     assert first(verified(change=at(41, RESIDUAL, lambda x: x.put(0, 9)))) == ("residual", 1, 41)
 

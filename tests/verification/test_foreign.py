@@ -10,7 +10,7 @@ import torch
 import archc
 from archc import blocks as b
 from archc.runtime.model import Model
-from archc.verification.foreign import ForeignRunner
+from archc.verification.foreign.host import ForeignRunner
 from tests import zoo
 from tests.building import cli
 from tests.oracle import tiny, write_checkpoint, write_config

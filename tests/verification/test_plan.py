@@ -7,7 +7,7 @@ from archc import grammar
 from archc.graph.lower import lower
 from archc.options import Options
 from archc.sources import resolve
-from archc.verification.plan import Coverage, plan
+from archc.verification.plan.budget import Coverage, plan
 from tests.building import EXAMPLES, FLAGSHIPS, ROOT
 from tests.zoo import GQA, MLP, model
 

@@ -25,7 +25,7 @@ from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.ir.types import ROWS, Type
 from archc.ir.value import Value
 from archc.passes.hoist_pick import only_picked
-from archc.runtime.onnx_format import TICKS_FILE
+from archc.runtime.runners.onnx_format import TICKS_FILE
 
 
 class OnnxRuntimeWriter(OnnxWriter):

@@ -13,7 +13,7 @@ from archc.backends.tensorrt.triton_server import write_repository
 from archc.graph.lower import signature
 from archc.options import Options
 from archc.passes.context import Context
-from archc.runtime.tensorrt.settings import ENGINE_FILE
+from archc.runtime.runners.tensorrt.settings import ENGINE_FILE
 from archc.weights.formats import FORMATS
 from archc.weights.source import Source
 

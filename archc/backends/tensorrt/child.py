@@ -7,8 +7,8 @@ from ctypes import PYFUNCTYPE, c_char, c_char_p, c_void_p, py_object, pythonapi
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from archc.runtime.onnx_format import MODEL_FILE, TAPS_FILE
-from archc.runtime.tensorrt import package
+from archc.runtime.runners.onnx_format import MODEL_FILE, TAPS_FILE
+from archc.runtime.runners.tensorrt import package
 
 
 def main(request: dict[str, Any]) -> None:

@@ -20,9 +20,9 @@ from archc.bundle.manifest import MANIFEST
 from archc.codegen.tools import cache_folder
 from archc.errors import ArchcError
 from archc.ir.signature import Signature
-from archc.runtime.tensorrt.package import RTX, load
-from archc.runtime.tensorrt.runner import EngineRunner, gpu_for, load_engine
-from archc.runtime.tensorrt.settings import ENGINE_FILE, Settings
+from archc.runtime.runners.tensorrt.package import RTX, load
+from archc.runtime.runners.tensorrt.runner import EngineRunner, gpu_for, load_engine
+from archc.runtime.runners.tensorrt.settings import ENGINE_FILE, Settings
 
 WRONG_ENGINE = re.compile(r"unused input|is unused|ignor|out(side)? of .*range|overflow|clamp|truncat", re.IGNORECASE)
 

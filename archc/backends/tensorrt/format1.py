@@ -8,8 +8,8 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from archc.codegen.gpu.launch_plan import Axis, Cubin, Plan
 from archc.codegen.gpu.library import link
-from archc.runtime.launch_plan import Axis, Cubin, Plan
 
 VERSION = "1"  # what TensorRT's parser assumes of a plugin node that names none
 BATCH: Axis = ("batch", 1)

@@ -23,7 +23,7 @@ from archc.ir.types import Type
 from archc.options import Options
 from archc.plugins.linear import linear
 from archc.plugins.tokenwise import embed, pick, positions
-from archc.runtime.tensorrt.settings import DOMAIN, Settings
+from archc.runtime.runners.tensorrt.settings import DOMAIN, Settings
 from archc.weights.formats import FORMATS
 
 ELEMENTS = 2**31 - 1  # of a tensor in many of TensorRT's own layers

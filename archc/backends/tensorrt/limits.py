@@ -15,8 +15,8 @@ from archc.options import Options
 from archc.plugins.experts import experts
 from archc.plugins.select import select
 from archc.plugins.tokenwise import positions
-from archc.runtime.tensorrt.package import FULL, RTX, installed, missing
-from archc.runtime.tensorrt.settings import Settings
+from archc.runtime.runners.tensorrt.package import FULL, RTX, installed, missing
+from archc.runtime.runners.tensorrt.settings import Settings
 
 ROWS, TOKENS, WANTED = 8, 512, 16  # the default limits of one call
 TOP_K = 3840

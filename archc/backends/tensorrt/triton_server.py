@@ -5,7 +5,7 @@ from pathlib import Path
 
 from archc.ir.signature import NEXT, Signature
 from archc.ir.types import State, Type
-from archc.runtime.tensorrt.settings import DECODE, ENGINE_FILE, PREFILL
+from archc.runtime.runners.tensorrt.settings import DECODE, ENGINE_FILE, PREFILL
 
 MODEL = Path("triton", "model")
 TYPES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16", "int32": "INT32", "float8": "INT8"}

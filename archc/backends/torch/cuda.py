@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx
 
-from archc.backends.torch.choosing import TorchChooser
 from archc.backends.torch.products import LibraryProduct, keep_sums_in_float32, own_workspace
+from archc.codegen.gpu.launcher import Launcher
 from archc.codegen.gpu.library import launchers
 from archc.codegen.gpu.nodes import operands, result_types
 from archc.codegen.gpu.plan import compile_plans
@@ -24,12 +24,12 @@ from archc.ir import ops
 from archc.ir.signature import SLOTS
 from archc.ir.types import ROWS, Shape, Type
 from archc.options import Options
-from archc.runtime.batching import slots_of
-from archc.runtime.device import Gpu, capturing
-from archc.runtime.device_memory import DeviceMemory
-from archc.runtime.launcher import Launcher
-from archc.runtime.onnx_format import lead_sizes
-from archc.runtime.runner import Arrays, Memory, Profile, Runner
+from archc.runtime.cuda.choosing import TorchChooser
+from archc.runtime.cuda.device import Gpu, capturing
+from archc.runtime.cuda.memory import DeviceMemory
+from archc.runtime.runners.base import Arrays, Memory, Profile, Runner
+from archc.runtime.runners.batching import slots_of
+from archc.runtime.runners.onnx_format import lead_sizes
 
 Tensors = dict[str, Any]  # each a Tensor or a Resident
 REPLAYS = 8  # batch sizes for which a state keeps the CUDA graph of a decode step

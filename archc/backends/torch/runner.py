@@ -16,7 +16,7 @@ from archc.ir.signature import Signature
 from archc.options import Options
 from archc.passes.context import Context
 from archc.passes.narrowing import narrow_activations
-from archc.runtime.runner import Arrays, Memory, Runner
+from archc.runtime.runners.base import Arrays, Memory, Runner
 from archc.weights.formats import FORMATS
 from archc.weights.packing import RowLayout, unpack
 from archc.weights.recipes import Recipe

@@ -6,8 +6,8 @@ from math import sqrt
 from pathlib import Path
 from typing import Any
 
-from archc.checkpoints.config import MOST_BYTES
-from archc.checkpoints.keys import Keys, read_json
+from archc.checkpoints.config.importer import MOST_BYTES
+from archc.checkpoints.config.keys import Keys, read_json
 from archc.errors import ArchcError
 
 ADAPTER_CONFIG = "adapter_config.json"

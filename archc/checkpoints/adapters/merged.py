@@ -13,12 +13,12 @@ from torch import Tensor
 from archc.blocks.model import Model
 from archc.checkpoints.adapters.stacks import stacked_deltas
 from archc.checkpoints.adapters.tensors import Adapter, Delta
-from archc.checkpoints.config import CONFIG, import_config
-from archc.checkpoints.layouts import Layout
-from archc.checkpoints.names import COMMON, layouts
-from archc.checkpoints.placed import Placed
+from archc.checkpoints.config.importer import CONFIG, import_config
 from archc.checkpoints.reader import Checkpoint, counted, refuse, weights_of
-from archc.checkpoints.stored import Stored
+from archc.checkpoints.tensors.layouts import Layout
+from archc.checkpoints.tensors.names import COMMON, layouts
+from archc.checkpoints.tensors.placed import Placed
+from archc.checkpoints.tensors.stored import Stored
 from archc.errors import ArchcError
 from archc.ir.types import Weight
 

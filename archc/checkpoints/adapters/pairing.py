@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from archc.blocks.model import Model
 from archc.checkpoints.adapters.config import ADAPTER_CONFIG, read_adapter_config
-from archc.checkpoints.config import CONFIG
+from archc.checkpoints.config.importer import CONFIG
 from archc.checkpoints.locate import HUB_ID, locate
-from archc.checkpoints.shards import ADAPTER_WEIGHTS, holds_weights
+from archc.checkpoints.tensors.shards import ADAPTER_WEIGHTS, holds_weights
 from archc.errors import ArchcError
 
 if TYPE_CHECKING:

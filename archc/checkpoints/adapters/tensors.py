@@ -10,14 +10,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from archc.checkpoints import shards
 from archc.checkpoints.adapters.config import ADAPTER_CONFIG, read_adapter_config
-from archc.checkpoints.buffers import TOWERS
-from archc.checkpoints.config import MOST_BYTES
-from archc.checkpoints.inventory import bare
-from archc.checkpoints.keys import read_json
-from archc.checkpoints.shards import ADAPTER_WEIGHTS, Entry
-from archc.checkpoints.stored import FLOATS, Stored, some_columns
+from archc.checkpoints.config.importer import MOST_BYTES
+from archc.checkpoints.config.keys import read_json
+from archc.checkpoints.tensors import shards
+from archc.checkpoints.tensors.buffers import TOWERS
+from archc.checkpoints.tensors.inventory import bare
+from archc.checkpoints.tensors.shards import ADAPTER_WEIGHTS, Entry
+from archc.checkpoints.tensors.stored import FLOATS, Stored, some_columns
 from archc.errors import ArchcError
 from archc.ir.types import Shape
 

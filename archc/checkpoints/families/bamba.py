@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from archc.blocks import Mamba2, Parallel
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.mamba import expanded, hybrid_mamba2, mamba2_names
 from archc.checkpoints.families.parts import attention_bias, gqa, head_dim, mlp, model, silu
 from archc.checkpoints.families.rotary import FRACTION, parameters, rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import names
-from archc.checkpoints.names import mlp as mlp_names
+from archc.checkpoints.tensors.layouts import names
+from archc.checkpoints.tensors.names import mlp as mlp_names
 
 SSM_GAINS = ("gate_gain", "u_gain", "b_gain", "c_gain", "step_gain")  # in the order of `ssm_multipliers`
 

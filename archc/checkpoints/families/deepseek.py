@@ -8,11 +8,11 @@ from archc.blocks import Dsa, Mla, Reuse, Rope
 from archc.blocks.activation import Activation
 from archc.blocks.base import FeedForward
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import activation, after, expert_groups, gqa, grouped_routing, mlp, model, moe
 from archc.checkpoints.families.rotary import rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import names
+from archc.checkpoints.tensors.layouts import names
 
 INDEXED = ("indexed_attention", "deepseek_sparse_attention")  # spellings in `layer_types`
 

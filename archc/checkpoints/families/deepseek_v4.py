@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from archc.blocks import Compressed, Dsa, HyperConnections, Moe, SwiGlu
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import after, model, moe, silu
 from archc.checkpoints.families.rotary import FRACTION, Rotary, parameters, rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Names, names
-from archc.checkpoints.names import feed_forward
+from archc.checkpoints.tensors.layouts import Names, names
+from archc.checkpoints.tensors.names import feed_forward
 
 CSA, HCA, WINDOW = "compressed_sparse_attention", "heavily_compressed_attention", "sliding_attention"
 

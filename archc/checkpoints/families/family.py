@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from archc.blocks.model import Model
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Names
+from archc.checkpoints.config.keys import Keys
+from archc.checkpoints.tensors.layouts import Names
 
 
 @dataclass(frozen=True)

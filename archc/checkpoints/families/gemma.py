@@ -7,13 +7,13 @@ from archc.blocks import Additive, Dual, GeGlu, Gqa, Mlp
 from archc.blocks.activation import Activation
 from archc.blocks.base import FeedForward
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import ACTIVATIONS, EXPERT_COUNT, attention_bias, every, gqa, mlp, model, moe
 from archc.checkpoints.families.rotary import local_and_global, rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Layout, Rule, Run, Site, columns, names
-from archc.checkpoints.names import experts
-from archc.checkpoints.names import mlp as mlp_names
+from archc.checkpoints.tensors.layouts import Layout, Rule, Run, Site, columns, names
+from archc.checkpoints.tensors.names import experts
+from archc.checkpoints.tensors.names import mlp as mlp_names
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from archc.blocks import Dsa, Kda, Mla, Reuse, SwiGlu
 from archc.blocks.base import Mixer
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families import deepseek, deepseek_v4, kimi
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import every, model, silu, whole_groups
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import names
+from archc.checkpoints.tensors.layouts import names
 
 
 def _linear(c: Keys) -> Kda:

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from archc.blocks import SwiGlu, Yarn
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import attention_bias, every, gqa, model, moe, silu
 from archc.checkpoints.families.rotary import parameters, rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Arrange, Layout, Rule, Site, alternate, names, transposed, verbatim
+from archc.checkpoints.tensors.layouts import Arrange, Layout, Rule, Site, alternate, names, transposed, verbatim
 
 YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 

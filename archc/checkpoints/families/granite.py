@@ -6,13 +6,13 @@ from dataclasses import replace
 from archc.blocks import Gqa, Moe, Rope
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.mamba import expanded, hybrid_mamba2, mamba2_names
 from archc.checkpoints.families.parts import activation, attention_bias, gqa, mlp, model, moe
 from archc.checkpoints.families.rotary import rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Names, Rule, half, names, verbatim
-from archc.checkpoints.names import COMMON
+from archc.checkpoints.tensors.layouts import Names, Rule, half, names, verbatim
+from archc.checkpoints.tensors.names import COMMON
 
 
 def _attention(c: Keys, rope: Rope | None) -> Gqa:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from archc.blocks import Dsa, HyperConnections, Moe, Reuse, SwiGlu
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families import deepseek, deepseek_v4
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import activated, model, silu
 from archc.checkpoints.families.rotary import rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Names, names
+from archc.checkpoints.tensors.layouts import Names, names
 
 ALWAYS_ON = ("use_mla", "use_dsa", "gated_mla", "learnable_sink", "enable_ihc")
 IRRELEVANT = ("learnable_sink_init", "bitwise_backward_align", "enable_lm_head_fp32")  # training, and a precision

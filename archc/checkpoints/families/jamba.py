@@ -5,12 +5,12 @@ from typing import TypeVar
 from archc.blocks import Mamba1
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.mamba import mamba1_names, step_rank
 from archc.checkpoints.families.parts import gqa, mlp, model, moe, silu
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import names
-from archc.checkpoints.names import feed_forward
+from archc.checkpoints.tensors.layouts import names
+from archc.checkpoints.tensors.names import feed_forward
 
 T = TypeVar("T")
 

@@ -6,11 +6,11 @@ from archc.blocks import Additive, AttentionResiduals, Kda, Situ, SwiGlu
 from archc.blocks.activation import Activation
 from archc.blocks.base import Mixer
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families import deepseek
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import model
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Rule, depthwise, each_of_qkv, names, one_row, padded
+from archc.checkpoints.tensors.layouts import Rule, depthwise, each_of_qkv, names, one_row, padded
 
 ALIASES = {
     "num_experts_per_tok": "num_experts_per_token",

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from archc.blocks import GatedConvolution, Mlp
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import after, gqa, mlp, model, moe, silu
 from archc.checkpoints.families.rotary import rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Rule, depthwise, names
-from archc.checkpoints.names import feed_forward
+from archc.checkpoints.tensors.layouts import Rule, depthwise, names
+from archc.checkpoints.tensors.names import feed_forward
 
 
 def _mixers(c: Keys) -> list[Mixer]:

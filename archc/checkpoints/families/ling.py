@@ -3,12 +3,12 @@
 from archc.blocks import Kda, Mla, Moe, SwiGlu
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families import deepseek, kimi
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import activated, every, model, silu
 from archc.checkpoints.families.rotary import FRACTION, rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Rule, names
+from archc.checkpoints.tensors.layouts import Rule, names
 
 # Switches of the released config that transformers never reads, each with the setting that it implements.
 FIXED = {

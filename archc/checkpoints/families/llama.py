@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from archc.blocks import Gqa, Temperature
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import activation, attention_bias, every, gqa, mlp, model, moe
 from archc.checkpoints.families.rotary import ORIGINAL, parameters, rotary
-from archc.checkpoints.keys import Keys
 
 
 def llama(c: Keys) -> Model:

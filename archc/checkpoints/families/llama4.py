@@ -5,12 +5,12 @@ from functools import partial
 
 from archc.blocks import Gqa, Temperature
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import activation, attention_bias, every, gqa, mlp, model, moe
 from archc.checkpoints.families.rotary import rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Rule, columns, each_expert, names, transposed
-from archc.checkpoints.names import feed_forward
+from archc.checkpoints.tensors.layouts import Rule, columns, each_expert, names, transposed
+from archc.checkpoints.tensors.names import feed_forward
 
 
 def _attention(c: Keys) -> list[Gqa]:

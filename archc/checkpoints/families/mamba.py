@@ -6,10 +6,10 @@ from typing import Any
 from archc.blocks import Mamba1, Mamba2
 from archc.blocks.base import Mixer
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family
 from archc.checkpoints.families.parts import model, silu
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Names, Rule, depthwise, half, names, parts, transposed
+from archc.checkpoints.tensors.layouts import Names, Rule, depthwise, half, names, parts, transposed
 
 CONTEXT = 2**20  # these models have no positions, so their configs give no limit
 

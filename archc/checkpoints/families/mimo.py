@@ -10,11 +10,11 @@ from typing import TypeVar
 from archc.blocks import Gqa, Rope
 from archc.blocks.base import FeedForward
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import activation, after, gqa, grouped_routing, mlp, model, moe
 from archc.checkpoints.families.rotary import FRACTION, rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import names
+from archc.checkpoints.tensors.layouts import names
 
 T = TypeVar("T")
 

@@ -6,12 +6,12 @@ from typing import Any
 from archc.blocks import Additive, Gqa, Lightning, Msa, Rope, SwiGlu
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.llama import MIXTRAL
 from archc.checkpoints.families.parts import activation, every, gqa, head_dim, mlp, model, moe, silu
 from archc.checkpoints.families.rotary import FRACTION, rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import names
+from archc.checkpoints.tensors.layouts import names
 
 
 def _rope(c: Keys, width: int, label: str = "rotary") -> Rope:

@@ -3,12 +3,12 @@
 from archc.blocks import Mamba2
 from archc.blocks.base import FeedForward, Mixer, Sublayer
 from archc.blocks.model import MOST_LAYERS, Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.mamba import BACKBONE, expect_unlimited_steps, mamba2_names
 from archc.checkpoints.families.parts import UNGATED, attention_bias, gqa, grouped_routing, mlp, model, moe
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import names
-from archc.checkpoints.names import attention, feed_forward
+from archc.checkpoints.tensors.layouts import names
+from archc.checkpoints.tensors.names import attention, feed_forward
 
 # For initialising or running the model, or left over from another: attention here has no rotary embedding.
 UNUSED = """

@@ -6,11 +6,11 @@ from dataclasses import replace
 from archc.blocks import GatedDeltaNet, Gqa, Rope
 from archc.blocks.base import Mixer
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import activation, attention_bias, every, gqa, mlp, model, silu
 from archc.checkpoints.families.rotary import local_and_global, parameters, rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Arrange, Layout, Rule, Site, depthwise, names, verbatim
+from archc.checkpoints.tensors.layouts import Arrange, Layout, Rule, Site, depthwise, names, verbatim
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 THETA = 500000.0  # OLMo 3's default

@@ -8,7 +8,7 @@ from archc.blocks import GeGlu, Gqa, Mlp, Moe, SquaredRelu, SwiGlu
 from archc.blocks.activation import Activation
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Layer, Model
-from archc.checkpoints.keys import Keys
+from archc.checkpoints.config.keys import Keys
 
 T = TypeVar("T")
 

@@ -2,12 +2,12 @@
 
 from archc.blocks import Gqa
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.llama import uniform
 from archc.checkpoints.families.parts import activation, gqa, mlp, model
 from archc.checkpoints.families.rotary import rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Rule, names, parts
+from archc.checkpoints.tensors.layouts import Rule, names, parts
 
 KINDS = {"default": "default", **dict.fromkeys(("longrope", "su", "yarn"), "longrope")}  # its earlier names
 

@@ -7,13 +7,13 @@ from typing import Any
 from archc.blocks import GatedDeltaNet, Gqa
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.llama import optional_window, uniform, windowed
 from archc.checkpoints.families.parts import activation, attention_bias, every, gqa, mlp, model, moe, silu
 from archc.checkpoints.families.rotary import rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Layout, Rule, Site, columns, depthwise, names, parts, transposed
-from archc.checkpoints.names import COMMON
+from archc.checkpoints.tensors.layouts import Layout, Rule, Site, columns, depthwise, names, parts, transposed
+from archc.checkpoints.tensors.names import COMMON
 
 
 def _dense(c: Keys, **options: Any) -> Model:

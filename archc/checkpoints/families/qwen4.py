@@ -6,12 +6,12 @@ from archc.blocks import GatedStreams, Gqa, Ngrams, Qsa
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
 from archc.blocks.ngrams import MOST_ROWS
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families import qwen
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import every, mlp, model, moe, silu, whole_groups
 from archc.checkpoints.families.rotary import rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Names, Rule, depthwise, digits, names, parts, sharded
+from archc.checkpoints.tensors.layouts import Names, Rule, depthwise, digits, names, parts, sharded
 
 
 def _indexed(c: Keys) -> Gqa:

@@ -6,8 +6,8 @@ from typing import Any
 
 from archc.blocks import LinearScaling, Llama3Scaling, LongRope, PartialRope, ProportionalRope, Rope, Yarn
 from archc.blocks.rope import Scaling
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.parts import context, head_dim
-from archc.checkpoints.keys import Keys
 
 KINDS = {kind: kind for kind in ("default", "linear", "llama3", "yarn", "longrope", "proportional")}
 FRACTION = "partial_rotary_factor"

@@ -6,13 +6,13 @@ from dataclasses import replace
 from archc.blocks import Gqa, Moe, Rope, SwiGlu
 from archc.blocks.base import FeedForward
 from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import EXPERT_COUNT, activated, mlp, model, silu
 from archc.checkpoints.families.rotary import FRACTION, global_scaling, rotary
-from archc.checkpoints.keys import Keys
-from archc.checkpoints.layouts import Rule, names, verbatim
-from archc.checkpoints.names import COMMON
-from archc.checkpoints.names import mlp as mlp_names
+from archc.checkpoints.tensors.layouts import Rule, names, verbatim
+from archc.checkpoints.tensors.names import COMMON
+from archc.checkpoints.tensors.names import mlp as mlp_names
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from archc.bundle.manifest import TOKENIZER, Text
-from archc.checkpoints.keys import read_json
+from archc.checkpoints.config.keys import read_json
 from archc.checkpoints.text.vocabulary import content, read_tokenizer
 from archc.errors import ArchcError
 

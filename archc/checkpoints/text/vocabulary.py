@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
 from archc.bundle.manifest import TOKENIZER
 from archc.checkpoints.text.tiktoken import TIKTOKEN, is_kimi, read_tiktoken
-from archc.runtime.text import open_tokenizer
+from archc.runtime.text.tokenizer import open_tokenizer
 
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Their checkpoints name Llama's tokenizer class, but transformers takes their tokenizer.json as it is.

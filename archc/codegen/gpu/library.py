@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from archc.codegen.gpu.launch_plan import FORMAT, Cubin, Formula, Launch, Plan, Port, Schedule
 from archc.codegen.tools import cache_folder, run_tool
 from archc.errors import UnavailableError
-from archc.runtime.launch_plan import FORMAT, Cubin, Formula, Launch, Plan, Port, Schedule
 
 if TYPE_CHECKING:
-    from archc.runtime.launcher import Launcher
+    from archc.codegen.gpu.launcher import Launcher
 
 SOURCE = Path(__file__).with_name("plugin.cpp")
 
@@ -73,7 +73,7 @@ def link(plans: Mapping[str, Plan[Cubin]], folder: Path, version: str | None = N
 
 def launchers(plans: Sequence[Plan[Cubin]]) -> list["Launcher"]:
     """The plans, ready to run in the current CUDA context."""
-    from archc.runtime.launcher import Launcher, Library
+    from archc.codegen.gpu.launcher import Launcher, Library
 
     library = Library(link({str(index): plan for index, plan in enumerate(plans)}, cache_folder("plugins")).path)
     return [Launcher(library, index, plan) for index, plan in enumerate(plans)]

@@ -13,13 +13,13 @@ from torch import fx
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from archc.codegen.gpu.launch_plan import Cubin, Plan, Port, Schedule
 from archc.codegen.gpu.nodes import operands, result_types, storage
 from archc.codegen.gpu.planner import Buffer, Kernel, Planner
 from archc.errors import ArchcError
 from archc.ir.signature import SLOTS
 from archc.ir.types import ROWS, Type
 from archc.options import BITS, Options
-from archc.runtime.launch_plan import Cubin, Plan, Port, Schedule
 
 # KiB of shared memory that one block may have, by compute capability.
 SHARED = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}

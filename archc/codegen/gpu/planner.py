@@ -7,10 +7,10 @@ from typing import Any
 
 import triton.language as tl
 
+from archc.codegen.gpu.launch_plan import Launch, Schedule
 from archc.codegen.gpu.sizes import Size, formula
 from archc.ir.types import Shape
 from archc.options import BITS, Options
-from archc.runtime.launch_plan import Launch, Schedule
 
 # Anything else is bytes, float8 included: Triton has no such type before SM 89.
 ELEMENTS = {"float32": tl.float32, "bfloat16": tl.bfloat16, "float16": tl.float16, "int32": tl.int32}

@@ -629,7 +629,7 @@ EXPORT ort::Status RegisterCustomOps(void* options, const ort::ApiBase* base) {
     });
 }
 
-// For `runtime/launcher.py`. `sizes` has the variables before TURN. Those that can fail give null or a message.
+// For `codegen/gpu/launcher.py`. `sizes` has the variables before TURN. Those that can fail give null or a message.
 
 EXPORT const char* archc_load() {
     return failure_of([] { loaded(nullptr); });

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from archc.runtime.launch_plan import Formula
+from archc.codegen.gpu.launch_plan import Formula
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from archc.runtime.generation.sampling import Sampler, Token
-from archc.runtime.text import Detokenizer, Scanner
+from archc.runtime.text.tokenizer import Detokenizer, Scanner
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from archc.errors import ArchcError
-from archc.runtime.chat import PLAIN, Messages
 from archc.runtime.generation.job import Prompt
 from archc.runtime.generation.rows import common_length
-from archc.runtime.text import Codec, common_start
+from archc.runtime.text.chat import PLAIN, Messages
+from archc.runtime.text.tokenizer import Codec, common_start
 
 CUT_TOKENS = 64  # more than cutting a text short can add to its tokens
 LEAD_IN = 512  # characters, after which the tokens no longer depend on where a text was cut

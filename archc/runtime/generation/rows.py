@@ -8,8 +8,8 @@ from collections import Counter, OrderedDict
 
 import numpy as np
 
-from archc.runtime.history import Snapshot
 from archc.runtime.model import Model
+from archc.runtime.state.history import Snapshot
 
 RECENT_SNAPSHOTS = 11  # a row keeps these and its first, which others are the likeliest to share
 

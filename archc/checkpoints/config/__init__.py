@@ -1,0 +1,1 @@
+"""Reading a `config.json`, so that no key goes unnoticed."""

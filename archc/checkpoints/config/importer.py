@@ -1,0 +1,152 @@
+"""Turning a `config.json` into a model, exactly or not at all."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from archc.blocks.base import Block
+from archc.blocks.model import Model
+from archc.checkpoints.config.keys import Keys, read_json
+from archc.checkpoints.families import FAMILIES, WRAPPERS
+from archc.checkpoints.families.family import Family
+from archc.checkpoints.quantized.schemes import Quantization
+from archc.checkpoints.tensors.shards import entries
+from archc.errors import ArchcError
+from archc.grammar.limits import excesses
+from archc.options import DTYPES
+
+CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+GPTQ_CONFIG = "quantize_config.json"
+MOST_BYTES = 2**24
+
+# Keys that cannot change the logits of text, in any family.
+BOOKKEEPING = """
+    _* *_version architectures auto_map transformers.js_config unsloth_* name_or_path tokenizer_class id2label label2id
+    finetuning_task problem_type task_specific_params *_token_id *_token_ids *_token_index ignore_index
+"""
+TRAINING = """
+    *dropout *_pdrop initializer_range router_aux_loss_coef router_jitter_noise aux_loss_alpha seq_aux
+    pretraining_tp ep_size gradient_checkpointing tf_legacy_loss
+"""
+RUNNING = """
+    use_cache cache_implementation attn_implementation output_attentions output_hidden_states output_router_logits
+    return_dict torchscript use_bfloat16 chunk_size_feed_forward num_logits_to_keep is_decoder tie_encoder_decoder
+    use_grouped_mm
+"""
+GENERATION = """
+    bad_words_ids begin_suppress_tokens diversity_penalty do_sample early_stopping encoder_no_repeat_ngram_size
+    exponential_decay_length_penalty length_penalty max_length min_length no_repeat_ngram_size num_beam_groups num_beams
+    num_return_sequences output_scores prefix remove_invalid_values repetition_penalty return_dict_in_generate
+    suppress_tokens temperature top_k top_p typical_p
+"""
+# The same, in a multimodal wrapper.
+OTHER_MEDIA = """
+    vision_* image_* img_* video_* audio_* mm_* *projector_* process_image_mode merged_hidden_size num_reward_heads
+    language_model_only spatial_merge_size projection_hidden_size projection_layer_norm_eps use_unified_vision_chunk
+    im_*_token patch_token_len use_im_start_end
+"""
+PREDICTION_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+
+
+@dataclass(frozen=True)
+class Imported:
+    model: Model
+    dtype: str
+    skipped: list[str]  # the parts that have no bearing on the logits of text
+    family: Family
+    prediction_layers: range  # the numbers that prediction heads take where they are stored as layers
+    quantization: Quantization
+    notes: list[str]  # what a build should say, such as where archc departs from transformers
+
+
+def import_config(path: str | Path) -> Imported:
+    """The text model that a `config.json` describes. Every key is understood, known to be harmless, or refused."""
+    keys = Keys(read_json(Path(path), MOST_BYTES))
+    try:
+        return _import(keys, Path(path))
+    except ArchcError as error:
+        raise ArchcError(f"{path}: {error}") from None
+
+
+def _import(outer: Keys, path: Path) -> Imported:
+    name, family, text = _identify(outer)
+    text.defaults = family.defaults
+    model = replace(family.build(text), label=name.removesuffix("_text"), tied=_tied(family, outer, text, path.parent))
+
+    dtype, quantization = "float32", Quantization()
+    for keys in (outer, text):
+        dtype = keys.choice(("dtype", "torch_dtype"), {**{it: it for it in DTYPES}, None: dtype})
+        for key in ("quantization_config", "compression_config"):
+            quantization.read(keys.section(key))
+        _dismiss_general(keys)
+    if path.name == CONFIG:
+        _read_beside(path.parent, outer, quantization)
+    heads = max(text.size(key) for key in PREDICTION_COUNTS)
+    text.ignore("mtp_*", "use_mtp", "*_for_mtp_*")
+    skipped = [f"the {medium} tower" for medium in ("vision", "audio") if f"{medium}_config" in outer]
+    skipped += ["the multi-token prediction heads"] * bool(heads)
+
+    if unread := list(outer.unread()):
+        names = ", ".join(f"`{key}`" for key in unread[:20])
+        raise ArchcError(f"archc does not implement {names} for `{name}`; delete a key only if it cannot change logits")
+    if problems := list(dict.fromkeys(_problems(model))):
+        raise ArchcError("; ".join(problems[:20]))
+    if outer.departures:
+        outer.note(f"archc follows {', '.join(f'`{key}`' for key in outer.departures)}, which transformers ignores")
+    depth = len(model.layers)
+    return Imported(model, dtype, skipped, family, range(depth, depth + heads), quantization, list(outer.notes))
+
+
+def _read_beside(folder: Path, outer: Keys, quantization: Quantization) -> None:
+    """Some releases describe their quantisation only in a file of its own."""
+    files = {MODELOPT_CONFIG: "modelopt"} | ({} if quantization.schemes else {GPTQ_CONFIG: "gptq"})
+    for name, method in files.items():
+        if (folder / name).exists():
+            keys = Keys({"quant_method": method} | read_json(folder / name, MOST_BYTES), f"{name}: ")
+            keys.notes = outer.notes
+            quantization.read(keys)
+            if unread := list(keys.unread()):
+                raise ArchcError(f"archc does not implement {', '.join(f'`{key}`' for key in unread[:20])}")
+
+
+def _identify(outer: Keys) -> tuple[str, Family, Keys]:
+    """The model's type, its family, and the keys of its text model."""
+    name = outer.lookup("model_type")[1]
+    if not isinstance(name, str):
+        raise outer.error("model_type", "must be given, as a string")
+    if name in WRAPPERS and "text_config" in outer:
+        text = outer.section("text_config")
+        held = {inner: family for inner, family in FAMILIES.items() if name in family.wrappers}
+        outer.ignore(*OTHER_MEDIA.split())
+        return name, text.choice("model_type", {name: WRAPPERS[name], **held}, name), text
+    if name in WRAPPERS and name not in FAMILIES:
+        raise outer.error("text_config", "is missing")
+    if name not in FAMILIES:
+        raise ArchcError(f"unknown model type `{name[:60]}`; archc imports {', '.join(sorted(FAMILIES | WRAPPERS))}")
+    return name, FAMILIES[name], outer
+
+
+def _tied(family: Family, outer: Keys, text: Keys, folder: Path) -> bool:
+    key = "tie_word_embeddings"
+    inside, outside = text.flag(key), outer.flag(key)
+    if family.wrapper_ties and outer is not text and key not in outer and any(folder.glob("model*.safetensors")):
+        return not any(name.endswith("lm_head.weight") for name in entries(folder))
+    return outside if family.wrapper_has_head and key in outer else inside or outside
+
+
+def _dismiss_general(keys: Keys) -> None:
+    keys.ignore(*(BOOKKEEPING + TRAINING + RUNNING + GENERATION).split())
+    keys.expect("is_causal", True)
+    keys.expect("pruned_heads", {})
+    for key in ("is_encoder_decoder", "add_cross_attention", "cross_attention_hidden_size"):
+        keys.expect(key, False, None)
+
+
+def _problems(block: Block) -> Iterator[str]:
+    for option, message in block.problems() or excesses(block):
+        yield f"in the imported {block.category} `{block.label or block.keyword}`, `{option}` {message}"
+    parts = [*block.options().values(), *(block.blocks() if isinstance(block, Model) else ())]
+    for part in parts:
+        if isinstance(part, Block):
+            yield from _problems(part)

@@ -1,0 +1,1 @@
+"""Quantised checkpoints: the schemes that their configs declare, and their codes and scales."""

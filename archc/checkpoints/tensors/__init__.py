@@ -1,0 +1,1 @@
+"""A checkpoint's stored tensors, and how a model's weights lie in them."""

@@ -1,0 +1,88 @@
+"""The tensor names that families share, and finding a weight's layouts from a table of names."""
+
+from collections.abc import Iterator
+
+from archc.blocks.mixers.attention import Attention
+from archc.blocks.mixers.parallel import Parallel
+from archc.blocks.model import Model
+from archc.checkpoints.tensors.layouts import Layout, Names, Rule, Site, each_expert, half, names, spellings, verbatim
+from archc.ir.types import Weight
+
+ENDS = {"embedding": "embed_tokens.weight", "final.norm": "norm.weight", "final.head": "lm_head.weight"}
+NORMS = {"mixer.pre_norm": "input_layernorm.weight", "ffn.pre_norm": "post_attention_layernorm.weight"}
+
+
+def attention(theirs: str = "self_attn.") -> Names:
+    projections = {name: f"{name}_proj.weight" for name in "qkv"}
+    others = {"out": "o_proj.weight", "q_norm": "q_norm.weight", "k_norm": "k_norm.weight"}
+    return names("attention.", theirs, projections | others)
+
+
+def mlp(ours: str, theirs: str) -> Names:
+    return names(
+        ours,
+        theirs,
+        {
+            "gate": [Rule("{gate_proj,w1}.weight"), Rule("gate_up_proj.weight", half(0))],
+            "up": [Rule("{up_proj,w3}.weight"), Rule("gate_up_proj.weight", half(1))],
+            "down": "{down_proj,w2}.weight",
+        },
+    )
+
+
+def experts(ours: str, theirs: str) -> Names:
+    """Experts stored one by one, or stacked with their gate and up projections fused."""
+    return names(
+        f"{ours}experts.",
+        f"{theirs}experts.",
+        {
+            "gate": [Rule("#.{gate_proj,w1}.weight", each_expert), Rule("gate_up_proj", half(0))],
+            "up": [
+                Rule("#.{up_proj,w3}.weight", each_expert),
+                Rule("gate_up_proj", half(1)),
+                Rule("up_proj", verbatim),
+            ],
+            "down": [Rule("#.{down_proj,w2}.weight", each_expert), Rule("down_proj", verbatim)],
+        },
+    )
+
+
+def feed_forward(theirs: str) -> Names:
+    routing = {
+        "router": "{gate,router}.weight",
+        "router_bias": "{gate.e_score_correction_bias,e_score_correction_bias,gate.bias}",
+        "shared_gate": "shared_expert_gate.weight",
+    }
+    shared = mlp("moe.shared.", theirs + "{shared_experts,shared_expert}.")
+    return mlp("mlp.", theirs) | experts("moe.", theirs) | shared | names("moe.", theirs, routing)
+
+
+COMMON = names("", "", ENDS | NORMS | {"layers": "layers"}) | attention() | feed_forward("{mlp,block_sparse_moe}.")
+
+
+def layouts(weight: Weight, model: Model, table: Names) -> Iterator[Layout]:
+    """Each way that a family's checkpoints may store a weight."""
+    scope, layer, block, keys = "", 0, None, [weight.name]
+    if weight.name == "embedding" and model.tied:  # a file may hold the one tensor under either name
+        table = table | {"embedding": table["embedding"] + table["final.head"]}
+    if weight.name.startswith("layers."):
+        _, number, local = weight.name.split(".", 2)
+        category, _, rest = local.partition(".")
+        scope, layer, keys = f"{table['layers'][0].pattern}.{number}.", int(number), [local]
+        if block := getattr(model.layers[layer], category, None):
+            if isinstance(block, Parallel) and rest.startswith(("first.", "second.")):
+                part, _, rest = rest.partition(".")
+                block = getattr(block, part)
+            keys.insert(0, f"{'attention' if isinstance(block, Attention) else block.keyword}.{rest}")
+    for pattern, arrange in _rules(keys, table):
+        for name in spellings(pattern[1:] if pattern.startswith("/") else scope + pattern):
+            yield arrange(name, Site(weight.shape, block, layer, len(model.layers)))
+
+
+def _rules(keys: list[str], table: Names) -> list[Rule]:
+    """A bias that has no rules of its own lies beside its weight."""
+    for key in keys:
+        if key in table:
+            return table[key]
+    owners = table.get(keys[0].removesuffix("_bias"), [])
+    return [Rule(pattern.removesuffix(".weight") + ".bias", arrange) for pattern, arrange in owners]

@@ -1,0 +1,1 @@
+"""A GPU's memory and stream, and choosing tokens there."""

@@ -1,0 +1,52 @@
+"""Where TensorRT and ONNX Runtime leave a step's results: on the host, or on the GPU for a chooser to read there."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from archc.ir.types import Shape
+from archc.runtime.generation.sampling import Chooser
+from archc.runtime.runners.base import Arrays, Memory, Runner
+
+if TYPE_CHECKING:
+    from archc.runtime.cuda.device import Gpu
+
+
+class Placement:
+    """Makes the arrays that results are written to. This one makes NumPy's; any other's are indexed alike."""
+
+    device = "cpu"
+
+    def empty(self, shape: Shape, dtype: str) -> Any:
+        """A contiguous array that any stream may write to at once."""
+        return np.empty(shape, dtype)
+
+    def address(self, array: Any) -> int:
+        return array.ctypes.data
+
+    def concatenate(self, arrays: Sequence[Any]) -> Any:
+        return np.concatenate(arrays)
+
+
+HOST = Placement()
+
+
+class PlacingRunner(Runner):
+    """A runner that writes its results to any address that it is given."""
+
+    gpu: "Gpu | None"
+    fresh_outputs = True
+    _logits_placement = HOST
+
+    def choose_with(self, chooser: Chooser, placement: Placement) -> None:
+        """From now on, `resident_logits` gives arrays of this placement, which `chooser` reads."""
+        self.chooser, self._logits_placement = chooser, placement
+
+    @abstractmethod
+    def step(self, inputs: Arrays, memory: Memory, placement: Placement = HOST) -> Arrays:
+        """The results are written whole before it returns, so their reader needs none of this runner's streams."""
+
+    def resident_logits(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[Any]:
+        return (self.step(inputs, memory, self._logits_placement)["logits"] for inputs in calls)

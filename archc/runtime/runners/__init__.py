@@ -1,0 +1,1 @@
+"""What runs a bundle's graph: a runner for each target, and those that chain pipeline stages."""

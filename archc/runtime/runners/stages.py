@@ -1,0 +1,98 @@
+"""The stages of a bundle, run one after another in one process."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from archc.ir.signature import SLOTS, Signature
+from archc.runtime.runners.base import Arrays, Memory, Profile, Runner
+from archc.runtime.state.memory import Span
+
+
+def joined(stages: Sequence[Signature]) -> Signature:
+    """The signature of the whole model."""
+    return Signature(
+        inputs=stages[0].inputs,
+        outputs=stages[-1].outputs,
+        state={name: state for stage in stages for name, state in stage.state.items()},
+        taps={name: tap for stage in stages for name, tap in stage.taps.items()},
+    )
+
+
+def through(stage: Runner, values: Arrays, memory: Memory) -> Arrays:
+    """`values`, with what the stage makes of them."""
+    return values | stage.step(_inputs(stage, values), memory)
+
+
+def _inputs(stage: Runner, values: Arrays) -> Arrays:
+    return {name: value for name, value in values.items() if name in stage.signature.inputs or name == SLOTS}
+
+
+def spans_in(memory: Memory, spans: Iterable[Sequence[Any]]) -> list[Span]:
+    """Those of one stage's tensors."""
+    return [Span(*it) for it in spans if it[0] in memory.tensors]
+
+
+def results(values: Arrays, whole: Signature) -> Arrays:
+    return {name: value for name, value in values.items() if name in whole.outputs or name in whole.taps}
+
+
+class StagedMemory(Memory):
+    def __init__(self, parts: list[Memory]) -> None:
+        super().__init__({name: it for part in parts for name, it in part.tensors.items()}, parts[0].batch)
+        self.parts, self._part_of = parts, {name: part for part in parts for name in part.tensors}
+
+    def empty(self) -> Self:
+        return type(self)([part.empty() for part in self.parts])
+
+    def read(self, name: str, row: int, slots: slice = slice(None)) -> np.ndarray:
+        return self._part_of[name].read(name, row, slots)
+
+    def write(self, name: str, row: int, start: int, values: np.ndarray) -> None:
+        self._part_of[name].write(name, row, start, values)
+
+    def copy_from(self, source: Self, source_row: int, row: int, spans: Sequence[Span]) -> None:
+        for part, origin in zip(self.parts, source.parts, strict=True):
+            part.copy_from(origin, source_row, row, spans_in(part, spans))
+
+    def erase(self, row: int, spans: Sequence[Span]) -> None:
+        for part in self.parts:
+            part.erase(row, spans_in(part, spans))
+
+    def clear(self, row: int) -> None:
+        for part in self.parts:
+            part.clear(row)
+
+
+class Chain(Runner):
+    def __init__(self, stages: Sequence[Runner]) -> None:
+        self.stages = stages
+        self.cut_calls_as(stages[0])
+        self.fresh_outputs, self.chooser = stages[-1].fresh_outputs, stages[-1].chooser
+        self.signature = joined([stage.signature for stage in stages])
+
+    def allocate(self, batch: int) -> StagedMemory:
+        return StagedMemory([stage.allocate(batch) for stage in self.stages])
+
+    def step(self, inputs: Arrays, memory: Memory) -> Arrays:
+        assert isinstance(memory, StagedMemory)
+        for stage, part in zip(self.stages, memory.parts, strict=True):
+            inputs = through(stage, inputs, part)
+        return results(inputs, self.signature)
+
+    def resident_logits(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[Any]:
+        assert isinstance(memory, StagedMemory)
+        for values in calls:
+            for stage, part in zip(self.stages[:-1], memory.parts[:-1], strict=True):
+                values = through(stage, values, part)
+            yield from self.stages[-1].resident_logits([_inputs(self.stages[-1], values)], memory.parts[-1])
+
+    def profile(self, calls: Sequence[Arrays], memory: Memory, past: Sequence[int]) -> Profile:
+        assert isinstance(memory, StagedMemory)
+        total = Profile()
+        for stage, part in zip(self.stages, memory.parts, strict=True):
+            total += stage.profile(calls, part, past)
+            scratch = part.copy(past)
+            calls = [through(stage, values, scratch) for values in calls]
+        return total

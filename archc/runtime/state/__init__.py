@@ -1,0 +1,1 @@
+"""A model's state between calls: its rows, the memory that holds them, and its file."""

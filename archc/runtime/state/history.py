@@ -1,0 +1,84 @@
+"""What the host remembers of each row of a state: its tokens, and how to take the last of them back."""
+
+from array import array
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from archc.errors import ArchcError
+from archc.runtime.runners.base import Arrays, Runner
+
+
+@dataclass(frozen=True)
+class Undo:
+    """A rewindable call. The backup has the row's recurrent state from before it, and the ring slots it wrote."""
+
+    base: int  # tokens that the tensors held before it
+    floor: int  # the row's tokens before it, pending ones included
+    end: int  # and after it
+
+
+@dataclass
+class History:
+    """One row. Its tensors hold the first `settled` tokens; the others are pending, and lead its next call."""
+
+    tokens: array = field(default_factory=lambda: array("i"))
+    settled: int = 0
+    undo: Undo | None = None
+
+    @classmethod
+    def of(cls, tokens: np.ndarray) -> "History":
+        return cls(array("i", tokens.astype(np.int32).tobytes()), len(tokens))
+
+    def copy(self) -> "History":
+        return replace(self, tokens=self.tokens[:])
+
+    def ids(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        return np.frombuffer(self.tokens[start:stop], np.int32)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Snapshot:
+    """A row's rings and recurrent state at one moment. Its caches only grow, so they need no copy."""
+
+    runner: Runner
+    tokens: np.ndarray
+    tensors: Arrays
+
+    @property
+    def past(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def nbytes(self) -> int:
+        return self.tokens.nbytes + sum(it.nbytes for it in self.tensors.values())
+
+    def __repr__(self) -> str:
+        return f"Snapshot(past={self.past}, nbytes={self.nbytes})"
+
+
+def refuse_assignment(*_: Any) -> NoReturn:
+    raise ArchcError(
+        "`state.past` cannot be assigned to, since a row's rings and recurrent state would not follow; "
+        "use `rewind`, `truncate`, `restore` or `reset`"
+    )
+
+
+class Counts(np.ndarray):
+    """`State.past`: a read-only array that says why. What is computed from it is a plain array."""
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if not self.flags.writeable:
+            refuse_assignment()
+        super().__setitem__(index, value)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if targets := options.get("out"):
+            if any(isinstance(it, Counts) and not it.flags.writeable for it in targets):
+                refuse_assignment()
+            options["out"] = tuple(map(np.asarray, targets))
+        return getattr(ufunc, method)(*(np.asarray(it) if isinstance(it, Counts) else it for it in inputs), **options)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))

@@ -1,0 +1,301 @@
+"""The rows of a state, and everything that can be done to one between calls."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import count
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from archc import arguments
+from archc.errors import ArchcError
+from archc.runtime.runners.batching import Feed
+from archc.runtime.state.file import save_state
+from archc.runtime.state.history import Counts, History, Snapshot, Undo, refuse_assignment
+from archc.runtime.state.memory import Memory, Span, slots_held
+
+if TYPE_CHECKING:
+    from archc.runtime.model import Model
+
+MOST_ROWS = 2**20
+MOST_REWOUND = 16  # new tokens of a row in a rewindable call
+OVERWRITTEN = ("ring", "recurrent")  # the kinds of state that a new token changes, where a cache only grows
+_unknown_ids = count(-1, -1)
+
+
+class State:
+    """What some sequences have seen, a row for each. One thread uses it at a time."""
+
+    def __init__(self, model: "Model", memory: Memory, batch: int) -> None:
+        self.model, self.memory, self.batch = model, memory, batch
+        self._rows: defaultdict[int, History] = defaultdict(History)
+        self._unsure: set[int] = set()  # rows that something has begun on and not finished
+        self._backup: Memory | None = None  # see `Undo`
+
+    @property
+    def past(self) -> np.ndarray:
+        """The number of tokens in each row."""
+        past = np.zeros(self.batch, np.int32)
+        past[list(self._rows)] = [len(it.tokens) for it in self._rows.values()]
+        past.flags.writeable = False
+        return past.view(Counts)
+
+    @past.setter
+    def past(self, _: Any) -> None:
+        refuse_assignment()
+
+    @cached_property
+    def can_truncate(self) -> bool:
+        """Whether the model has only caches, so that a row can be cut to any length without a snapshot."""
+        return all(it.kind == "cache" for it in self.memory.tensors.values())
+
+    def length(self, row: int) -> int:
+        """`past[row]`, in time that does not grow with the number of rows."""
+        return len(self._rows[self._row(row)].tokens)
+
+    def tokens(self, row: int) -> np.ndarray:
+        """The ids that a row holds."""
+        return self._rows[self._row(row)].ids()
+
+    def nbytes(self, row: int) -> int:
+        """The size of what a row holds."""
+        return self.memory.bytes_of(self.memory.held(self.length(row)))
+
+    def copy(self) -> "State":
+        """An independent state with the same rows."""
+        settled = [self._rows[row].settled if row in self._rows else 0 for row in range(self.batch)]
+        other = State(self.model, self.memory.copy(settled), self.batch)
+        other._unsure = set(self._unsure)
+        for row in self._rows:
+            other._copy_history(self, row, row)
+        return other
+
+    __copy__ = copy  # two states that shared their memory would corrupt each other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "State":
+        return self.copy()
+
+    def reset(self, row: int) -> None:
+        """Empty one row, and give its memory back."""
+        with self._changing(row := self._row(row)):
+            self._clear(row)
+
+    def copy_row(self, source: int, target: int, snapshot: Snapshot | None = None, length: int | None = None) -> None:
+        """Make `target` a copy of `source`, or of its prefix: as at a `snapshot`, or `length` tokens long."""
+        source, target = self._sure(self._row(source, "source")), self._row(target, "target")
+        if snapshot is not None and length is not None:
+            raise ArchcError("give `snapshot` or `length`, not both")
+        if snapshot is not None or length is not None:
+            prefix = self._prefix(source, length) if snapshot is None else snapshot
+            self._restore(source, target, prefix)
+        elif source != target:
+            with self._changing(target):
+                self._clear(target)
+                self.memory.copy_from(self.memory, source, target, self.memory.held(self._rows[source].settled))
+                self._copy_history(self, source, target)
+
+    def snapshot(self, row: int) -> Snapshot:
+        """What `restore` needs to bring a row back to this length later."""
+        self.settle([row := self._sure(self._row(row))])
+        tokens = self._rows[row].ids()
+        tokens.flags.writeable = False
+        spans = self.memory.held(len(tokens), OVERWRITTEN)
+        tensors = {name: self.memory.read(name, row, slice(stop)) for name, _, stop in spans}
+        return Snapshot(self.model.runner, tokens, tensors)
+
+    def restore(self, row: int, snapshot: Snapshot) -> None:
+        """Go back to a snapshot. The row's tokens must begin with the snapshot's, since its caches are kept."""
+        self._restore(row := self._sure(self._row(row)), row, snapshot)
+
+    def truncate(self, row: int, length: int) -> None:
+        """Keep a row's first `length` tokens. See `can_truncate`."""
+        self._restore(row := self._sure(self._row(row)), row, self._prefix(row, length))
+
+    def rewind(self, counts: Sequence[int], rows: Sequence[int] | None = None) -> None:
+        """Take back the last `counts` tokens of each row, or of each of `rows`, from its last call.
+
+        That call must have been rewindable.
+        """
+        numbers = [arguments.integer("counts", it, 0) for it in arguments.several(counts)]
+        taken = [(row, number) for row, number in zip(self._chosen(rows, len(numbers)), numbers, strict=True) if number]
+        for row, number in taken:
+            if (undo := self._rows[row].undo) is None:
+                raise ArchcError(f"row {row} cannot be rewound: its last call was not made with rewindable=True")
+            if number > (most := len(self._rows[row].tokens) - undo.floor):
+                raise ArchcError(f"cannot rewind row {row} by {number}: it holds {most} tokens of its last call")
+        for row, number in taken:
+            with self._changing(row):
+                self._rewind(self._rows[row], row, number)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write every row to a file, for `Model.load_state`."""
+        name = arguments.path("path", path)
+        self._chosen(None, self.batch)  # refuses rows that are half advanced
+        self.settle()
+        save_state(self, name)
+
+    def assume(self, row: int, past: int, tokens: np.ndarray | None = None) -> None:
+        """Declare that a row holds `past` tokens, for one whose memory was written directly."""
+        row, past = self._row(row), arguments.integer("past", past, 0, self.model.max_context)
+        self._rows[row] = History.of(np.full(past, next(_unknown_ids)) if tokens is None else tokens)
+
+    def settle(self, rows: Sequence[int] | None = None) -> None:
+        """Run the tokens that rewinds left pending, so that the memory holds all of each row."""
+        histories = ((row, self._rows[row]) for row in (list(self._rows) if rows is None else rows))
+        feeds = [Feed(row, it.settled, it.ids(it.settled), 0) for row, it in histories if it.settled < len(it.tokens)]
+        if feeds:
+            self._unsure.update([self._sure(it.slot) for it in feeds])
+            self.model.run(feeds, self.memory)
+            self.finish(feeds)
+
+    def begin(self, new: list[np.ndarray], rows: Any, wanted: list[int], *, rewindable: bool = False) -> list[Feed]:
+        """Check a call, and return what the graph must be fed. Its rows are unsure until `finish`."""
+        chosen = self._chosen(rows, len(new))
+        for row, ids in zip(chosen, new, strict=True):
+            if (past := len(self._rows[row].tokens)) + len(ids) > self.model.max_context:
+                raise ArchcError(
+                    f"the context is full: row {row} has {past:,} tokens and got {len(ids):,} more, "
+                    f"but the limit is {self.model.max_context:,}; build with a larger --max-context"
+                )
+            if rewindable and len(ids) > MOST_REWOUND:
+                raise ArchcError(
+                    f"a rewindable call takes at most {MOST_REWOUND} tokens a row, and row {row} got {len(ids):,}"
+                )
+        if rewindable:  # each partial rewind adds to what is pending, which must not grow without end
+            self.settle([row for row in chosen if len(self._rows[row].tokens) - self._rows[row].settled > MOST_REWOUND])
+            self._backup = self._backup or self.memory.empty()
+        self._unsure.update(chosen)
+        feeds = []
+        for row, ids, number in zip(chosen, new, wanted, strict=True):
+            history = self._rows[row]
+            base, floor, history.undo = history.settled, len(history.tokens), None
+            history.tokens.extend(ids.tolist())
+            if rewindable and len(ids):
+                assert self._backup
+                history.undo = Undo(base, floor, floor + len(ids))
+                self._backup.copy_from(self.memory, row, row, self._overwritten(base, history.undo.end))
+            feeds.append(Feed(row, base, history.ids(base) if base < floor and len(ids) else ids, number))
+        return feeds
+
+    def finish(self, feeds: list[Feed]) -> None:
+        for row, past, ids, _ in feeds:
+            self._rows[row].settled = past + len(ids)
+            self._unsure.remove(row)
+
+    def _rewind(self, history: History, row: int, number: int) -> None:
+        """A recurrence cannot run backwards, and a short ring has lost the tokens that it should go back to.
+
+        So such a row returns to where it was before the call, and the tokens that it keeps become pending.
+        """
+        assert history.undo and self._backup
+        base, end = history.undo.base, history.undo.end
+        del history.tokens[-number:]
+        tensors = [it for it in self.memory.tensors.values() if it.kind in OVERWRITTEN]
+        direct = all(it.kind == "ring" and it.shape[1] >= end - base for it in tensors)
+        kept = len(history.tokens) if direct else base
+        self.memory.copy_from(self._backup, row, row, self._overwritten(kept, end))
+        self.memory.erase(row, self._between(kept, history.settled, ("cache",)))
+        history.settled = kept
+
+    def _overwritten(self, start: int, end: int) -> list[Span]:
+        """The recurrent state, and the ring slots of these positions."""
+        spans = []
+        for name, it in self.memory.tensors.items():
+            if it.kind in OVERWRITTEN:
+                slots = self.memory.layouts[name].slots
+                first, stop = start % slots, start % slots + min(end - start, slots)
+                spans.append(Span(name, first, min(stop, slots)))
+                if stop > slots:
+                    spans.append(Span(name, 0, stop - slots))
+        return spans
+
+    def _between(self, fewer: int, more: int, kinds: Sequence[str]) -> list[Span]:
+        """The slots that a row of `more` tokens has written and one of `fewer` has not."""
+        tensors = ((name, it) for name, it in self.memory.tensors.items() if it.kind in kinds)
+        spans = (Span(name, slots_held(it, fewer), slots_held(it, more)) for name, it in tensors)
+        return [it for it in spans if it.start < it.stop]
+
+    def _prefix(self, row: int, length: Any) -> Snapshot:
+        """A snapshot of a row's first tokens, where they can be had without one."""
+        past = len(self._rows[row].tokens)
+        if (length := arguments.integer("length", length, 0, past)) == past:
+            return self.snapshot(row)
+        if length and not self.can_truncate:
+            raise ArchcError(
+                f"row {row} cannot be cut to {length:,} tokens, since this model has rings or recurrent state; "
+                "take a `snapshot` at that length and `restore` it"
+            )
+        return Snapshot(self.model.runner, self._rows[row].ids(0, length), {})
+
+    def _restore(self, source: int, target: int, snapshot: Snapshot) -> None:
+        if not isinstance(snapshot, Snapshot) or snapshot.runner is not self.model.runner:
+            raise ArchcError("the snapshot is not this model's; make one with `state.snapshot`")
+        history, memory = self._rows[source], self.memory
+        if caches := memory.held(snapshot.past, ("cache",)):
+            if not np.array_equal(history.ids(0, snapshot.past), snapshot.tokens):
+                raise ArchcError(
+                    f"row {source} does not begin with the snapshot's {snapshot.past:,} tokens, "
+                    "so its caches do not hold them"
+                )
+            if history.settled < snapshot.past:
+                self.settle([source])
+        with self._changing(target):
+            if source == target:
+                memory.erase(target, self._between(snapshot.past, history.settled, ("cache", *OVERWRITTEN)))
+            else:
+                self._clear(target)
+                memory.copy_from(memory, source, target, caches)
+            for name, values in snapshot.tensors.items():
+                memory.write(name, target, 0, values)
+            self._rows[target] = History.of(snapshot.tokens)
+
+    def _copy_history(self, state: "State", source: int, target: int) -> None:
+        history = self._rows[target] = state._rows[source].copy()
+        if undo := history.undo:
+            assert state._backup
+            self._backup = self._backup or self.memory.empty()
+            self._backup.copy_from(state._backup, source, target, self._overwritten(undo.base, undo.end))
+
+    def _clear(self, row: int) -> None:
+        self.memory.clear(row)
+        if self._backup:
+            self._backup.clear(row)
+        self._rows.pop(row, None)
+
+    @contextmanager
+    def _changing(self, row: int) -> Iterator[None]:
+        self._unsure.add(row)
+        yield
+        self._unsure.remove(row)
+
+    def _row(self, row: Any, name: str = "row") -> int:
+        if not 0 <= (row := arguments.integer(name, row)) < self.batch:
+            raise ArchcError(f"there is no row {row} in a batch of {self.batch}")
+        return row
+
+    def _chosen(self, rows: Any, number: int) -> Sequence[int]:
+        """`rows`, or every row, if there are `number` of them and all are sound."""
+        chosen = range(self.batch) if rows is None else [self._row(it, "rows") for it in arguments.several(rows)]
+        if len(chosen) != number:
+            raise ArchcError(
+                f"got {number} rows for a state of {self.batch}; `rows` names a subset"
+                if rows is None
+                else f"got {number} rows, but `rows` names {len(chosen)}"
+            )
+        if rows is not None and len(set(chosen)) < number:
+            raise ArchcError(f"`rows` names a row twice: {chosen}")
+        if self._unsure:
+            self._sure(*chosen)
+        return chosen
+
+    def _sure(self, *rows: int) -> int:
+        """The first of the rows, if none is half advanced."""
+        if unsure := sorted(self._unsure.intersection(rows)):
+            raise ArchcError(
+                f"a call on this state failed or is still running, so rows {unsure} may be half advanced; "
+                "reset them, or go on from a copy"
+            )
+        return rows[0]

@@ -1,0 +1,143 @@
+"""Text to token ids and back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from archc.bundle.manifest import TOKENIZER, Bundle, Text
+from archc.errors import ArchcError
+from archc.runtime.text.chat import PLAIN, ChatTemplate, Messages
+
+REPLACEMENT = "\ufffd"  # stands for bytes that are not UTF-8
+
+
+def open_tokenizer(path: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # the library has no narrower type
+        raise ArchcError(f"cannot read the tokenizer {path}: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+class Codec:
+    """A tokenizer with its chat templates. Threads may share one."""
+
+    def __init__(self, tokenizer: Tokenizer, text: Text) -> None:
+        self.tokenizer, self.text = tokenizer, text
+        tokenizer.encode_special_tokens = text.split_special_tokens
+        self._chat, self._tools = (
+            None if source is None else ChatTemplate(source, text.special_tokens)
+            for source in (text.chat_template, text.tool_template)
+        )
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "Codec":
+        if bundle.text is None or TOKENIZER not in bundle.files:
+            raise ArchcError(
+                f"{bundle.path} has no tokenizer, since its weights came with no {TOKENIZER}; "
+                "give it token ids, with --ids or generate_ids"
+            )
+        return cls(open_tokenizer(bundle.path / TOKENIZER), bundle.text)
+
+    def with_template(self, source: str | None) -> "Codec":
+        return (
+            self
+            if source is None
+            else Codec(self.tokenizer, replace(self.text, chat_template=source, tool_template=None))
+        )
+
+    def template(self, *, tools: bool = False) -> ChatTemplate:
+        if template := (tools and self._tools) or self._chat:
+            return template
+        raise ArchcError("this model has no chat template; give it plain text, or build it with --chat-template FILE")
+
+    def template_for(self, options: Mapping[str, Any]) -> ChatTemplate:
+        return self.template(tools=options.get("tools") is not None)
+
+    def render(self, messages: Messages, /, **options: Any) -> str:
+        return self.template_for(options).render(messages, **options)
+
+    def encode(self, text: str) -> list[int]:
+        """Text to continue, with the tokens that the tokenizer puts around it, such as a beginning of sequence."""
+        return _ids(self.tokenizer, text, around=True)
+
+    def encode_rendered(self, prompt: str) -> list[int]:
+        """What a chat template wrote. It has supplied every special token itself."""
+        pieces = enumerate(prompt.split(PLAIN))
+        return [id for index, piece in pieces for id in _ids(self._plain if index % 2 else self.tokenizer, piece)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=False)
+
+    @cached_property
+    def _plain(self) -> Tokenizer:
+        """The tokenizer, reading the spelling of a special token as ordinary text."""
+        tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+
+def _ids(tokenizer: Tokenizer, text: str, *, around: bool = False) -> list[int]:
+    try:
+        # Only the calls for batches release the GIL.
+        return tokenizer.encode_batch_fast([text], add_special_tokens=around)[0].ids
+    except (TypeError, UnicodeError):
+        raise ArchcError("the prompt is not valid Unicode text") from None
+
+
+class Detokenizer:
+    """Turns tokens into text as soon as its characters are whole. `after` decides whether it starts with a space."""
+
+    def __init__(self, codec: Codec, after: Sequence[int] = ()) -> None:
+        context = list(after[-8:])
+        self._codec, self._pending = codec, list[int]()
+        whole = not codec.decode(context).endswith(REPLACEMENT)
+        self._stream = DecodeStream(context if whole else [], skip_special_tokens=False)
+
+    def add(self, id: int) -> str:
+        self._pending.append(id)
+        try:
+            piece = self._stream.step(self._codec.tokenizer, id)
+        except Exception:  # a stray byte has changed how the tokens before it decode; there is no narrower type
+            self._stream = DecodeStream(skip_special_tokens=False)
+            return self.flush()
+        if piece:
+            self._pending.clear()
+        return piece or ""
+
+    def flush(self) -> str:
+        """What was held back, such as half a character."""
+        pending, self._pending = self._pending, []
+        return self._codec.decode(pending)
+
+
+class Scanner:
+    """Passes text on up to the first of some markers, holding back an ending that might be the start of one."""
+
+    def __init__(self, markers: Sequence[str]) -> None:
+        self.markers = markers
+        self.held = ""  # once a marker is found, the text after it
+
+    def feed(self, text: str, *, last: bool = False) -> tuple[str, str | None]:
+        """The text that is now sure to come before any marker, and the marker that ends it if there is one."""
+        text = self.held + text
+        if found := [(text.index(marker), -len(marker), marker) for marker in self.markers if marker in text]:
+            start, _, marker = min(found)
+            self.held = text[start + len(marker) :]
+            return text[:start], marker
+        starts = (at for at in range(len(text)) if any(marker.startswith(text[at:]) for marker in self.markers))
+        sure = len(text) if last else next(starts, len(text))
+        self.held = text[sure:]
+        return text[:sure], None
+
+
+def common_start(first: str, second: str) -> str:
+    return commonprefix([first, second])  # noqa: RUF071, since these are not paths

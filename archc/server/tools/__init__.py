@@ -1,0 +1,1 @@
+"""Tool calls: how a model writes them, and reading them back."""

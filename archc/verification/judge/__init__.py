@@ -1,0 +1,1 @@
+"""Measuring errors, holding them to tolerances, and finding the block that they belong to."""

@@ -1,0 +1,1 @@
+"""What a verification feeds: its cases, their made-up states, and the budget of the quick check."""

@@ -1,0 +1,171 @@
+"""Which cases to run, and how many tokens at once. Decided from the graph and never from the clock."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+
+from torch import fx
+
+from archc.blocks.base import Boundary
+from archc.errors import ArchcError
+from archc.graph.lower import signature
+from archc.ir.types import Type
+from archc.options import Options
+from archc.plugins.attend import attend, attend_latent
+from archc.plugins.select import select
+from archc.verification.plan.cases import FAR, LONGEST_CALL, Case, Cases, crosses, far, length_past
+from archc.verification.report.report import Crossing
+from archc.weights.recipes import Original
+
+LENGTHS = (275, 96, 48, 24, 12)  # the first is past the tiles that kernels work in; the quick check may settle for less
+CALL_SIZE = Boundary("call size", LONGEST_CALL)
+PAST_ONE_CALL = LONGEST_CALL + 13
+MEMORY = 2**29  # bytes of activations, taps and logits in flight
+LOGITS = 2**25  # logits kept for comparison, besides those that end a call
+PADDING = 128  # tokens of padding that cost about as much as reading the weights once more
+
+# Work is counted in floating-point operations, or in as many as take the same time.
+QUICK_WORK = 5e11
+OPERATOR_WORK = 2e5  # starting one operator
+CALL_TOKENS = 8  # tokens whose arithmetic takes as long as one pass over their weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coverage:
+    """What a user asks of a verification."""
+
+    quick: bool = False
+    cases: Sequence[str] = ()  # keeps only those so named
+    tokens: int | None = None  # in the long cases
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    cases: list[Case]
+    capacity: int  # tokens in one call of the bundle or of the reference
+    stride: int  # logits are compared at each multiple of this position, and wherever a call ends
+    crossings: list[Crossing]
+
+    def groups(self) -> list[list[Case]]:
+        """Cases that share the reference's batch, since each of its calls may read every weight again."""
+        groups: list[list[Case]] = []
+        for case in sorted(self.cases, key=lambda case: (bool(case.starts), -max(case.lengths))):
+            if groups and self._joins(case, groups[-1]):
+                groups[-1].append(case)
+            else:
+                groups.append([case])
+        return groups
+
+    def _joins(self, case: Case, group: list[Case]) -> bool:
+        longest = max(group[0].lengths)
+        rows = sum(len(it.lengths) * (1 + it.end_to_end) for it in (*group, case))
+        return not case.starts and longest - max(case.lengths) <= PADDING and rows * longest <= self.capacity
+
+
+def plan(
+    graph: fx.Graph,
+    boundaries: Sequence[Boundary],
+    options: Options,
+    asked: Coverage,
+    *,
+    text: Sequence[int] = (),
+    starts: Sequence[int] | None = None,
+) -> Plan:
+    """`text` has the tokens of some real text. `starts` are the only positions that can be jumped to, if not all."""
+    capacity, limit = _capacity(graph), options.max_context
+    if (asked.tokens or 0) > limit:
+        raise ArchcError(f"--tokens must be at most {limit:,}, which is all that a row holds, not {asked.tokens:,}")
+    wanted = (*LENGTHS, *(length_past(it.tokens) for it in boundaries if it.abrupt and crosses(limit, it)))
+    lengths = [asked.tokens] if asked.tokens else sorted({min(length, limit) for length in wanted}, reverse=True)
+    kinds = Cases(boundaries, lengths[0], capacity)
+    cases = kinds.every(asked.tokens or max(lengths[0], min(PAST_ONE_CALL, limit)))
+    if bounded := asked.quick and _work(graph, cases) > QUICK_WORK:
+        for length in lengths:
+            kinds = Cases(boundaries, length, capacity)
+            if _work(graph, cases := kinds.few()) <= QUICK_WORK:
+                break
+    if text:
+        cases.append(kinds.text(text))
+    if starts := _starts(boundaries, _longest(cases), limit, middle=not bounded) if starts is None else starts:
+        cases.append(far(starts))
+    (vocab,) = signature(graph).outputs["logits"].shape
+    stride = -(-vocab * sum(sum(case.lengths) for case in cases) // LOGITS)
+    chosen = _named(cases, asked.cases) if asked.cases else cases
+
+    def crossing(boundary: Boundary, reached: Callable[[list[Case]], bool]) -> Crossing:
+        if reached(chosen):
+            return Crossing(boundary.name, boundary.tokens, jumped=not reached([it for it in chosen if not it.starts]))
+        if reached(cases):
+            missed = "past the chosen cases"
+        elif boundary is not end and not crosses(limit, boundary):
+            missed = f"the context is limited to {limit:,} tokens"
+        elif boundary is not CALL_SIZE:
+            missed = "the graph's state cannot be made up that far"
+        else:
+            missed = "past the bound of the quick check" if bounded else "past --tokens"
+        return Crossing(boundary.name, boundary.tokens, missed)
+
+    end = Boundary("end of the context", limit)
+    crossings = [crossing(it, partial(_cross, boundary=it)) for it in boundaries]
+    if crosses(limit, CALL_SIZE):
+        crossings.append(crossing(CALL_SIZE, _fill_a_call))
+    return Plan(chosen, capacity, stride, [*crossings, crossing(end, lambda some: _farthest(some) == limit)])
+
+
+def _starts(boundaries: Sequence[Boundary], fed: int, limit: int, *, middle: bool) -> list[int]:
+    """Just before each boundary that no row is fed across, the last position, and one in between."""
+    starts = [it.tokens - FAR // 2 for it in boundaries if crosses(limit, it) and not crosses(fed, it)]
+    if middle and limit > 2 * fed:
+        starts.append(limit * 4 // 7 | 1)
+    return sorted({min(max(start, 1), limit - FAR) for start in (*starts, limit)}) if limit > FAR else []
+
+
+def _longest(cases: list[Case]) -> int:
+    return max(max(case.lengths) for case in cases)
+
+
+def _farthest(cases: list[Case]) -> int:
+    return max((max(case.lengths) + max(case.starts, default=0) for case in cases), default=0)
+
+
+def _cross(cases: list[Case], boundary: Boundary) -> bool:
+    return crosses(_farthest(cases), boundary)
+
+
+def _fill_a_call(cases: list[Case]) -> bool:
+    """Whether a row goes on after a call of the greatest size."""
+    return any(max(call.lengths) == LONGEST_CALL for case in cases for call in case.calls[:-1])
+
+
+def _named(cases: list[Case], names: Sequence[str]) -> list[Case]:
+    known = [case.name for case in cases]
+    if unknown := [name for name in names if name not in known]:
+        raise ArchcError(f"there is no case `{unknown[0]}`; this model has {', '.join(known)}")
+    return [case for case in cases if case.name in names]
+
+
+def _capacity(graph: fx.Graph) -> int:
+    interface = signature(graph)
+    kept = sum(type.size for type in (*interface.taps.values(), *interface.outputs.values()))
+    types = (
+        node.meta["type"] for node in graph.nodes if node.op == "call_function" and node.meta["place"].kind != "head"
+    )
+    widest = max(type.size for type in types if isinstance(type, Type) and len(type.lead) == 2)
+    return max(48, MEMORY // (4 * (2 * kept + 8 * widest)))
+
+
+def _work(graph: fx.Graph, cases: list[Case]) -> float:
+    """An estimate for the reference, which scores every pair of tokens, and for the bundle's calls."""
+    recipes = (node.meta["recipe"] for node in graph.find_nodes(op="get_attr"))
+    weights = sum(2 * prod(it.shape) * it.weight.used for it in recipes if isinstance(it, Original))
+    memories = [prod(it.shape) for it in signature(graph).state.values() if it.kind == "recurrent"]
+    token = weights + sum(60 * size + 10 * OPERATOR_WORK for size in memories)
+    queries = [node.kwargs["q"].meta["type"] for node in graph.nodes if node.target in (attend, attend_latent, select)]
+    pair = sum(4 * q.size + 200 * q.shape[0] for q in queries)
+    call = CALL_TOKENS * weights + OPERATOR_WORK * len(graph.nodes)
+    return sum(
+        2 * len(case.calls) * call + (1 + case.end_to_end) * sum(n * token + n * n * pair for n in case.lengths)
+        for case in cases
+    )
