@@ -3,17 +3,20 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from secrets import randbelow
 
 from archc.runtime.generation.job import Job, Piece
 from archc.runtime.generation.prompts import chat_prompt
 from archc.runtime.text.reply import Markup, Reply, check_thinking, closed_by, opened_by, own_markup, prompt_end
-from archc.runtime.text.tokenizer import REPLACEMENT
+from archc.runtime.text.tokenizer import REPLACEMENT, Codec
+from archc.server.chat_request import ChatRequest, Tool
 from archc.server.conversation import messages_of, options_of, with_own_tools
-from archc.server.schemas import ChatRequest, RequestError, Tool, blaming
+from archc.server.schemas import RequestError, blaming
 from archc.server.service import Choice, Exchange, Json, Service, finite
 from archc.server.tools.call_format import OWN_FORMAT, CallFormat, Schemas, call_id
 from archc.server.tools.grammar import Grammar, check_width, is_composed
+from archc.server.tools.learning import learn
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,8 @@ def chat(service: Service, body: bytes) -> Exchange:
     earlier = sum(len(it.tool_calls or ()) for it in request.messages)
     format = OWN_FORMAT
     if tools or earlier or any(it.role == "tool" for it in request.messages):
-        if service.call_format:
-            format, options["tools"] = service.call_format, tools or None
+        if learnt := _call_format(model.codec):
+            format, options["tools"] = learnt, tools or None
         else:
             messages = with_own_tools(messages, tools)
     prompt = chat_prompt(model.codec, messages, options, model.max_context)
@@ -54,6 +57,11 @@ def chat(service: Service, body: bytes) -> Exchange:
     jobs = service.jobs(request, prompt, max_tokens, logprobs, continues=False, grammar=grammar)
     choices = [ChatChoice(job, service, reasoning, toolbox) for job in jobs]
     return Exchange(service, request, choices, ("chat.completion", "chat.completion.chunk"))
+
+
+@lru_cache(maxsize=8)
+def _call_format(codec: Codec) -> CallFormat | None:
+    return learn(codec.template(tools=True), [text for id in codec.text.stop_ids if (text := codec.decode([id]))])
 
 
 def _schemas(request: ChatRequest) -> Schemas:

@@ -5,7 +5,8 @@ from itertools import groupby
 from typing import Any
 
 from archc.runtime.text.chat import ChatTemplate, join_parts
-from archc.server.schemas import ChatRequest, RequestError, blaming
+from archc.server.chat_request import ChatRequest
+from archc.server.schemas import RequestError, blaming
 from archc.server.service import Json
 from archc.server.tools.call_format import OWN_FORMAT
 

@@ -15,8 +15,6 @@ from archc.runtime.generation.text_model import TextModel
 from archc.runtime.text.tokenizer import Detokenizer
 from archc.server.constraint import GrammarConstraint, Vocabulary
 from archc.server.schemas import Request, RequestError
-from archc.server.tools.call_format import CallFormat
-from archc.server.tools.learning import learn
 
 Json = dict[str, Any]
 SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
@@ -40,11 +38,6 @@ class Service:
         with self._lock:  # it takes about a second, so it is made once, and only if needed
             self._vocabulary = self._vocabulary or Vocabulary(self.model.codec, self.model.vocab)
             return self._vocabulary
-
-    @cached_property
-    def call_format(self) -> CallFormat | None:
-        codec = self.model.codec
-        return learn(codec.template(tools=True), [it for id in codec.text.stop_ids if (it := codec.decode([id]))])
 
     def spelling(self, id: int) -> str:
         """One token's text. Decoded alone, it might lose a leading space."""

@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from tokenizers.processors import TemplateProcessing
 
 import archc
-from archc.server.schemas import ChatRequest, CompletionRequest
+from archc.server.chat_request import ChatRequest
+from archc.server.schemas import CompletionRequest
 from tests.building import tiny
 from tests.server.serving import command, in_thread
 from tests.texts import END, START, TEMPLATE, WEATHER, chatting, script, user
