@@ -13,14 +13,12 @@ from archc.backends.onnx_matrices import declare_matrix
 from archc.codegen.onnx.storage import Matrix
 from archc.codegen.onnx.tensor import Dialect, Scope, Tensor, concat, require
 from archc.graph.lower import signature
+from archc.ir.op import traits_of
 from archc.ir.signature import SLOTS
 from archc.ir.types import TOKENS
 from archc.plugins.experts import experts
-from archc.plugins.linear import linear
-from archc.plugins.tokenwise import embed
 from archc.weights.formats import FORMATS
 
-READS_MATRICES = (linear, experts, embed)
 BAD_SLOTS = "`slots` must name a different row of the state for each row of the batch"
 
 
@@ -60,7 +58,7 @@ class StandardWriter(OnnxWriter):
         if operand.op != "get_attr":
             return self._tensor(operand)
         matrix = self._matrix(operand, indexed=user.target is experts and operand.meta["storage"] in FORMATS)
-        return matrix if user.target in READS_MATRICES else matrix.values.to(type.dtype).typed(type)
+        return matrix if traits_of(user).matrix else matrix.values.to(type.dtype).typed(type)
 
     def _matrix(self, weight: fx.Node, *, indexed: bool = False) -> Matrix:
         if (weight, indexed) not in self._stored:

@@ -6,9 +6,9 @@ from typing import Any
 from torch import fx
 
 from archc.graph.lower import GraphRecorder, results
+from archc.ir.op import traits_of
 from archc.ir.signature import NEXT
 from archc.ir.types import Type
-from archc.plugins.experts import experts
 from archc.plugins.tokenwise import tokenwise
 
 
@@ -36,7 +36,7 @@ def inferred(node: Any) -> Type | tuple[Type, ...]:
 def _check_node(node: Any) -> None:
     if node.op == "call_function":
         assert node.meta["type"] == (type := inferred(node)), f"its type is {node.meta['type']}, and should be {type}"
-        if node.target in (experts, tokenwise) or getattr(node.target, "tokenwise", False):
+        if traits_of(node).per_token:
             leads = {operand.meta["type"].lead for operand in node.all_input_nodes} - {()}
             assert len(leads) <= 1, f"it works token by token, but its operands lead with {sorted(leads)}"
         if node.target is tokenwise:

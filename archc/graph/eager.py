@@ -122,7 +122,7 @@ class Eager(Runner):
             weight, size = OnDemand(recipe, self.source, format), prod(recipe.shape)
             if (
                 size > max(min(self._room, RESIDENT // 4), SMALL)
-                and not user.target.tokenwise
+                and not user.target.traits.primitive
                 and recipe.role != "exact"
             ):
                 return weight

@@ -1,6 +1,6 @@
 """Importing this registers every operator with torch.library, as `torch.ops.archc.NAME`. A build never does.
 
-The operators in `TRACED` are composite: PyTorch traces, fuses and differentiates their
+The operators with the trait `traced` are composite: PyTorch traces, fuses and differentiates their
 definitions. The others loop over rows and read lengths, so they are opaque. Their shapes come from their
 declaration, and their gradients from `NAME_backward`, which runs them again under autograd. Both take one more
 argument, `leading`: the number of leading axes of each tensor, which is 2 for an activation, 1 for state and 0 for a
@@ -27,16 +27,11 @@ from archc.errors import ArchcError
 from archc.graph.schema import Schema
 from archc.ir.builder import Recorder
 from archc.ir.op import Op
-from archc.ir.ops import phases, sinkhorn
 from archc.ir.types import ROWS, TOKENS, Type
 from archc.ir.value import Value
-from archc.plugins.linear import linear
-from archc.plugins.tokenwise import PRIMITIVES, pick, tokenwise
+from archc.plugins.tokenwise import PRIMITIVES
 
 LIBRARY = torch.library.Library("archc", "DEF")
-# Traced, Sinkhorn's rounds would be most of a model's graph and of the time to compile it, and the frequencies of
-# `phases` would be a constant tensor that torch.export loses when it decomposes a program.
-TRACED = (*(op for op in PRIMITIVES if op not in (sinkhorn, phases)), linear, pick, tokenwise)
 SAVED = object()  # stands for a tensor among the arguments that a backward pass keeps
 
 
@@ -44,7 +39,7 @@ def as_torch_call(node: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The registered operator and the arguments that compute an operator's node."""
     schema = register(node.target)
     arguments = schema.encoded(node.kwargs)
-    if node.target not in TRACED:
+    if not node.target.traits.traced:
         arguments["leading"] = [len(operand.meta["type"].lead) for operand in _leaves(node.kwargs, fx.Node)]
     return getattr(getattr(torch.ops.archc, node.target.name), schema.overload(node.kwargs) or "default"), arguments
 
@@ -54,7 +49,7 @@ def register(op: Op) -> Schema:
     schema = Schema(op)
     for overload, parameters in schema.overloads().items():
         name, backward = (f"{stem}.{overload}".rstrip(".") for stem in (op.name, f"{op.name}_backward"))
-        if op in TRACED:
+        if op.traits.traced:
             LIBRARY.define(f"{name}({parameters}) -> {schema.returns}")
             LIBRARY.impl(name, lambda *args: op(**schema.decoded(args)), "CompositeImplicitAutograd")
             continue

@@ -54,7 +54,7 @@ def _encoded(x: Any) -> Any:
         case fx.Graph():
             return {"graph": to_json(x)}
         case Op():
-            return {"operator": x.name, "plugin": None if x.tokenwise else x.plugin}
+            return {"operator": x.name, "plugin": None if x.traits.primitive else x.plugin}
         case Type() | State() | Place():
             return {"record": type(x).__name__, "fields": _encoded(asdict(x))}
         case dict():

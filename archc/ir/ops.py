@@ -9,7 +9,7 @@ from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING, Literal
 
-from archc.ir.op import Op
+from archc.ir.op import Traits
 from archc.ir.types import Shape, Type
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 Unary = Literal["exp", "log", "sqrt", "tanh", "sigmoid", "silu", "softplus", "gelu", "gelu_tanh", "float"]
 Binary = Literal["add", "sub", "mul", "div", "min", "max"]
 
+PRIMITIVE = Traits(primitive=True, per_token=True, traced=True)
+
 
 def _resized(x: Value, axis: int, size: int) -> Type:
     shape = list(x.shape)
@@ -25,13 +27,13 @@ def _resized(x: Value, axis: int, size: int) -> Type:
     return x.type.shaped(*shape)
 
 
-@Op
+@PRIMITIVE
 def unary(x: Value, fn: Unary) -> Type:
     """A function of each element. `float` converts integers."""
     return replace(x.type, dtype="float32")
 
 
-@Op
+@PRIMITIVE
 def binary(x: Value, y: Value | float, fn: Binary) -> Type:
     """Arithmetic, broadcast as in NumPy. Two activations have equal rank; a weight or a number may have less."""
     types = [operand.type for operand in (x, y) if not isinstance(operand, int | float)]
@@ -43,57 +45,58 @@ def binary(x: Value, y: Value | float, fn: Binary) -> Type:
     return replace(max(types, key=lambda type: len(type.lead)), shape=shape, dtype="float32")
 
 
-@Op
+@replace(PRIMITIVE, view=True)
 def reshape(x: Value, shape: Shape, rank: int) -> Type:
     """Give x's `rank` static axes a new shape."""
     assert prod(shape) == x.type.size, (x.type, shape)
     return x.type.shaped(*shape)
 
 
-@Op
+@replace(PRIMITIVE, view=True)
 def narrow(x: Value, axis: int, start: int, size: int) -> Type:
     """`size` consecutive elements of an axis."""
     assert 0 <= start < start + size <= x.shape[axis]
     return _resized(x, axis, size)
 
 
-@Op
+@PRIMITIVE
 def concat(parts: tuple[Value, ...], axis: int) -> Type:
     return _resized(parts[0], axis, sum(part.shape[axis] for part in parts))
 
 
-@Op
+@replace(PRIMITIVE, reduces=True)
 def total(x: Value) -> Type:
     """The sum over the last axis, which stays with size 1."""
     return _resized(x, -1, 1)
 
 
-@Op
+@replace(PRIMITIVE, reduces=True)
 def rms(x: Value, eps: float) -> Type:
     """x / sqrt(mean(x^2) + eps) over the last axis."""
     return x.type
 
 
-@Op
+@replace(PRIMITIVE, reduces=True)
 def softmax(x: Value) -> Type:
     """Over the last axis."""
     return x.type
 
 
-@Op
+@PRIMITIVE
 def mix(weights: Value, rows: Value) -> Type:
     """Weighted sums of a token's rows: weights [n, m] and rows [n, width] give [m, width]."""
     assert weights.shape[0] == rows.shape[0]
     return rows.type.shaped(weights.shape[1], rows.shape[1])
 
 
-@Op
+# Traced, its rounds would be most of a model's graph and of the time to compile it.
+@replace(PRIMITIVE, traced=False)
 def sinkhorn(x: Value, rounds: int, eps: float) -> Type:
     """Divide the columns of x [n, n] by (sum + eps); then rows and columns in turn, `rounds` - 1 times."""
     return x.type
 
 
-@Op
+@PRIMITIVE
 def rotate(x: Value, phases: Value, start: int, stride: int, gap: int, inverse: bool = False) -> Type:
     """Turn pairs of channels of x [..., width] by phases [2, pairs], which holds cosines and then sines.
 
@@ -102,13 +105,14 @@ def rotate(x: Value, phases: Value, start: int, stride: int, gap: int, inverse: 
     return x.type
 
 
-@Op
+# Traced, its frequencies would be a constant tensor, which torch.export loses when it decomposes a program.
+@replace(PRIMITIVE, traced=False)
 def phases(positions: Value, frequencies: tuple[float, ...], amplitude: float) -> Type:
     """amplitude * (cos, sin) of position * frequency, in float64. A pass replaces it with table look-ups."""
     return replace(positions.type, shape=(2, len(frequencies)), dtype="float32")
 
 
-@Op
+@PRIMITIVE
 def choose(scores: Value, top: int, among: Value | None = None, groups: int = 1) -> Type:
     """The indices of the `top` greatest scores on the last axis, in any order. Ties go to the lower index.
 
@@ -117,7 +121,7 @@ def choose(scores: Value, top: int, among: Value | None = None, groups: int = 1)
     return replace(_resized(scores, -1, top), dtype="int32")
 
 
-@Op
+@PRIMITIVE
 def take(x: Value, ids: Value) -> Type:
     """Elements of x's last axis: [..., n] and ids [..., k] give [..., k]. x may be a weight."""
     return replace(ids.type, dtype="float32")

@@ -7,13 +7,8 @@ from typing import Any
 from torch import fx
 
 from archc.graph.lower import GraphRecorder
+from archc.ir.op import traits_of
 from archc.passes.context import Context
-from archc.plugins.attend import attend, attend_latent
-from archc.plugins.cache import append, write_ring
-from archc.plugins.select import select
-
-KEYS, VALUES = ("cache", "keys", "ring_keys"), ("values", "ring_values")  # the arguments of attention that are state
-UNCACHED = {"ring_keys": "new_keys", "ring_values": "new_values"}  # this call's tokens, which it reads beside a ring
 
 
 def scale_caches(graph: fx.Graph, context: Context) -> None:
@@ -32,16 +27,17 @@ def scale_caches(graph: fx.Graph, context: Context) -> None:
         node.update_kwarg(argument, scaled[key])
 
     for node in list(graph.nodes) if scales else ():
+        traits = traits_of(node)
         if "state" in node.meta:
             node.meta["state"] = replace(node.meta["state"], scale=scales.get(node.target, 1.0))
-        elif node.target in (append, write_ring):
+        elif traits.writes:
             with recorder.before(node):
                 divide(node, "new", state_of(node))
-        elif node.target in (attend, attend_latent):
-            keys, values = (_states(node, names) for names in (KEYS, VALUES))
-            key_scale, value_scale = (scales.get(str(it[0].target), 1.0) for it in (keys, values or keys))
+        elif traits.values:
+            keys, values = _states(node, traits.keys), _states(node, traits.values)
+            key_scale, value_scale = (scales.get(str(states[0].target), 1.0) for states in (keys, values or keys))
             with recorder.before(node):
-                for ring, new in UNCACHED.items():
+                for new, ring in traits.rounds_like.items():  # this call's tokens, which it reads beside a ring
                     if node.kwargs.get(ring):
                         divide(node, new, node.kwargs[ring])
             node.update_kwarg("scale", node.kwargs["scale"] * key_scale)
@@ -55,25 +51,23 @@ def scale_caches(graph: fx.Graph, context: Context) -> None:
 def scalable(graph: fx.Graph) -> Iterator[list[fx.Node]]:
     """The states that can have a scale, in groups that must share one because one softmax reads them all."""
     for node in graph.nodes:
-        if node.target in (attend, attend_latent, select):
-            for names in (KEYS, VALUES):
-                if (group := _states(node, names)) and all(map(_only_attention_reads, group)):
-                    yield group
+        traits = traits_of(node)
+        for names in dict.fromkeys([traits.keys, traits.values]):
+            if (group := _states(node, names)) and all(map(_only_attention_reads, group)):
+                yield group
 
 
-def state_of(node: fx.Node) -> fx.Node:
+def state_of(node: Any) -> fx.Node:
     """The input that a cache or a ring came in as, given it or a write to it."""
-    return node if node.op == "placeholder" else node.kwargs["cache" if node.target is append else "ring"]  # type: ignore[return-value]
+    return node if node.op == "placeholder" else node.kwargs[traits_of(node).writes]
 
 
 def _states(node: fx.Node, names: tuple[str, ...]) -> list[fx.Node]:
-    return [state_of(it) for name in names if isinstance(it := node.kwargs.get(name), fx.Node)]
+    return [state_of(state) for name in names if isinstance(state := node.kwargs.get(name), fx.Node)]
 
 
 def _only_attention_reads(node: fx.Node) -> bool:
     return all(
-        _only_attention_reads(user)
-        if user.target in (append, write_ring)
-        else user.op == "output" or user.target in (attend, attend_latent, select)
+        _only_attention_reads(user) if traits_of(user).writes else user.op == "output" or traits_of(user).keys
         for user in node.users
     )

@@ -8,10 +8,9 @@ from torch import fx
 
 from archc.graph.lower import GraphRecorder
 from archc.ir import ops
+from archc.ir.op import traits_of
 from archc.passes.context import Context
 from archc.plugins.tokenwise import tokenwise
-
-VIEWS = (ops.reshape, ops.narrow)
 
 
 class Rank(NamedTuple):
@@ -33,7 +32,7 @@ def fuse_tokenwise(graph: fx.Graph, context: Context) -> None:
     for node in sorted(ranks, key=ranks.__getitem__):
         if node.op == "call_function":
             output.prepend(node)
-        if _is_primitive(node) and (node.target not in VIEWS or (node.target is ops.narrow and _escapes(node))):
+        if traits_of(node).primitive and (not traits_of(node).view or (node.target is ops.narrow and _escapes(node))):
             regions[ranks[node], node.meta["type"].lead].append(node)
     recorder = GraphRecorder(graph)
     first_of_rank = {
@@ -43,13 +42,9 @@ def fuse_tokenwise(graph: fx.Graph, context: Context) -> None:
         _fuse(recorder, members, first_of_rank[rank])
 
 
-def _is_primitive(node: fx.Node) -> bool:
-    return getattr(node.target, "tokenwise", False)
-
-
 def _escapes(view: fx.Node) -> bool:
     """Whether something other than a primitive reads it, so that it has to exist in memory."""
-    return any(not _is_primitive(user) or (user.target is ops.reshape and _escapes(user)) for user in view.users)
+    return any(not traits_of(user).primitive or (user.target is ops.reshape and _escapes(user)) for user in view.users)
 
 
 def _ranks(graph: fx.Graph) -> dict[fx.Node, Rank]:
@@ -63,9 +58,9 @@ def _ranks(graph: fx.Graph) -> dict[fx.Node, Rank]:
             ranks[node] = latest
         else:
             # What reads a plugin's result has to wait for the next round.
-            ranks[node] = Rank(latest.round + latest.plugin, plugin=not _is_primitive(node))
+            ranks[node] = Rank(latest.round + latest.plugin, plugin=not traits_of(node).primitive)
     for node in reversed(ranks):  # then each primitive as late as its users allow, so that it fuses with them
-        if _is_primitive(node) and (users := [ranks[user] for user in node.users if user in ranks]):
+        if traits_of(node).primitive and (users := [ranks[user] for user in node.users if user in ranks]):
             ranks[node] = Rank(min(users).round, plugin=False)
     return ranks
 
@@ -77,7 +72,7 @@ def _fuse(recorder: GraphRecorder, members: list[fx.Node], first: fx.Node) -> No
 
     def copied(node: fx.Node) -> fx.Node:
         if node not in copies:
-            if node in inside or node.target in VIEWS:
+            if node in inside or traits_of(node).view:
                 copies[node] = body.graph.node_copy(node, copied)
             else:
                 copies[node] = body.input(f"x{len(operands)}", node.meta["type"]).node
@@ -85,7 +80,7 @@ def _fuse(recorder: GraphRecorder, members: list[fx.Node], first: fx.Node) -> No
         return copies[node]
 
     def needed_outside(node: fx.Node) -> bool:
-        return any(user not in inside and (user.target not in VIEWS or needed_outside(user)) for user in node.users)
+        return any(user not in inside and (not traits_of(user).view or needed_outside(user)) for user in node.users)
 
     kept = [node for node in members if needed_outside(node)]
     body.graph.output(tuple(map(copied, kept)))

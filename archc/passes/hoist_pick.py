@@ -6,12 +6,11 @@ from torch import fx
 
 from archc.graph.check import inferred
 from archc.graph.lower import GraphRecorder, results
+from archc.ir.op import traits_of
 from archc.ir.signature import TAP
 from archc.ir.types import TOKENS
 from archc.passes.context import Context
-from archc.plugins.experts import experts
-from archc.plugins.linear import linear
-from archc.plugins.tokenwise import embed, pick
+from archc.plugins.tokenwise import pick
 
 
 def hoist_pick(graph: fx.Graph, context: Context) -> None:
@@ -25,7 +24,7 @@ def hoist_pick(graph: fx.Graph, context: Context) -> None:
     moved: dict[fx.Node, None] = {}
     for node in reversed(graph.nodes):
         if (
-            (getattr(node.target, "tokenwise", False) or node.target in (linear, experts, embed))
+            traits_of(node).per_token
             and node.meta["place"].layer == last_layer
             and node.meta["type"].lead == TOKENS
             and node not in outputs

@@ -7,20 +7,10 @@ from torch import fx
 
 from archc.codegen.gpu.nodes import operands, storage
 from archc.ir import ops
+from archc.ir.op import traits_of
 from archc.ir.types import TOKENS, Type
 from archc.options import Options
 from archc.passes.context import Context
-
-# The arguments that kernels take as operands of products in the build's dtype.
-MULTIPLIED = {"attend": {"q"}, "attend_latent": {"q"}, "select": {"q"}}
-# Those that they round as the named argument is stored.
-ROUNDED_AS = {
-    "linear": {"x": "weight"},
-    "experts": {"x": "up"},
-    "attend": {"new_keys": "ring_keys", "new_values": "ring_keys"},
-    "append": {"new": "cache"},
-    "write_ring": {"new": "ring"},
-}
 
 
 def narrow_activations(graph: fx.Graph, context: Context) -> None:
@@ -39,10 +29,10 @@ def narrow_activations(graph: fx.Graph, context: Context) -> None:
 def _is_product(node: Any) -> bool:
     """Whether it is a sum of products that stays inside the graph. Logits never are."""
     source = node.args[0] if node.target is getitem else node
-    if node.meta["place"].wide or (source.target.name == "linear" and storage(source.kwargs["weight"]) == "float32"):
+    traits = traits_of(source)
+    if node.meta["place"].wide or (traits.matrix and storage(source.kwargs[traits.matrix]) == "float32"):
         return False
-    inside = node.meta["type"].lead == TOKENS and not _leaves(node)
-    return inside and source.target.name in ("linear", "experts", "attend", "attend_latent", "convolve", "recur")
+    return traits.sums_products and node.meta["type"].lead == TOKENS and not _leaves(node)
 
 
 def _leaves(node: fx.Node) -> bool:
@@ -58,17 +48,16 @@ def _readings(node: fx.Node, options: Options) -> set[str]:
         elif user.op == "output":
             found.add("float32")
         else:
-            found |= {_reading(user, name, options) for name, it in operands(user) if it is node and name != "after"}
+            arguments = {name for name, operand in operands(user) if operand is node} - {"after"}
+            found |= {_reading(user, argument, options) for argument in arguments}
     return found
 
 
 def _reading(user: Any, argument: str, options: Options) -> str:
-    name, options = user.target.name, user.meta["place"].within(options)
-    if argument in MULTIPLIED.get(name, ()) or (
-        name == "recur" and argument in ("q", "k", "v") and options.dtype == "bfloat16"
-    ):
+    traits, options = traits_of(user), user.meta["place"].within(options)
+    if argument in traits.multiplies and options.dtype in traits.narrows_in:
         return options.dtype
-    if other := ROUNDED_AS.get(name, {}).get(argument):
+    if other := traits.rounds_like.get(argument):
         stored = user.kwargs[other]
         if stored.op == "get_attr":
             return "float32" if storage(stored) == "float32" else options.dtype

@@ -6,6 +6,7 @@ from torch import fx
 
 from archc.graph.lower import results
 from archc.ir.builder import Place
+from archc.ir.op import traits_of
 from archc.ir.signature import CARRY
 from archc.passes.context import Context
 from archc.plugins.tokenwise import positions
@@ -55,7 +56,7 @@ def _repeatable(graph: fx.Graph) -> set[fx.Node]:
     """The inputs, the weights, and what primitives make of those and of positions, such as rotary phases."""
     nodes: set[fx.Node] = set()
     for node in graph.nodes:
-        cheap = node.op != "call_function" or node.target is positions or getattr(node.target, "tokenwise", False)
+        cheap = node.op != "call_function" or node.target is positions or traits_of(node).primitive
         if cheap and "state" not in node.meta and nodes.issuperset(node.all_input_nodes):
             nodes.add(node)
     return nodes

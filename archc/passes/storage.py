@@ -7,9 +7,9 @@ from torch import fx
 from archc.errors import ArchcError
 from archc.graph.lower import GraphRecorder
 from archc.graph.memory import torch_dtype
+from archc.ir.op import traits_of
 from archc.passes.context import Context
 from archc.plugins.experts import experts
-from archc.plugins.linear import linear
 from archc.plugins.tokenwise import embed
 from archc.weights.formats import plain_storage, quantized_as
 from archc.weights.recipes import AsStored, Original
@@ -47,7 +47,9 @@ def choose_storage(graph: fx.Graph, context: Context) -> None:
 
 def _stays_narrow(node: fx.Node, context: Context) -> bool:
     """Whether a wide block's matrix is exact in the build's dtype, and the target can widen it as it multiplies."""
-    if not context.widens_matrices or any(user.target not in (linear, experts) for user in node.users):
+    if not context.widens_matrices or not all(
+        traits_of(user).matrix and traits_of(user).multiplies for user in node.users
+    ):
         return False
     return node.meta["recipe"].read(context.source, 0, 1).dtype == torch_dtype(context.options.dtype)
 

@@ -10,9 +10,9 @@ import numpy as np
 from torch import fx
 
 from archc.blocks.model import Model
+from archc.ir.op import traits_of
 from archc.options import Options
 from archc.passes.cache_scales import scalable, state_of
-from archc.plugins.cache import append, write_ring
 from archc.runtime.model import feed
 from archc.verification.comparison import Comparison, Status
 from archc.verification.judge.quality import Text
@@ -41,7 +41,7 @@ class Simulation:
         peaks: dict[fx.Node, float] = defaultdict(float)
 
         def watch(node: fx.Node, arguments: dict[str, Any]) -> None:
-            if node.target in (append, write_ring):
+            if traits_of(node).writes:
                 peaks[state_of(node)] = float(arguments["new"].abs().max())
 
         reference.before = watch

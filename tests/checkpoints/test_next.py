@@ -130,7 +130,7 @@ class Interpreted(Eager):
     checked = 0
 
     def call(self, node, arguments):
-        if self.options and not node.target.tokenwise:
+        if self.options and not node.target.traits.primitive:
             given = (value for value in tree_leaves(arguments) if isinstance(value, torch.Tensor))
             operands = (operand for operand in tree_leaves(node.kwargs) if isinstance(operand, fx.Node))
             stored = {operand: as_declared(operand, value) for operand, value in zip(operands, given, strict=True)}

@@ -29,7 +29,7 @@ class Checked(Eager):
     options, checked = None, frozenset()
 
     def call(self, node, arguments):
-        if self.options and node.target.plugin == "tokenwise" and not node.target.tokenwise:
+        if self.options and node.target.plugin == "tokenwise" and not node.target.traits.primitive:
             pairs = zip(tree_leaves(node.kwargs), tree_leaves(arguments), strict=True)
             given = {it: x for it, x in pairs if isinstance(it, fx.Node)}
             check_node(node, self.options, {it: x.to(torch_dtype(storage(it))) for it, x in given.items()})

@@ -8,6 +8,7 @@ from archc import passes
 from archc.graph.check import BrokenGraphError
 from archc.graph.eager import Eager
 from archc.graph.lower import lower, results, signature
+from archc.ir.op import traits_of
 from archc.ir.types import WANTED
 from archc.options import Options
 from archc.passes import Context, optimize
@@ -44,7 +45,7 @@ def test_passes_keep_the_meaning_and_the_interface(name):
 @pytest.mark.parametrize("name", ZOO)
 def test_only_reshapes_stay_outside_fused_nodes(name):
     graph = fused(ZOO[name])
-    assert {str(node.target) for node in graph.nodes if getattr(node.target, "tokenwise", False)} <= {"reshape"}
+    assert {str(node.target) for node in graph.nodes if traits_of(node).primitive} <= {"reshape"}
     assert not {"attend_latent", "phases"} & set(calls(graph))
 
 

@@ -11,7 +11,7 @@ from torch import fx
 
 from archc.backends.base import Job
 from archc.backends.gpu_plugins import packed_weight, plugin_names
-from archc.backends.onnx import READS_MATRICES, StandardWriter
+from archc.backends.onnx import StandardWriter
 from archc.backends.onnx_file import OPSET
 from archc.backends.tensorrt.unpacking import unpacked
 from archc.codegen.gpu import nodes
@@ -19,6 +19,7 @@ from archc.codegen.gpu.nodes import result_types, storage
 from archc.codegen.onnx.storage import Matrix
 from archc.codegen.onnx.tensor import Dialect, Scope, Tensor, op
 from archc.ir import ops
+from archc.ir.op import traits_of
 from archc.ir.types import Type
 from archc.options import Options
 from archc.plugins.linear import linear
@@ -40,7 +41,7 @@ def _needs_plugin(node: Any) -> bool:
     They would widen a packed one at every step, store a tied one twice, and may not index a huge one.
     """
     if node.target in (linear, embed):
-        weight = node.kwargs["weight" if node.target is linear else "table"]
+        weight = node.kwargs[traits_of(node).matrix]
         tied = {user.target for user in weight.users} >= {linear, embed}
         return tied or weight.meta["storage"] in FORMATS or prod(weight.meta["type"].shape) > ELEMENTS
     return node.op == "call_function" and node.target not in (getitem, ops.reshape, pick, positions)
@@ -95,7 +96,7 @@ class EngineWriter(StandardWriter):
             """As the portable forms take it: bytes are uint8, and only state and matrices may be narrow."""
             type, x = operand.meta["type"], scope.input(next(held).dtype)
             x = x.to("uint8") if x.dtype == "int8" else x
-            if type.lead or node.target not in READS_MATRICES:
+            if type.lead or not traits_of(node).matrix:
                 return (x if type.is_state else x.to(type.dtype)).typed(type)
             return unpacked(Matrix(x, type.shape, storage(operand))) if x.dtype == "uint8" else Matrix(x, type.shape)
 

@@ -1,11 +1,18 @@
 """Softmax attention over a cache, a ring of recent tokens, or both."""
 
-from archc.ir.op import Op
+from archc.ir.op import Traits
 from archc.ir.types import Type
 from archc.ir.value import Value
 
 
-@Op
+@Traits(
+    multiplies=("q",),
+    narrows_in=("bfloat16", "float16"),
+    rounds_like={"new_keys": "ring_keys", "new_values": "ring_values"},
+    sums_products=True,
+    keys=("keys", "ring_keys"),
+    values=("values", "ring_values"),
+)
 def attend(
     q: Value,
     past: Value,
@@ -45,7 +52,7 @@ def attend(
     return q.type.shaped(q.shape[0], value_dim)
 
 
-@Op
+@Traits(multiplies=("q",), narrows_in=("bfloat16", "float16"), sums_products=True, keys=("cache",), values=("cache",))
 def attend_latent(
     q: Value,
     past: Value,

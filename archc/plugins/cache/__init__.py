@@ -1,11 +1,11 @@
 """Writes to caches and rings."""
 
-from archc.ir.op import Op
+from archc.ir.op import Traits
 from archc.ir.types import Type
 from archc.ir.value import Value
 
 
-@Op
+@Traits(writes="cache", rounds_like={"new": "cache"})
 def append(cache: Value, new: Value, past: Value, lengths: Value, rate: int = 1) -> Type:
     """Write new [heads, width] to cache [heads, slots, width], which holds one entry for every `rate` tokens.
 
@@ -16,7 +16,7 @@ def append(cache: Value, new: Value, past: Value, lengths: Value, rate: int = 1)
     return cache.type
 
 
-@Op
+@Traits(writes="ring", rounds_like={"new": "ring"})
 def write_ring(ring: Value, new: Value, past: Value, lengths: Value, after: Value) -> Type:
     """Write each token of new [heads, width] to slot position % slots of ring [heads, slots, width].
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from archc.ir.op import Op
+from archc.ir.op import Traits
 from archc.ir.types import Type
 from archc.ir.value import Value
 
 
-@Op
+@Traits(per_token=True, matrix="up", multiplies=("x",), rounds_like={"x": "up"}, sums_products=True)
 def experts(
     x: Value,
     ids: Value,

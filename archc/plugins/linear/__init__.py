@@ -1,18 +1,20 @@
 """Products with weight matrices."""
 
-from archc.ir.op import Op
+from archc.ir.op import Traits
 from archc.ir.types import Type
 from archc.ir.value import Value
 
 
-@Op
+@Traits(
+    per_token=True, traced=True, matrix="weight", multiplies=("x",), rounds_like={"x": "weight"}, sums_products=True
+)
 def linear(x: Value, weight: Value) -> Type:
     """x [inputs] by weight [outputs, inputs], or x [groups, inputs] by weight [groups, outputs, inputs]."""
     assert x.shape == (*weight.shape[:-2], weight.shape[-1]), (x.type, weight.type)
     return x.type.shaped(*weight.shape[:-1])
 
 
-@Op
+@Traits(per_token=True)
 def reorder(x: Value, order: Value) -> Type:
     """x [..., inputs] with its last axis in the `order` [..., inputs], a weight, that a matrix's columns are in."""
     assert x.shape == order.shape, (x.type, order.type)

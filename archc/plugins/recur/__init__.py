@@ -1,11 +1,11 @@
 """Linear recurrences, and the short convolution in front of them. Their state is always float32."""
 
-from archc.ir.op import Op
+from archc.ir.op import Traits
 from archc.ir.types import Type
 from archc.ir.value import Value
 
 
-@Op
+@Traits(sums_products=True)
 def convolve(
     new: Value,
     ring: Value,
@@ -24,7 +24,7 @@ def convolve(
     return new.type.shaped(new.shape[1])
 
 
-@Op
+@Traits(multiplies=("q", "k", "v"), narrows_in=("bfloat16",), sums_products=True)
 def recur(
     q: Value, k: Value, v: Value, state: Value, lengths: Value, *, decay: Value | None = None, beta: Value | None = None
 ) -> tuple[Type, Type]:
@@ -38,7 +38,7 @@ def recur(
     return v.type, state.type
 
 
-@Op
+@Traits(multiplies=("q", "k", "v"))
 def scan(q: Value, k: Value, v: Value, step: Value, rates: Value, state: Value, lengths: Value) -> tuple[Type, Type]:
     """A recurrence whose every element decays at its own rate, on state S [size, channels].
 

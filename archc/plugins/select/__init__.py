@@ -1,11 +1,11 @@
 """Index scores and top-k: which cache entries each query attends to."""
 
-from archc.ir.op import Op
+from archc.ir.op import Traits
 from archc.ir.types import Type
 from archc.ir.value import Value
 
 
-@Op
+@Traits(multiplies=("q",), narrows_in=("bfloat16", "float16"), keys=("keys",))
 def select(
     q: Value,
     keys: Value,

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from archc.ir import ops
-from archc.ir.op import Op
+from archc.ir.op import Op, Traits
 from archc.ir.types import Type
 from archc.ir.value import Value
 
@@ -13,13 +13,13 @@ for _primitive in PRIMITIVES:
     _primitive.package = __name__  # this plugin's modules hold their forms too
 
 
-@Op
+@Traits(per_token=True, traced=True)
 def tokenwise(operands: tuple[Value, ...], body: Any) -> tuple[Type, ...]:
     """`body` is a graph of primitives with a placeholder for each operand, and a tuple of results."""
     return tuple(node.meta["type"] for node in body.output_node().args[0])
 
 
-@Op
+@Traits(per_token=True, matrix="table")
 def embed(ids: Value, table: Value) -> Type:
     """A row of a weight [rows, width] for each of a token's ids. An id out of range is an error."""
     return replace(ids.type, shape=(*ids.shape, *table.shape[1:]), dtype=table.type.dtype)
@@ -34,7 +34,7 @@ def positions(ids: Value, past: Value, rate: int = 1, offset: int = 0, step: int
     return Type.entries((), rate, "int32")
 
 
-@Op
+@Traits(traced=True)
 def pick(x: Value, wanted: Value) -> Type:
     """The tokens of each row that `wanted` [batch, n] lists. An index past the row's padded length is an error."""
     return replace(wanted.type, shape=x.shape, dtype=x.type.dtype)

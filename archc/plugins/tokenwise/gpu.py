@@ -16,6 +16,7 @@ from archc.codegen.gpu.planner import Buffer, Planner
 from archc.codegen.gpu.sizes import BATCH, TOKENS, WANTED, Size, blocks, padded
 from archc.codegen.gpu.source import function
 from archc.ir import ops
+from archc.ir.op import traits_of
 from archc.plugins.cache.gpu import past_of
 from archc.plugins.tokenwise.gpu_body import Body, shape, width
 from archc.weights.formats import FORMATS
@@ -23,7 +24,6 @@ from archc.weights.formats import FORMATS
 TILE = 1024  # elements of a result that one program makes, unless a reduction needs a longer row
 PER_WARP = 512  # elements of a tile
 MOST_WARPS = 16
-REDUCTIONS = (ops.total, ops.rms, ops.softmax)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,9 @@ class Tiling:
     @classmethod
     def of(cls, node: fx.Node, tile: int = TILE) -> "Tiling":
         size = prod(shape(node))
-        reduced = [width(it) for it in _sources(node) if it.target in REDUCTIONS[1:] and prod(shape(it)) == size]
+        # A reduction that keeps its operand's shape, as a norm does, needs each of its rows in one tile.
+        norms = (source for source in _sources(node) if traits_of(source).reduces and source.target is not ops.total)
+        reduced = [width(norm) for norm in norms if prod(shape(norm)) == size]
         across = reduced[0] if reduced else width(node)
         columns = padded(across) if reduced else min(padded(across), tile)
         return cls(size // across, across, min(padded(size // across), max(1, tile // columns)), columns)
@@ -51,8 +53,8 @@ class Tiling:
 def _sources(node: fx.Node) -> Iterator[fx.Node]:
     """The node and what it is computed from, nearest first."""
     found = [node]
-    for it in found:
-        found += [operand for operand in it.all_input_nodes if operand not in found]
+    for source in found:
+        found += [operand for operand in source.all_input_nodes if operand not in found]
     return iter(found)
 
 
@@ -66,7 +68,7 @@ def tokenwise(plan: Planner, operands: tuple[Buffer, ...], body: fx.Graph) -> No
     branches: dict[Tiling, dict[str, fx.Node]] = defaultdict(dict)
     results: tuple[fx.Node, ...] = body.output_node().args[0]  # type: ignore[assignment]
     # Every program has the warps that the longest row needs, so all get a tile that keeps those busy.
-    reduced = [padded(width(node.kwargs["x"])) for node in body.nodes if node.target in REDUCTIONS]
+    reduced = [padded(width(node.kwargs["x"])) for node in body.nodes if traits_of(node).reduces]
     tile = min(max([TILE, *reduced]), MOST_WARPS * PER_WARP)
     for index, node in enumerate(results):
         branches[Tiling.of(node, tile)][f"out{index}"] = node

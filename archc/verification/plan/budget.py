@@ -10,10 +10,9 @@ from torch import fx
 from archc.blocks.base import Boundary
 from archc.errors import ArchcError
 from archc.graph.lower import signature
+from archc.ir.op import traits_of
 from archc.ir.types import Type
 from archc.options import Options
-from archc.plugins.attend import attend, attend_latent
-from archc.plugins.select import select
 from archc.verification.plan.cases import FAR, LONGEST_CALL, Case, Cases, crosses, far, length_past
 from archc.verification.report.report import Crossing
 from archc.weights.recipes import Original
@@ -162,7 +161,7 @@ def _work(graph: fx.Graph, cases: list[Case]) -> float:
     weights = sum(2 * prod(it.shape) * it.weight.used for it in recipes if isinstance(it, Original))
     memories = [prod(it.shape) for it in signature(graph).state.values() if it.kind == "recurrent"]
     token = weights + sum(60 * size + 10 * OPERATOR_WORK for size in memories)
-    queries = [node.kwargs["q"].meta["type"] for node in graph.nodes if node.target in (attend, attend_latent, select)]
+    queries = [node.kwargs["q"].meta["type"] for node in graph.nodes if traits_of(node).keys]
     pair = sum(4 * q.size + 200 * q.shape[0] for q in queries)
     call = CALL_TOKENS * weights + OPERATOR_WORK * len(graph.nodes)
     return sum(

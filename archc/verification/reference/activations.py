@@ -10,18 +10,19 @@ from typing import Any
 
 from torch import fx
 
+from archc.ir.op import traits_of
 from archc.options import Options
 from archc.plugins.experts import experts
-from archc.plugins.linear import linear
 from archc.weights.formats import quantized_as
 from archc.weights.quantize import round_activations
 
 
 def integer_type(node: fx.Node, options: Options) -> str | None:
     """What the node's products round their inputs to, if they are products of integers."""
-    if not options.activations or node.target not in (linear, experts):
+    traits = traits_of(node)
+    if not (options.activations and traits.matrix and traits.multiplies):
         return None
-    weight: Any = node.kwargs["weight" if node.target is linear else "up"]
+    weight: Any = node.kwargs[traits.matrix]
     if not quantized_as(weight.meta["recipe"].role, options.quantize):
         return None
     return options.wide_activations if node.meta["place"].block in options.wide_blocks else options.activations

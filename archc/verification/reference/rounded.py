@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, fx
 
 from archc.graph.eager import Eager, Observer, torch_dtype
+from archc.ir.op import traits_of
 from archc.ir.ops import phases
 from archc.ir.types import Weight
 from archc.options import Options
@@ -14,8 +15,6 @@ from archc.verification.reference.activations import integer_type, with_rounded_
 from archc.weights.formats import plain_storage, quantized_as
 from archc.weights.source import Source
 
-PRODUCTS = ("linear", "experts", "attend", "select", "recur")  # the plugins whose operands a kernel may round
-OPERANDS = {"x", "q", "k", "v"}
 # Sums in float32 depend on their order. Operands that lose two bits stand in for that.
 FLOAT32_BITS = 22
 
@@ -49,11 +48,11 @@ class Rounded(Eager):
             angles = arguments["positions"][..., None] * torch.tensor(arguments["frequencies"])
             return arguments["amplitude"] * torch.stack([angles.cos(), angles.sin()], -2)
         integers = integer_type(node, self._options)
-        if node.target.plugin in PRODUCTS:
+        if multiplied := traits_of(node).multiplies:
             dtype = "float32" if _has_exact_weight(node) else node.meta["place"].within(self._options).dtype
             if integers == "int8":
                 dtype = "bfloat16"  # which tips some ties at every token, as a kernel's own inputs may
-            arguments = arguments | {name: self._round(arguments[name], dtype) for name in arguments.keys() & OPERANDS}
+            arguments = arguments | {name: self._round(arguments[name], dtype) for name in multiplied}
         return super().call(node, with_rounded_activations(node, arguments, integers) if integers else arguments)
 
     def _round(self, x: Tensor, dtype: str) -> Tensor:
@@ -79,7 +78,7 @@ class _RoundedWeights(Source):
         return rows.to(self.dtypes.get(weight.name, rows.dtype))
 
 
-def _has_exact_weight(node: fx.Node) -> bool:
+def _has_exact_weight(node: Any) -> bool:
     """Routers, for one, multiply in float32 at any dtype."""
-    weight = node.kwargs.get("weight")
-    return isinstance(weight, fx.Node) and weight.meta["recipe"].role == "exact"
+    matrix = traits_of(node).matrix
+    return matrix is not None and node.kwargs[matrix].meta["recipe"].role == "exact"
