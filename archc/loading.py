@@ -44,6 +44,7 @@ def open_runner(bundle: Bundle, *, taps: bool = False, threads: int | None = Non
     except ModuleNotFoundError as error:
         raise not_installed(error) from None
     runner = opener(bundle.path, bundle.signature, bundle.details, taps=taps, threads=threads, device=device)
+    bundle.require_unchanged()
     if isinstance(runner, PlacingRunner) and runner.gpu and not taps:
         with suppress(ImportError):  # without PyTorch, tokens are chosen on the host
             from archc.runtime.cuda.torch_placement import choose_on_gpu

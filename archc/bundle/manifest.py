@@ -125,6 +125,19 @@ class Bundle:
         (self.path / MANIFEST).write_text(json.dumps(data, indent=1) + "\n")
         return replace(saved, checksum=checksum)
 
+    def content(self, name: str) -> bytes:
+        """One of this build's files. It is an error if the folder now holds another."""
+        content = (self.path / name).read_bytes() if (self.path / name).is_file() else b""
+        if xxh3_128(content).hexdigest() != self.files[name].xxh128:
+            self.require_unchanged()
+            raise self._damaged(f"{name} does not match its hash")
+        return content
+
+    def require_unchanged(self) -> None:
+        """Call after reading the folder's files, to know that they were all of this build."""
+        if self.read(self.path).checksum != self.checksum:
+            raise ArchcError(f"{self.path} was built again while it was in use; try again")
+
     def require_whole(self) -> None:
         names = self.signature.inputs | self.signature.outputs
         if any(name.startswith(CARRY) for name in names):

@@ -9,6 +9,7 @@ import numpy as np
 
 from archc.errors import ArchcError
 from archc.runtime.generation.sampling import Sampler, Sampling
+from archc.runtime.generation.text_model import TextModel
 from archc.runtime.model import Model
 from archc.runtime.runners.base import Arrays
 
@@ -97,6 +98,8 @@ class Bench:
             past = past + ids.shape[1]
         plugins: dict[str, dict[str, int]] = {}
         profile = self.model.runner.profile(calls, self.state.memory, self.state.past.tolist())
+        if isinstance(self.model, TextModel):  # a runner may open the folder a second time, to profile it
+            self.model.bundle.require_unchanged()
         for (plugin, operator), time in profile.most_common():
             plugins.setdefault(plugin, {})[operator] = time
         return dict(sorted(plugins.items(), key=lambda item: -sum(item[1].values())))

@@ -32,10 +32,13 @@ class TextModel(Model):
         super().__init__(runner, bundle.options.max_context)
         self.bundle, self.identity = bundle, bundle.checksum
         self.stop_ids = bundle.text.stop_ids if bundle.text else []
+        # A later build may replace the folder, so all that comes from it is read now. Only parsing is put off.
+        self._tokenizer_file = bundle.content(TOKENIZER) if self.has_tokenizer else None
+        self._weight_bytes = max(sum(path.stat().st_size for path in bundle.path.rglob(f"{SHARD}*")), 1)
 
     @cached_property
     def codec(self) -> Codec:
-        return Codec.of(self.bundle)
+        return Codec.of(self.bundle, self._tokenizer_file)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -158,7 +161,7 @@ class TextModel(Model):
         if any(it != vocabularies[0] for it in vocabularies[1:]):
             raise ArchcError(f"the draft {draft.bundle.path} has another vocabulary than {self.bundle.path}")
         # Decoding is bound by reading the weights.
-        return Draft(draft, _weight_bytes(draft.bundle) / _weight_bytes(self.bundle), rows)
+        return Draft(draft, draft._weight_bytes / self._weight_bytes, rows)
 
 
 class Answer(Iterator[T], Generic[T]):
@@ -219,7 +222,3 @@ def _sampling(temperature: float, seed: int | None, options: dict[str, Any]) -> 
     given: dict[str, Any] = {name: options.pop(name, None) for name in SAMPLING_OPTIONS}
     given |= {"temperature": temperature, "seed": seed}
     return Sampling(**{name: value for name, value in given.items() if value is not None})
-
-
-def _weight_bytes(bundle: Bundle) -> int:
-    return max(sum(path.stat().st_size for path in bundle.path.rglob(f"{SHARD}*")), 1)

@@ -17,9 +17,10 @@ from archc.runtime.text.chat import PLAIN, ChatTemplate, Messages
 REPLACEMENT = "\ufffd"  # stands for bytes that are not UTF-8
 
 
-def open_tokenizer(path: Path) -> Tokenizer:
+def open_tokenizer(path: Path, content: bytes | None = None) -> Tokenizer:
+    """`content` is the file's, if it has been read already."""
     try:
-        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        tokenizer = Tokenizer.from_str((content or path.read_bytes()).decode("utf-8-sig"))
     except Exception as error:  # the library has no narrower type
         raise ArchcError(f"cannot read the tokenizer {path}: {error}") from None
     tokenizer.no_truncation()
@@ -39,13 +40,14 @@ class Codec:
         )
 
     @classmethod
-    def of(cls, bundle: Bundle) -> "Codec":
+    def of(cls, bundle: Bundle, content: bytes | None = None) -> "Codec":
+        """`content` is the bundle's tokenizer file, if it has been read already."""
         if bundle.text is None or TOKENIZER not in bundle.files:
             raise ArchcError(
                 f"{bundle.path} has no tokenizer, since its weights came with no {TOKENIZER}; "
                 "give it token ids, with --ids or generate_ids"
             )
-        return cls(open_tokenizer(bundle.path / TOKENIZER), bundle.text)
+        return cls(open_tokenizer(bundle.path / TOKENIZER, content or bundle.content(TOKENIZER)), bundle.text)
 
     def with_template(self, source: str | None) -> "Codec":
         return (
