@@ -12,6 +12,8 @@ from archc.cli import main
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 FLAGSHIPS = ("deepseek_v4", "kimi_k3", "glm_5_2", "minimax_m3", "llama4", "qwen3_6", "gemma4", "nemotron3")
+# For tests that are slow on each flagship: two run by default, and the rest with --sweep.
+TWO_FLAGSHIPS = [pytest.param(name, marks=() if name in FLAGSHIPS[:2] else pytest.mark.sweep) for name in FLAGSHIPS]
 TINY = """
 model tiny {
   vocab = 260

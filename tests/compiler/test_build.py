@@ -12,7 +12,7 @@ from archc import grammar
 from archc.bundle import Bundle
 from benchmarks import streaming
 from tests import zoo
-from tests.building import EXAMPLES, FLAGSHIPS, ROOT, tiny, tiny_source
+from tests.building import EXAMPLES, ROOT, TWO_FLAGSHIPS, tiny, tiny_source
 
 KIMI = ROOT / "tests/data/kimi_k3"
 
@@ -83,7 +83,7 @@ def test_the_largest_full_graph_passes_the_checker(tmp_path):
 
 
 @pytest.mark.parametrize(("stages", "target"), [(2, "onnx"), (3, "onnxruntime")])
-@pytest.mark.parametrize("name", FLAGSHIPS)
+@pytest.mark.parametrize("name", TWO_FLAGSHIPS)
 def test_stages_give_the_unstaged_logits(tmp_path, name, stages, target):
     source, ids = EXAMPLES / f"{name}.arch", zoo.prompts(512, 80)
     out = archc.build(source, tmp_path / "out", target=target, stages=stages, max_context=128, verify=False)

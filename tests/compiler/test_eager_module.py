@@ -14,7 +14,7 @@ import archc
 from archc.compiler.eager_module import EagerModule
 from archc.weights.source import Seeded
 from tests import oracle, zoo
-from tests.building import EXAMPLES, FLAGSHIPS, TINY
+from tests.building import EXAMPLES, TINY, TWO_FLAGSHIPS
 
 QWEN3 = {"model_type": "qwen3", "vocab_size": 97, "hidden_size": 48, "intermediate_size": 56, "num_hidden_layers": 3}
 QWEN3 |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 24, "tie_word_embeddings": True}
@@ -95,7 +95,7 @@ def test_gradients_are_the_same_under_a_dispatch_mode():
         assert_close(gradients(module, ids), expected)
 
 
-@pytest.mark.parametrize("name", FLAGSHIPS)
+@pytest.mark.parametrize("name", TWO_FLAGSHIPS)
 def test_a_flagship_learns_a_sequence_and_its_bundle_generates_it(name, tmp_path):
     source = EXAMPLES / f"{name}.arch"
     module = archc.module(source).requires_grad_(True)
