@@ -23,7 +23,3 @@ def describe(error: OSError) -> str:
     """What the system refused, without its error number."""
     reason = (error.strerror or str(error)).lower()
     return f"{reason}: {error.filename}" if error.filename else reason
-
-
-def not_installed(error: ModuleNotFoundError) -> UnavailableError:
-    return UnavailableError(f"the package `{error.name}` is not installed; run `pip install .` in a clone of archc")

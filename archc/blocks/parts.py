@@ -25,8 +25,8 @@ def stream_norm(g: Builder, name: str, x: Value) -> Value:
 
 def cached(g: Builder, name: str, new: Value, rate: int = 1) -> Value:
     """A cache with one entry for every `rate` tokens, after `new` [heads, width] has joined it."""
-    slots = max(1, g.options.max_context // rate)
-    key, cache = g.state(name, new.shape[0], slots, new.shape[1], kind="cache", dtype=g.options.cache_dtype)
+    capacity = max(1, g.options.max_context // rate)
+    key, cache = g.state(name, new.shape[0], capacity, new.shape[1], kind="cache", dtype=g.options.cache_dtype)
     g.updates[key] = append(cache, new, g.past, g.lengths, rate)
     return g.updates[key]
 
@@ -40,9 +40,9 @@ class Ring:
     new: Value
 
     @classmethod
-    def of(cls, g: Builder, name: str, new: Value, slots: int, dtype: str = "float32") -> "Ring":
-        slots = min(slots, g.options.max_context)
-        return cls(*g.state(name, new.shape[0], slots, new.shape[1], kind="ring", dtype=dtype), new)
+    def of(cls, g: Builder, name: str, new: Value, capacity: int, dtype: str = "float32") -> "Ring":
+        capacity = min(capacity, g.options.max_context)
+        return cls(*g.state(name, new.shape[0], capacity, new.shape[1], kind="ring", dtype=dtype), new)
 
     def advance(self, g: Builder, after: Value) -> None:
         """Call after each read. The latest call's write is the one that stays in the graph."""

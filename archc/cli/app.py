@@ -10,18 +10,15 @@ from typing import Annotated, NoReturn
 import typer
 
 from archc.cli.bench import bench
-from archc.cli.build import build
-from archc.cli.check import check
 from archc.cli.common import complain
-from archc.cli.cost import cost
-from archc.cli.import_ import import_
 from archc.cli.run import run
 from archc.cli.serve import serve
-from archc.cli.verify import VerifyCommand, verify
-from archc.errors import ArchcError, UnavailableError, describe, not_installed
+from archc.errors import ArchcError, UnavailableError, describe
+from archc.install import compiler_module, has_compiler, no_compiler, not_installed
 from archc.version import __version__
 
 INTERRUPTED = 130
+COMPILER_COMMANDS = ("check", "import_", "cost", "build", "verify")  # each is a module here, and its function
 
 app = typer.Typer(
     add_completion=False,
@@ -30,8 +27,27 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _command in (check, import_, cost, build, verify, run, serve, bench):
-    app.command(_command.__name__.rstrip("_"), cls=VerifyCommand if _command is verify else None)(_command)
+
+
+def _add_compiler_command(name: str) -> None:
+    """Without the compiler, the command takes any arguments and says what it lacks."""
+    command = name.rstrip("_")
+    if has_compiler():
+        module = compiler_module(f"archc.cli.{name}", f"`archc {command}`")
+        app.command(command, cls=module.VerifyCommand if name == "verify" else None)(getattr(module, name))
+        return
+
+    def refuse() -> None:
+        """Needs the compiler, which this install lacks."""
+        raise no_compiler(f"`archc {command}`")
+
+    app.command(command, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(refuse)
+
+
+for _name in COMPILER_COMMANDS:
+    _add_compiler_command(_name)
+for _command in (run, serve, bench):
+    app.command()(_command)
 
 
 def _version(asked: bool) -> None:

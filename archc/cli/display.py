@@ -7,7 +7,7 @@ from typing import Self
 from rich import progress as rich
 from rich.console import Console
 
-from archc.compiler.progress import Progress
+from archc.progress import Progress
 
 QUIET_SECONDS = 15  # between lines in a log
 

@@ -53,7 +53,7 @@ def run(
     device: Device = None,
 ) -> None:
     """Generate from a prompt, or from standard input. On a terminal and with no prompt, chat."""
-    from archc.loading import follow
+    from archc.runtime.loading import follow
 
     follow(bundle)
     given = [it for it in (prompt, prompt_file, ids) if it is not None]

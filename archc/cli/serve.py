@@ -7,7 +7,8 @@ from typer import Option
 
 from archc.cli.common import BundleArgument, ChatTemplateFile, Device, Threads, counted
 from archc.cli.generating import DraftBundle, NoSpeculation, open_session
-from archc.errors import ArchcError, UnavailableError
+from archc.errors import ArchcError
+from archc.install import not_installed
 
 
 def serve(
@@ -26,16 +27,14 @@ def serve(
     device: Device = None,
 ) -> None:
     """Serve a bundle over OpenAI's HTTP API."""
-    from archc.loading import follow
+    from archc.runtime.loading import follow
 
     follow(bundle)
     try:
         from archc.server import listen
         from archc.server.app import Limits, create_app
     except ModuleNotFoundError as error:
-        raise UnavailableError(
-            f"the package `{error.name}` is not installed; run `pip install '.[serve]'` in a clone of archc"
-        ) from None
+        raise not_installed(error, "serve") from None
     # HTTP drops the whitespace around a header, so no client could send a key that kept a file's line ending.
     if api_key is not None and not (api_key := api_key.strip()):
         raise ArchcError("--api-key is empty")

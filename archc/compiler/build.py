@@ -11,16 +11,16 @@ import archc
 from archc import arguments
 from archc.bundle.publish import Draft
 from archc.compiler.mend import Mender
-from archc.compiler.progress import Progress
 from archc.compiler.subject import Subject, choose, context_for, count_of
 from archc.compiler.summary import headline
 from archc.compiler.write import STEPS, Writer
 from archc.cost import balanced_cuts
 from archc.errors import MismatchError, UnavailableError
 from archc.options import ACTIVATIONS, CACHE_DTYPES, DTYPES, QUANTIZATIONS, Options, one_of
+from archc.progress import Progress
 from archc.runtime.text.chat import read_template
 from archc.sources import Name
-from archc.targets import TARGETS
+from archc.targets import TARGETS, backend_of
 
 CALL_LIMITS = ("--max-rows", "--max-tokens", "--max-wanted")
 MOST_IN_A_CALL = 2**16 - 1  # which two axes of a CUDA grid can be
@@ -64,7 +64,7 @@ def build(
     been written and has verified.
     """
     if not isinstance(progress := progress or Progress(), Progress):
-        raise arguments.wrong("progress", "an `archc.compiler.progress.Progress`", progress)
+        raise arguments.wrong("progress", "an `archc.progress.Progress`", progress)
     output = None if output is None else arguments.path("output", output)
     graph_only = arguments.flag("graph_only", graph_only)
     verify = arguments.flag("verify", verify) and not arguments.flag("no_verify", no_verify)
@@ -97,7 +97,7 @@ def build(
         triton_server=arguments.flag("triton_server", triton_server),
         device=device,
     )
-    backend = TARGETS[target].backend().for_options(options)
+    backend = backend_of(target).for_options(options)
     options = backend.adopt(options)
 
     subject = choose(source, set, weights, size, seed, graph_only, adapter)

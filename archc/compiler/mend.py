@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isfinite
 
-from archc.compiler.progress import Progress
 from archc.compiler.subject import Subject
 from archc.errors import MismatchError
 from archc.options import Options
+from archc.progress import Progress
 from archc.verification.judge.quality import checkpoint_encoder, sample_text
 from archc.verification.judge.tolerances import CEILINGS, TOLERANCES, product_precision
 from archc.verification.report.report import BlockResult, Report

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from archc.bundle.manifest import TOKENIZER, Text
 from archc.checkpoints.text import read_text
-from archc.compiler.progress import Progress
 from archc.compiler.subject import Subject
 from archc.errors import ArchcError
+from archc.progress import Progress
 from archc.runtime.text.tokenizer import Codec
 
 

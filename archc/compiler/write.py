@@ -11,7 +11,6 @@ from archc.backends.base import Backend, Job
 from archc.backends.weight_store import WeightStore
 from archc.bundle.manifest import ARCH, MANIFEST, Bundle, File, Text
 from archc.bundle.publish import Draft
-from archc.compiler.progress import Progress
 from archc.compiler.subject import Subject
 from archc.compiler.summary import plugins_by_kind, weight_bytes
 from archc.compiler.tokenizer import write_tokenizer
@@ -20,6 +19,7 @@ from archc.graph.lower import lower, signature
 from archc.ir.signature import Signature
 from archc.options import Options
 from archc.passes import PASSES, run_passes
+from archc.progress import Progress
 from archc.runtime.runners.stages import joined
 
 STEPS = ("lower", *(rewrite.__name__ for rewrite in PASSES))

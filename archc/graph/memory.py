@@ -7,7 +7,7 @@ from torch import Tensor
 from archc.ir.signature import NEXT
 from archc.runtime.runners.base import Arrays
 from archc.runtime.runners.batching import slots_of
-from archc.runtime.state.memory import HostMemory, slots_held
+from archc.runtime.state.memory import HostMemory, entries_held
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -15,7 +15,7 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 class CallState:
-    """`tensors` are [batch, ...], with no more slots than the longest row fills. Consecutive rows are not copied."""
+    """`tensors` are [batch, ...], with no more entries than the longest row fills. Consecutive rows are not copied."""
 
     def __init__(self, memory: HostMemory, inputs: Arrays) -> None:
         self.memory, self.rows = memory, slots_of(inputs).tolist()
@@ -24,8 +24,8 @@ class CallState:
         self.shared = self.rows == list(range(first, first + count))
         self.tensors, self._arrays = dict[str, Tensor](), dict[str, np.ndarray]()
         for name, state in memory.tensors.items():
-            slots = max(slots_held(state, max(self.ends)), 1)
-            whole = memory.array(name) if state.kind == "recurrent" else memory.array(name)[:, :, :slots]
+            entries = max(entries_held(state, max(self.ends)), 1)
+            whole = memory.array(name) if state.kind == "recurrent" else memory.array(name)[:, :, :entries]
             array = self._arrays[name] = whole[first : first + count] if self.shared else whole[self.rows]
             self.tensors[name] = torch.from_numpy(array.view(np.uint8)).view(torch_dtype(state.dtype))
 
@@ -36,5 +36,5 @@ class CallState:
                 self.tensors[name].copy_(result)
             if not self.shared:
                 for row, end, values in zip(self.rows, self.ends, self._arrays[name], strict=True):
-                    held = values if state.kind == "recurrent" else values[:, : slots_held(state, end)]
+                    held = values if state.kind == "recurrent" else values[:, : entries_held(state, end)]
                     self.memory.write(name, row, 0, held)

@@ -71,13 +71,13 @@ class Weight:
 class State:
     """A tensor carried between calls, of shape [batch, *shape]. All zeros is the empty state.
 
-    A cache [heads, slots, width] grows with the context, a ring of the same layout keeps position p in slot
-    p % slots, and recurrent state is float32 of any shape.
+    A cache [heads, capacity, width] grows with the context, a ring of the same layout keeps position p in entry
+    p % capacity, and recurrent state is float32 of any shape.
     """
 
     name: str
     shape: Shape
     kind: Literal["cache", "ring", "recurrent"]
     dtype: str
-    rate: int = 1  # tokens for each slot of a cache
+    rate: int = 1  # tokens for each entry of a cache
     scale: float = 1.0  # what is stored is the entry over this

@@ -13,7 +13,7 @@ from archc.runtime.generation.sampling import Chooser
 from archc.runtime.runners.base import Arrays, Memory, Runner
 from archc.runtime.runners.batching import Feed, chunks, feed, inputs_of, plan
 from archc.runtime.state.file import load_state
-from archc.runtime.state.state import MOST_ROWS, State
+from archc.runtime.state.rows import MOST_ROWS, State
 
 __all__ = ["Model", "State", "feed"]
 
@@ -85,10 +85,10 @@ class Model:
         new = self._token_rows(ids)
         feeds = self._own(state).begin(new, rows, _wanted(new, False, last), rewindable=rewindable)
         calls, found = self._plan(feeds), {it.slot: list[Any]() for it in feeds}
-        steps = self.runner.resident_logits(list(map(inputs_of, calls)), state.memory)
-        for call, logits in zip(calls, steps, strict=True):
+        steps = self.runner.resident_steps(list(map(inputs_of, calls)), state.memory)
+        for call, outputs in zip(calls, steps, strict=True):
             for index, (slot, _, _, count) in enumerate(call):
-                found[slot] += [logits[index, at] for at in range(count)]
+                found[slot] += [outputs["logits"][index, at] for at in range(count)]
         state.finish(feeds)
         return list(found.values())
 

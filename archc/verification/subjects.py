@@ -12,8 +12,8 @@ from archc.bundle.manifest import TOKENIZER
 from archc.checkpoints.reader import Checkpoint
 from archc.cost import balanced_cuts
 from archc.errors import ArchcError
-from archc.loading import follow, open_runner
 from archc.options import Options, one_of
+from archc.runtime.loading import follow, open_runner
 from archc.runtime.text.tokenizer import Codec
 from archc.sources import Name, reference, resolve
 from archc.verification.comparison import Comparison, Status

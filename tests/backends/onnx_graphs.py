@@ -6,7 +6,7 @@ from archc.graph.lower import lower, signature
 from archc.passes import Context, optimize
 from archc.runtime.model import Model
 from archc.runtime.runners.onnxruntime import open_runner
-from archc.targets import TARGETS
+from archc.targets import backend_of
 from archc.weights.source import Seeded
 
 
@@ -14,7 +14,7 @@ def job_for(spec, options, folder, formats=frozenset(), source=None, fuses_token
     source = source or Seeded(0)
     context = Context(options, source, formats, fuses_tokenwise, **abilities)
     if options.target == "tensorrt":
-        context = TARGETS["tensorrt"].backend().context(options, source)
+        context = backend_of("tensorrt").context(options, source)
     graph = optimize(lower(spec, options), context)
     return Job(graph, source, options, folder, WeightStore(folder))
 

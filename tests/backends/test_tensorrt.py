@@ -158,7 +158,7 @@ def test_with_no_gpu_a_build_is_not_executed_and_verify_cannot_be_done(tmp_path,
 
     monkeypatch.setattr("archc.runtime.cuda.device.Gpu", no_gpu)
     said, source = [], tmp_path / "small.arch"
-    monkeypatch.setattr("archc.compiler.progress.Progress.say", lambda _, line: said.append(line))
+    monkeypatch.setattr("archc.progress.Progress.say", lambda _, line: said.append(line))
     source.write_text(grammar.render(replace(model((None, MLP)), label="small")))
     bundle = archc.build(source, tmp_path / "bundle", target="tensorrt", plugins=False)
     assert said[-1].startswith("built, not executed: the engine is for SM 89, and there is no NVIDIA GPU")

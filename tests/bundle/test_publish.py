@@ -10,13 +10,13 @@ import pytest
 import archc
 from archc.backends.weight_store import WeightStore
 from archc.bundle import Bundle, publish
-from archc.compiler.progress import Progress
+from archc.progress import Progress
 from archc.weights.recipes import Recipe
 from tests.building import cli, contents, python, tiny, tiny_source
 
 KILLED = """
 import itertools, os, archc
-from archc.compiler.progress import Progress
+from archc.progress import Progress
 class Dying(Progress):
     calls = itertools.count()
     def advance(self, done):

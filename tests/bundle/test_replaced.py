@@ -9,8 +9,8 @@ import pytest
 import archc
 from archc.bundle import Bundle
 from archc.errors import ArchcError
-from archc.loading import open_runner
 from archc.runtime.bench import Bench, Workload
+from archc.runtime.loading import open_runner
 from archc.runtime.text.tokenizer import Codec
 from tests.building import tiny
 from tests.texts import chatting, write

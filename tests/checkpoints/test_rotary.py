@@ -3,8 +3,8 @@ import pytest
 
 import archc
 from archc.checkpoints.config.importer import import_config
-from archc.compiler.progress import Progress
 from archc.options import Options
+from archc.progress import Progress
 from tests.oracle import opened, reference_logits, tiny, write_checkpoint, write_config
 from tests.zoo import eager, logits, prompts
 

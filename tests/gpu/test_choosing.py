@@ -88,12 +88,12 @@ def models(request, tmp_path_factory):
     """A bundle that chooses on the host, and the same one with its logits left in PyTorch."""
     bundle = built("delta", tmp_path_factory.mktemp("choosing"), stages=request.param)
 
-    def resident_logits(self, calls, memory):
-        return (torch.from_numpy(it["logits"]) for it in self.steps(calls, memory))
+    def resident_steps(self, calls, memory):
+        return ({name: torch.from_numpy(x) for name, x in step.items()} for step in self.steps(calls, memory))
 
     host = archc.load(bundle, device="cpu")
     with pytest.MonkeyPatch.context() as patch:
-        for name, it in {"chooser": TorchChooser(), "resident_logits": resident_logits, "fresh_outputs": True}.items():
+        for name, it in {"chooser": TorchChooser(), "resident_steps": resident_steps, "fresh_outputs": True}.items():
             patch.setattr(CpuRunner, name, it)
         for runner in getattr(host.runner, "stages", [host.runner]):
             runner.chooser, runner.fresh_outputs = None, False

@@ -122,8 +122,8 @@ class CudaRunner(Runner):
         for outputs in self._results(calls, memory, lambda tensor: tensor.to("cpu", non_blocking=True)):
             yield {name: tensor.numpy() for name, tensor in outputs.items()}
 
-    def resident_logits(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[Tensor]:
-        return iter([outputs["logits"] for outputs in self._results(calls, memory, Tensor.clone)])
+    def resident_steps(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[Tensors]:
+        return iter(list(self._results(calls, memory, Tensor.clone)))
 
     def _results(self, calls: Sequence[Arrays], memory: Memory, copy: Callable[[Tensor], Tensor]) -> Iterator[Tensors]:
         """A `copy` of each step's outputs, once it has ended: the next replay of a CUDA graph overwrites its own.

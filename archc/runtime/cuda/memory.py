@@ -13,7 +13,7 @@ import numpy as np
 from archc.errors import ArchcError
 from archc.ir.onnx_types import numpy_dtype
 from archc.ir.types import State
-from archc.runtime.state.memory import AddressedMemory, Layout, Span, round_up, slots_held, span_shape
+from archc.runtime.state.memory import AddressedMemory, Layout, Span, entries_held, round_up, span_shape
 
 if TYPE_CHECKING:
     from archc.runtime.cuda.device import Gpu
@@ -61,13 +61,13 @@ class DeviceMemory(AddressedMemory):
             room = round_up(end + 1, STRIDE)
             with self._working():
                 for name, state in self.tensors.items():
-                    # One slot more, since padding may be written to the entry that a row has begun.
-                    slots = slots_held(state, room) + 1 if state.kind == "cache" else EVERYTHING
-                    self._mapped(row, Span(name, 0, min(slots, self.layouts[name].slots)))
+                    # One entry more, since padding may be written to the entry that a row has begun.
+                    entries = entries_held(state, room) + 1 if state.kind == "cache" else EVERYTHING
+                    self._mapped(row, Span(name, 0, min(entries, self.layouts[name].capacity)))
             self._room[row] = room
 
-    def read(self, name: str, row: int, slots: slice = slice(None)) -> np.ndarray:
-        state, span = self.tensors[name], self.span_read(name, slots)
+    def read(self, name: str, row: int, entries: slice = slice(None)) -> np.ndarray:
+        state, span = self.tensors[name], self.span_read(name, entries)
         content = np.zeros(self.bytes_of([span]), np.uint8)
         with self._working() as gpu:
             for index, (address, size) in enumerate(self._extents(row, span)):

@@ -38,15 +38,15 @@ class PlacingRunner(Runner):
 
     gpu: "Gpu | None"
     fresh_outputs = True
-    _logits_placement = HOST
+    _resident_placement = HOST
 
     def choose_with(self, chooser: Chooser, placement: Placement) -> None:
-        """From now on, `resident_logits` gives arrays of this placement, which `chooser` reads."""
-        self.chooser, self._logits_placement = chooser, placement
+        """From now on, `resident_steps` gives arrays of this placement, which `chooser` reads."""
+        self.chooser, self._resident_placement = chooser, placement
 
     @abstractmethod
     def step(self, inputs: Arrays, memory: Memory, placement: Placement = HOST) -> Arrays:
         """The results are written whole before it returns, so their reader needs none of this runner's streams."""
 
-    def resident_logits(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[Any]:
-        return (self.step(inputs, memory, self._logits_placement)["logits"] for inputs in calls)
+    def resident_steps(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[dict[str, Any]]:
+        return (self.step(inputs, memory, self._resident_placement) for inputs in calls)

@@ -7,7 +7,7 @@ import numpy as np
 
 from archc.errors import ArchcError
 from archc.runtime.generation.job import Prompt
-from archc.runtime.generation.rows import common_length
+from archc.runtime.generation.prefix_cache import common_length
 from archc.runtime.text.chat import PLAIN, Messages
 from archc.runtime.text.tokenizer import Codec, common_start
 

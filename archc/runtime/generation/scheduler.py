@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from archc.runtime.generation.job import Job, Piece
-from archc.runtime.generation.rows import Rows, common_length
+from archc.runtime.generation.prefix_cache import Rows, common_length
 from archc.runtime.generation.sampling import Token
 from archc.runtime.generation.speculation import Draft, Ledger, guess
 from archc.runtime.model import Model

@@ -27,7 +27,7 @@ class Runner(ABC):
     pads_past = False  # whether each row of a call attends over as many tokens as its longest row holds
     most_tokens: int | None = None  # of a row in one step, where the target has a limit
     fresh_outputs = False  # whether no later step writes to the arrays that a step returned
-    chooser: Chooser | None = None  # of tokens from `resident_logits`, for a runner that has those
+    chooser: Chooser | None = None  # of tokens from `resident_steps`, for a runner that has those
 
     def cut_calls_as(self, other: "Runner") -> None:
         """Take the limits of a runner that this one passes its calls on to."""
@@ -50,8 +50,8 @@ class Runner(ABC):
         """`step` on each in order. A runner of several processes may begin one before the last has ended."""
         return (self.step(inputs, memory) for inputs in calls)
 
-    def resident_logits(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[Any]:
-        """As `steps`, but only each step's logits [batch, wanted, vocab], which stay on the device for `chooser`."""
+    def resident_steps(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[dict[str, Any]]:
+        """As `steps`, but the outputs stay on the device, where `chooser` reads them."""
         raise NotImplementedError
 
     def profile(self, calls: Sequence[Arrays], memory: Memory, past: Sequence[int]) -> Profile:

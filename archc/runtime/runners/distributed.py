@@ -89,8 +89,8 @@ class Stage:
                 held[memory].erase(row, spans_in(held[memory], spans))
             case {"do": "clear", "memory": memory, "row": row}:
                 held[memory].clear(row)
-            case {"do": "read", "memory": memory, "row": row, "span": [name, *slots]} if name in held[memory].tensors:
-                return {name: held[memory].read(name, row, slice(*slots)).view(np.uint8)}
+            case {"do": "read", "memory": memory, "row": row, "span": [name, *entries]} if name in held[memory].tensors:
+                return {name: held[memory].read(name, row, slice(*entries)).view(np.uint8)}
             case {"do": "write", "memory": memory, "row": row, "span": [name, start, _]} if (
                 name in held[memory].tensors
             ):
@@ -153,8 +153,8 @@ class RingMemory(Held, Memory):
     def empty(self) -> Self:
         return type(self)(self.ring, self.ring.make("empty", memory=self.number), self.batch)
 
-    def read(self, name: str, row: int, slots: slice = slice(None)) -> np.ndarray:
-        content = self._ask("read", {}, row=int(row), span=self.span_read(name, slots))[name]
+    def read(self, name: str, row: int, entries: slice = slice(None)) -> np.ndarray:
+        content = self._ask("read", {}, row=int(row), span=self.span_read(name, entries))[name]
         return content.view(numpy_dtype(self.tensors[name].dtype))
 
     def write(self, name: str, row: int, start: int, values: np.ndarray) -> None:

@@ -22,6 +22,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from archc.errors import ArchcError, UnavailableError
+from archc.install import how_to_install
 from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.ir.signature import NEXT, SLOTS, Signature
 from archc.runtime.cuda.memory import EVERYTHING, DeviceMemory, window_block
@@ -76,7 +77,7 @@ class Bound:
 
 
 class OrtRunner(PlacingRunner):
-    reads_only_tokens = False  # whether a graph with no `slots` leaves alone the slots that a row has not reached
+    reads_only_tokens = False  # whether a graph with no `slots` leaves alone the entries that a row has not reached
 
     def __init__(
         self,
@@ -119,9 +120,9 @@ class OrtRunner(PlacingRunner):
     def _window(self, memory: AddressedMemory, placement: Placement, inputs: Arrays, first: int) -> Arrays:
         rows = range(first, first + len(inputs["past"]))
         bound = self._bound(memory, rows, inputs)
-        # A standard graph also reads slots that it then masks, which on a GPU must have memory.
+        # A standard graph also reads entries that it then masks, which on a GPU must have memory.
         memory.prepare(rows, [EVERYTHING] * len(rows) if self.gpu and not self.reads_only_tokens else bound.reach())
-        with memory.adopt(first, len(rows)):
+        with memory.copying_back(first, len(rows)):
             return self._run(bound, placement)
 
     def _bound(self, memory: AddressedMemory, rows: range, inputs: Arrays) -> Bound:
@@ -234,7 +235,7 @@ def _gpu(sms: list[int] | None) -> "Gpu":
     try:
         from archc.runtime.cuda.device import gpu_among
     except ModuleNotFoundError:
-        raise UnavailableError('state on a GPU needs cuda-bindings; run `pip install ".[gpu]"` in a clone') from None
+        raise UnavailableError(f"state on a GPU needs cuda-bindings; {how_to_install('gpu')}") from None
     return gpu_among(sms, "the kernels are")
 
 

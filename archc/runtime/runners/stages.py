@@ -46,8 +46,8 @@ class StagedMemory(Memory):
     def empty(self) -> Self:
         return type(self)([part.empty() for part in self.parts])
 
-    def read(self, name: str, row: int, slots: slice = slice(None)) -> np.ndarray:
-        return self._part_of[name].read(name, row, slots)
+    def read(self, name: str, row: int, entries: slice = slice(None)) -> np.ndarray:
+        return self._part_of[name].read(name, row, entries)
 
     def write(self, name: str, row: int, start: int, values: np.ndarray) -> None:
         self._part_of[name].write(name, row, start, values)
@@ -81,12 +81,13 @@ class Chain(Runner):
             inputs = through(stage, inputs, part)
         return results(inputs, self.signature)
 
-    def resident_logits(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[Any]:
+    def resident_steps(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[dict[str, Any]]:
         assert isinstance(memory, StagedMemory)
         for values in calls:
             for stage, part in zip(self.stages[:-1], memory.parts[:-1], strict=True):
                 values = through(stage, values, part)
-            yield from self.stages[-1].resident_logits([_inputs(self.stages[-1], values)], memory.parts[-1])
+            (last,) = self.stages[-1].resident_steps([_inputs(self.stages[-1], values)], memory.parts[-1])
+            yield results(values | last, self.signature)
 
     def profile(self, calls: Sequence[Arrays], memory: Memory, past: Sequence[int]) -> Profile:
         assert isinstance(memory, StagedMemory)

@@ -4,19 +4,20 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 from xxhash import xxh3_128
 
-from archc.errors import ArchcError, describe, not_installed
+from archc.errors import ArchcError, describe
 from archc.ir.onnx_types import numpy_dtype
 from archc.runtime.state.memory import span_shape
 
 if TYPE_CHECKING:
     from archc.runtime.model import Model
-    from archc.runtime.state.state import State
+    from archc.runtime.state.rows import State
 
 FORMAT = "1"
 VERSION_KEY = "archc_state_format"
@@ -24,7 +25,6 @@ VERSION_KEY = "archc_state_format"
 
 def save_state(state: "State", path: str) -> None:
     """The file appears whole or not at all."""
-    library = _safetensors()
     tensors = {"past": np.array(state.past)}
     for row, past in enumerate(tensors["past"].tolist()):
         if past:
@@ -38,25 +38,24 @@ def save_state(state: "State", path: str) -> None:
         raise ArchcError(f"cannot save the state: {path} is not a file")
     try:
         with TemporaryDirectory(prefix=".state-", dir=target.parent) as folder:
-            library.numpy.save_file(tensors, partial := Path(folder, "partial"), metadata)
+            save_file(tensors, partial := Path(folder, "partial"), metadata)
             partial.chmod(0o600)  # it holds a conversation
             partial.replace(target)
-    except (OSError, library.SafetensorError) as error:
+    except (OSError, SafetensorError) as error:
         reason = (error.strerror or str(error)).lower() if isinstance(error, OSError) else error
         raise ArchcError(f"cannot save the state to {path}: {reason}") from None
 
 
 def load_state(model: "Model", path: str) -> "State":
-    library = _safetensors()
     if not Path(path).is_file():
         raise ArchcError(f"{path}: no such file")
     try:
-        with library.safe_open(path, "numpy") as file:
+        with safe_open(path, "numpy") as file:
             _check_origin(metadata := file.metadata() or {}, model, path)
             return _filled(model, file, metadata.get("xxh128"))
     except OSError as error:
         raise ArchcError(f"cannot read the state {path}: {describe(error)}") from None
-    except (library.SafetensorError, ValueError, TypeError) as error:
+    except (SafetensorError, ValueError, TypeError) as error:
         raise ArchcError(f"{path} is damaged, or is not a saved state: {error}") from None
 
 
@@ -109,12 +108,3 @@ def _digest(tensors: Mapping[str, np.ndarray]) -> str:
 def _stored(dtype: np.dtype) -> np.dtype:
     """NumPy has no bfloat16 or float8 of its own, so the file holds their bits."""
     return dtype if dtype in (np.float32, np.float16) else np.dtype(f"u{dtype.itemsize}")
-
-
-def _safetensors() -> ModuleType:
-    """Only saving and loading need it, so an install that only runs bundles may lack it."""
-    try:
-        import safetensors.numpy
-    except ModuleNotFoundError as error:
-        raise not_installed(error) from None
-    return safetensors

@@ -16,11 +16,11 @@ from archc.runtime.state.reservation import PAGE, Reservation, zero
 KINDS = ("cache", "ring", "recurrent")
 SMALL = 2**16  # bytes that are cheaper to overwrite with zeros than to give back
 STRIDE = 512  # tokens that a row grows by between two looks for huge pages that it fills
-NEARLY_FULL = 7 / 8  # of a tensor's slots, from which the gaps between its heads count as filled
+NEARLY_FULL = 7 / 8  # of a tensor's entries, from which the gaps between its heads count as filled
 
 
 class Span(NamedTuple):
-    """Some consecutive slots of one row of a tensor, in every head. A recurrent tensor has one slot."""
+    """Some consecutive entries of one row of a tensor, in every head. A recurrent tensor has one entry."""
 
     name: str
     start: int
@@ -31,34 +31,34 @@ class Layout(NamedTuple):
     """One row of a state tensor, as bytes."""
 
     heads: int
-    slots: int
-    slot_bytes: int
+    capacity: int  # entries of each head
+    entry_bytes: int
 
     @classmethod
     def of(cls, state: State) -> Self:
-        heads, slots, width = (1, 1, prod(state.shape)) if state.kind == "recurrent" else state.shape
-        return cls(heads, slots, width * numpy_dtype(state.dtype).itemsize)
+        heads, capacity, width = (1, 1, prod(state.shape)) if state.kind == "recurrent" else state.shape
+        return cls(heads, capacity, width * numpy_dtype(state.dtype).itemsize)
 
     @property
     def row_bytes(self) -> int:
         return prod(self)
 
     def extents(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The offset in the row and the size of each run of bytes that holds these slots."""
-        if stop - start == self.slots:
+        """The offset in the row and the size of each run of bytes that holds these entries."""
+        if stop - start == self.capacity:
             return [(0, self.row_bytes)]
-        size = (stop - start) * self.slot_bytes
-        return [((head * self.slots + start) * self.slot_bytes, size) for head in range(self.heads) if size]
+        size = (stop - start) * self.entry_bytes
+        return [((head * self.capacity + start) * self.entry_bytes, size) for head in range(self.heads) if size]
 
 
-def slots_held(state: State, tokens: int) -> int:
-    """How many of a tensor's slots, from the first, a row of this many tokens has written."""
+def entries_held(state: State, tokens: int) -> int:
+    """How many of a tensor's entries, from the first, a row of this many tokens has written."""
     return min(tokens, 1) if state.kind == "recurrent" else min(tokens // state.rate, state.shape[1])
 
 
-def span_shape(state: State, slots: int) -> Shape:
-    """The shape of this many slots of one row."""
-    return state.shape if state.kind == "recurrent" else (state.shape[0], slots, state.shape[2])
+def span_shape(state: State, entries: int) -> Shape:
+    """The shape of this many entries of one row."""
+    return state.shape if state.kind == "recurrent" else (state.shape[0], entries, state.shape[2])
 
 
 class Memory(ABC):
@@ -73,8 +73,8 @@ class Memory(ABC):
         """New memory of the same size in the same place."""
 
     @abstractmethod
-    def read(self, name: str, row: int, slots: slice = slice(None)) -> np.ndarray:
-        """A copy of a run of a row's slots, [heads, slots, width], or of its whole recurrent tensor."""
+    def read(self, name: str, row: int, entries: slice = slice(None)) -> np.ndarray:
+        """A copy of a run of a row's entries, [heads, entries, width], or of its whole recurrent tensor."""
 
     @abstractmethod
     def write(self, name: str, row: int, start: int, values: np.ndarray) -> None:
@@ -82,7 +82,7 @@ class Memory(ABC):
 
     @abstractmethod
     def copy_from(self, source: Self, source_row: int, row: int, spans: Sequence[Span]) -> None:
-        """Copy spans of another row to the same slots of `row`. `source` may be this memory."""
+        """Copy spans of another row to the same entries of `row`. `source` may be this memory."""
 
     @abstractmethod
     def erase(self, row: int, spans: Sequence[Span]) -> None:
@@ -90,7 +90,7 @@ class Memory(ABC):
 
     def clear(self, row: int) -> None:
         """Empty one row."""
-        self.erase(row, [Span(name, 0, it.slots) for name, it in self.layouts.items()])
+        self.erase(row, [Span(name, 0, it.capacity) for name, it in self.layouts.items()])
 
     def copy(self, past: Sequence[int]) -> Self:
         """New memory with the same content, if its rows hold `past` tokens."""
@@ -103,15 +103,15 @@ class Memory(ABC):
     def held(self, tokens: int, kinds: Collection[str] = KINDS) -> list[Span]:
         """What a row of this many tokens has written."""
         tensors = ((name, it) for name, it in self.tensors.items() if it.kind in kinds)
-        return [Span(name, 0, slots) for name, it in tensors if (slots := slots_held(it, tokens))]
+        return [Span(name, 0, entries) for name, it in tensors if (entries := entries_held(it, tokens))]
 
     def bytes_of(self, spans: Iterable[Span]) -> int:
         layouts = self.layouts
-        return sum(layouts[name].heads * (stop - start) * layouts[name].slot_bytes for name, start, stop in spans)
+        return sum(layouts[name].heads * (stop - start) * layouts[name].entry_bytes for name, start, stop in spans)
 
-    def span_read(self, name: str, slots: slice) -> Span:
+    def span_read(self, name: str, entries: slice) -> Span:
         """The span that `read` is asked for."""
-        start, stop, _ = slots.indices(self.layouts[name].slots)
+        start, stop, _ = entries.indices(self.layouts[name].capacity)
         return Span(name, start, max(start, stop))
 
     def span_written(self, name: str, start: int, values: np.ndarray) -> Span:
@@ -119,7 +119,7 @@ class Memory(ABC):
         state = self.tensors[name]
         count = 1 if state.kind == "recurrent" else values.shape[1]
         assert values.shape == span_shape(state, count) and values.dtype == numpy_dtype(state.dtype)
-        assert 0 <= start <= self.layouts[name].slots - count
+        assert 0 <= start <= self.layouts[name].capacity - count
         return Span(name, start, start + count)
 
 
@@ -152,15 +152,18 @@ class AddressedMemory(Memory):
             self._spare.clear(row)
 
     def next_address(self, name: str, row: int, in_place: Collection[str]) -> int:
-        """Where a graph writes a tensor: in place if it may, and otherwise to a spare, which `adopt` copies back."""
+        """Where a graph writes a tensor: in place if it may, and otherwise to a spare. See `copying_back`."""
         if name in in_place:
             return self.address(name, row)
         self._spare = self._spare or self.like({key: it for key, it in self.tensors.items() if key not in in_place})
         return self._spare.address(name, row)
 
     @contextmanager
-    def adopt(self, first: int, count: int) -> Iterator[None]:
-        """Around a call of a graph on these rows."""
+    def copying_back(self, first: int, count: int) -> Iterator[None]:
+        """Wrap a call of a graph on these rows, which may write some new state to the spare memory.
+
+        The spare gets its pages before the call. Afterwards its rows are copied here, where the next call reads them.
+        """
         if self._spare:
             self._spare.prepare(range(first, first + count), [0] * count)
         yield
@@ -222,8 +225,8 @@ class HostMemory(AddressedMemory):
         state = self.tensors[name]
         return self._bytes[name].view(numpy_dtype(state.dtype)).reshape(self.batch, *state.shape)
 
-    def read(self, name: str, row: int, slots: slice = slice(None)) -> np.ndarray:
-        state, (_, start, stop) = self.tensors[name], self.span_read(name, slots)
+    def read(self, name: str, row: int, entries: slice = slice(None)) -> np.ndarray:
+        state, (_, start, stop) = self.tensors[name], self.span_read(name, entries)
         content = self._bytes[name][row, :, start:stop].copy()
         return content.view(numpy_dtype(state.dtype)).reshape(span_shape(state, stop - start))
 
@@ -252,10 +255,10 @@ class HostMemory(AddressedMemory):
         base = self._offsets[name] + row * layout.row_bytes
         return [(base + offset, size) for offset, size in layout.extents(start, stop)]
 
-    def _filled(self, name: str, row: int, slots: int) -> set[int]:
-        """The huge pages that a row's first slots fill."""
-        capacity = self.layouts[name].slots
-        extents = self._extents(name, row, 0, capacity if slots >= NEARLY_FULL * capacity else slots)
+    def _filled(self, name: str, row: int, entries: int) -> set[int]:
+        """The huge pages that a row's first entries fill."""
+        capacity = self.layouts[name].capacity
+        extents = self._extents(name, row, 0, capacity if entries >= NEARLY_FULL * capacity else entries)
         return {page for extent in extents for page in self._range.huge_pages_in(*extent)}
 
 

@@ -145,5 +145,5 @@ def _carried(before: Tensor, residual: Any, arguments: dict[str, Any]) -> Tensor
 def _entries(memory: Memory, name: str, row: int, indices: np.ndarray) -> np.ndarray:
     """[indices, heads * width] of a cache or a ring, as the model means them."""
     state = memory.tensors[name]
-    slots = (memory.read(name, row, slice(at, at + 1)).reshape(-1) for at in (indices % state.shape[1]).tolist())
-    return np.stack(list(slots)).astype(np.float32) * state.scale
+    found = (memory.read(name, row, slice(at, at + 1)).reshape(-1) for at in (indices % state.shape[1]).tolist())
+    return np.stack(list(found)).astype(np.float32) * state.scale

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from archc.errors import UnavailableError
+from archc.install import how_to_install
 
 FULL, RTX = "tensorrt", "tensorrt_rtx"
 OLDEST = (10, 15)  # of the full package: the first whose parser has RMSNormalization and TensorScatter
@@ -17,7 +18,7 @@ def installed(package: str) -> bool:
 
 def missing(what: str, package: str) -> UnavailableError:
     extra = package.replace("_", "-")
-    return UnavailableError(f'{what} is not installed; run `pip install ".[{extra}]"` in a clone of archc')
+    return UnavailableError(f"{what} is not installed; {how_to_install(extra)}")
 
 
 def load(package: str) -> ModuleType:

@@ -87,7 +87,7 @@ class EngineRunner(PlacingRunner):
             state[name + NEXT] = memory.next_address(name, first, self.in_place), None
         arrays = {name: np.ascontiguousarray(inputs[name], it.dtype) for name, it in self.signature.inputs.items()}
         results = self._empty_results(placement, sizes)
-        with memory.adopt(first, len(rows)):
+        with memory.copying_back(first, len(rows)):
             self.contexts.run(arrays, state, results, placement, decode=sizes["tokens"] == sizes["wanted"] == 1)
         return results
 

@@ -1,17 +1,20 @@
 """Opening a bundle on its target's runner."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from os import PathLike, environ
 from pathlib import Path
+from typing import Any
 
 from archc import arguments
 from archc.bundle import Bundle
-from archc.errors import ArchcError, UnavailableError, not_installed
+from archc.errors import ArchcError, UnavailableError
+from archc.install import compiler_module, not_installed
+from archc.ir.signature import Signature
 from archc.runtime.cuda.placement import PlacingRunner
 from archc.runtime.generation.text_model import TextModel
 from archc.runtime.runners.base import Runner
 from archc.runtime.runners.stages import Chain
-from archc.targets import TARGETS
 
 MOST_THREADS = 4096
 
@@ -37,10 +40,8 @@ def open_runner(bundle: Bundle, *, taps: bool = False, threads: int | None = Non
     if bundle.stages:
         stages = map(bundle.stage, range(len(bundle.stages)))
         return Chain([open_runner(stage, taps=taps, threads=threads, device=device) for stage in stages])
-    if bundle.options.target not in TARGETS:
-        raise ArchcError(f"{bundle.path} is for the unknown target `{bundle.options.target}`")
     try:
-        opener = TARGETS[bundle.options.target].opener()
+        opener = _opener(bundle, taps)
     except ModuleNotFoundError as error:
         raise not_installed(error) from None
     runner = opener(bundle.path, bundle.signature, bundle.details, taps=taps, threads=threads, device=device)
@@ -59,6 +60,33 @@ def follow(path: Path) -> None:
         from archc.runtime.runners.distributed import join
 
         join(bundle, open_runner)
+
+
+def _opener(bundle: Bundle, taps: bool) -> Callable[..., Runner]:
+    """What opens the bundle's graph. One that has to be compiled first is opened by its backend."""
+    match bundle.options.target:
+        case "onnxruntime" | "onnx":
+            from archc.runtime.runners import onnxruntime
+
+            return onnxruntime.open_runner
+        case "tensorrt" if taps or (bundle.details["plugins"] and "library" not in bundle.details):
+            needed_by = "an engine with taps, or one with plugins that archc 0.1.0 built, is built again, which"
+            return compiler_module("archc.backends.tensorrt.engine", needed_by).open_runner
+        case "tensorrt":
+            return _open_stored_engine
+        case "torch":
+            return compiler_module("archc.backends.torch.runner", "a bundle of the torch target").open_runner
+    raise ArchcError(f"{bundle.path} is for the unknown target `{bundle.options.target}`")
+
+
+def _open_stored_engine(
+    folder: Path, signature: Signature, details: dict[str, Any], *, device: str | None, **_: Any
+) -> Runner:
+    from archc.runtime.runners.tensorrt.runner import gpu_for, load_engine
+    from archc.runtime.runners.tensorrt.settings import ENGINE_FILE, Settings
+
+    gpu = gpu_for(Settings(**details["settings"]), device)
+    return load_engine(folder / ENGINE_FILE, gpu, signature, details, taps=False)
 
 
 def _under_torchrun() -> bool:

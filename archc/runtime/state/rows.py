@@ -15,7 +15,7 @@ from archc.errors import ArchcError
 from archc.runtime.runners.batching import Feed
 from archc.runtime.state.file import save_state
 from archc.runtime.state.history import Counts, History, Snapshot, Undo, refuse_assignment
-from archc.runtime.state.memory import Memory, Span, slots_held
+from archc.runtime.state.memory import Memory, Span, entries_held
 
 if TYPE_CHECKING:
     from archc.runtime.model import Model
@@ -201,21 +201,21 @@ class State:
         history.settled = kept
 
     def _overwritten(self, start: int, end: int) -> list[Span]:
-        """The recurrent state, and the ring slots of these positions."""
+        """The recurrent state, and the ring entries of these positions."""
         spans = []
         for name, it in self.memory.tensors.items():
             if it.kind in OVERWRITTEN:
-                slots = self.memory.layouts[name].slots
-                first, stop = start % slots, start % slots + min(end - start, slots)
-                spans.append(Span(name, first, min(stop, slots)))
-                if stop > slots:
-                    spans.append(Span(name, 0, stop - slots))
+                entries = self.memory.layouts[name].capacity
+                first, stop = start % entries, start % entries + min(end - start, entries)
+                spans.append(Span(name, first, min(stop, entries)))
+                if stop > entries:
+                    spans.append(Span(name, 0, stop - entries))
         return spans
 
     def _between(self, fewer: int, more: int, kinds: Sequence[str]) -> list[Span]:
-        """The slots that a row of `more` tokens has written and one of `fewer` has not."""
+        """The entries that a row of `more` tokens has written and one of `fewer` has not."""
         tensors = ((name, it) for name, it in self.memory.tensors.items() if it.kind in kinds)
-        spans = (Span(name, slots_held(it, fewer), slots_held(it, more)) for name, it in tensors)
+        spans = (Span(name, entries_held(it, fewer), entries_held(it, more)) for name, it in tensors)
         return [it for it in spans if it.start < it.stop]
 
     def _prefix(self, row: int, length: Any) -> Snapshot:

@@ -1,11 +1,11 @@
-"""How a build tells of itself."""
+"""How long work, such as a build, reports what it is doing."""
 
 
 class Progress:
     """Shows only what was asked for. The command line's subclass shows everything."""
 
     def say(self, line: str) -> None:
-        """A fact about the build."""
+        """A fact about the work."""
 
     def status(self, doing: str) -> None:
         """What is being done now."""

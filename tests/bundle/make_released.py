@@ -1,9 +1,9 @@
-"""Writes tests/data/format1.tar.xz: a bundle for each target, and the logits that its own release gave.
+"""Writes tests/data/formatN.tar.xz: a bundle for each target, with the logits and the saved state of its own release.
 
-Run it as a file, with archc 0.1.0 (commit 7856598) first on PYTHONPATH. The archive never needs to change.
+Run it as a file, with that release first on PYTHONPATH: 0.1.0 (commit 7856598) for format 1, which saved no states, and
+0.2.0 (commit 5cfdaa2) for format 2. An archive never needs to change.
 """
 
-import json
 import sys
 import tarfile
 from pathlib import Path
@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import archc
+from archc.bundle.manifest import FORMAT
 
 SOURCE = """
 model released {
@@ -37,9 +38,10 @@ BUILDS = {
     "staged": {"target": "onnx", "stages": 2, "cache_dtype": "bfloat16", "quantize": "int8"},
     "tensorrt": {"target": "tensorrt", "sm": [89]},
 }
+SAVED_LENGTHS = (21, 0, 3)  # of the rows of a saved state: past the end of every ring, empty, and short of a group
 
 
-def main(archive):
+def main(data):
     ids = np.random.default_rng(0).integers(40, size=(3, 30))
     with TemporaryDirectory() as name:
         folder = Path(name)
@@ -48,15 +50,21 @@ def main(archive):
         for build, flags in BUILDS.items():
             common = {"size": "full", "dtype": "float32", "max_context": 64, "verify": False}
             out = archc.build(folder / "released.arch", folder / build, **common | flags)
-            assert json.loads((out / "manifest.json").read_text())["format"] == 1
             if build == "tensorrt":  # no test can run the engine, and its 15 MB are mostly TensorRT's own code
                 (out / "model.engine").unlink()
-            else:
-                logits[build] = np.stack(archc.load(out, device="cpu")(ids, all_logits=True))
+                continue
+            model = archc.load(out, device="cpu")
+            logits[build] = np.stack(model(ids, all_logits=True))
+            if FORMAT > 1:
+                state = model.new_state(len(ids))
+                model([row[:length] for row, length in zip(ids, SAVED_LENGTHS, strict=True)], state)
+                state.save(folder / f"{build}.safetensors")
         np.savez(folder / "logits.npz", **logits)
-        with tarfile.open(archive, "w:xz") as file:
-            for path in (*BUILDS, "logits.npz"):
-                file.add(folder / path, path, filter=lambda it: it.replace(mtime=0, uname="", gname="", deep=False))
+        with tarfile.open(Path(data, f"format{FORMAT}.tar.xz"), "w:xz") as archive:
+            for path in (*BUILDS, "logits.npz", *sorted(state.name for state in folder.glob("*.safetensors"))):
+                archive.add(
+                    folder / path, path, filter=lambda file: file.replace(mtime=0, uname="", gname="", deep=False)
+                )
 
 
 if __name__ == "__main__":
