@@ -15,7 +15,7 @@ from unittest.mock import Mock
 import onnxruntime
 import torch
 
-from archc.codegen.gpu import plan
+from archc.codegen.gpu import cubins
 from archc.codegen.gpu.launch_plan import Cubin
 from archc.runtime.cuda import device
 from tests.gpu.interpreter import launch_at
@@ -52,7 +52,7 @@ def _install(libraries):
     loaded = {path.name: ctypes.CDLL(path, ctypes.RTLD_GLOBAL) for path in libraries}
     for name, hook in ("on_launch", _launch), ("on_download", _download):
         ctypes.c_void_p.in_dll(loaded["libcuda.so.1"], name).value = ctypes.cast(hook, ctypes.c_void_p).value
-    plan._compile, device.driver, device.current_sm = _numbered, driver, lambda: 89
+    cubins._compile, device.driver, device.current_sm = _numbered, driver, lambda: 89
     onnxruntime.preload_dlls = lambda: None
 
 

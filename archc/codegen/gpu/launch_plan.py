@@ -61,6 +61,7 @@ class Cubin:
     image: bytes
     threads: int
     shared: int  # bytes of dynamic shared memory
+    tensor_columns: int = 0  # of tensor memory, which the kernel allocates for itself
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,14 @@
-"""From a node of the fused graph to its launch plan. Compiling needs no GPU, and Triton caches it on disk."""
+"""From a node of the fused graph to its launch plan."""
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import is_dataclass, replace
-from functools import cache
+from concurrent.futures import Future
+from dataclasses import replace
 from itertools import count
-from os import cpu_count
 from typing import Any
 
-import triton
 from torch import fx
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
+from archc.codegen.gpu.cubins import FRONT_END, start_compiling
 from archc.codegen.gpu.launch_plan import Cubin, Plan, Port, Schedule
 from archc.codegen.gpu.nodes import operands, result_types, storage
 from archc.codegen.gpu.planner import Buffer, Kernel, Planner
@@ -24,8 +20,8 @@ from archc.options import BITS, Options
 # KiB of shared memory that one block may have, by compute capability.
 SHARED = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 SHARES = (1.0, 0.7, 0.45, 0.25)  # of it that tiles aim for, tried in turn, since Triton adds buffers of its own
-
-_COMPILERS = ThreadPoolExecutor(cpu_count())
+# Columns of tensor memory that one block may have on SM 100 to 110. A kernel that needs more compiles, and then traps.
+TENSOR_COLUMNS = 512
 
 
 def shared_memory(sm: int) -> int:
@@ -37,33 +33,34 @@ def shared_memory(sm: int) -> int:
 def draft_plan(node: fx.Node, options: Options, sm: int, share: float = 1.0, *, slots: bool = False) -> Plan[Kernel]:
     """The plan before compilation, with Triton functions in place of cubins."""
     names, nodes = zip(*operands(node), strict=True)
-    types = [replace(it.meta["type"], dtype=storage(it)) for it in nodes]
+    types = [replace(operand.meta["type"], dtype=storage(operand)) for operand in nodes]
     results = result_types(node)
-    if slots := slots and any(it.is_state for it in types):
+    if slots := slots and any(type.is_state for type in types):
         names, types = (*names, SLOTS), [*types, Type((), ROWS, "int32")]
-    buffers = [Buffer(index, it.dtype, it.shape, it.lead) for index, it in enumerate(types + results)]
+    buffers = [Buffer(index, type.dtype, type.shape, type.lead) for index, type in enumerate(types + results)]
     options = node.meta["place"].within(options)
     state_rows, order = buffers[len(nodes)] if slots else None, count()
     planner = Planner(options, int(shared_memory(sm) * share), buffers[len(types) :], state_rows)
     op: Any = node.target
-    op.form("gpu")(planner, **fx.map_arg(node.kwargs, lambda _: buffers[next(order)]))  # type: ignore[arg-type, return-value]
+    with FRONT_END:  # some forms define Triton functions
+        op.form("gpu")(planner, **fx.map_arg(node.kwargs, lambda _: buffers[next(order)]))  # type: ignore[arg-type, return-value]
 
-    sized_by = next(index for index, it in enumerate(types) if len(it.lead) == 2)
+    sized_by = next(index for index, type in enumerate(types) if len(type.lead) == 2)
 
-    def port(name: str, it: Type) -> Port:
+    def port(name: str, type: Type) -> Port:
         # To a plan, `tokens` is the length of its first activation, whatever the graph calls that axis.
         axes = {"batch": ("batch", 1), "wanted": ("wanted", 1), types[sized_by].lead[1]: ("tokens", 1)}
-        return Port(name, it.dtype, tuple(axes.get(axis, ("tokens", it.rate)) for axis in it.lead), it.shape)
+        return Port(name, type.dtype, tuple(axes.get(axis, ("tokens", type.rate)) for axis in type.lead), type.shape)
 
-    def output(index: int, it: Type) -> Port:
-        made = port(f"output{index}", it)
-        if it.lead != ROWS:
+    def output(index: int, type: Type) -> Port:
+        made = port(f"output{index}", type)
+        if type.lead != ROWS:
             return made
-        return replace(made, row_bytes=it.size * BITS[it.dtype] // 8, alias=types.index(it))
+        return replace(made, row_bytes=type.size * BITS[type.dtype] // 8, alias=types.index(type))
 
     return Plan(
         inputs=list(map(port, names, types)),
-        outputs=[output(index, it) for index, it in enumerate(results)],
+        outputs=[output(index, type) for index, type in enumerate(results)],
         sized_by=sized_by,
         schedules={sm: planner.schedule()},
     )
@@ -85,51 +82,34 @@ def compile_plans(
 
     With `slots`, a node that has state takes one more input, its last: the state's row for each row of the batch.
     """
-    drafts = {node: [draft_plan(node, options, sm, slots=slots) for sm in sms] for node in nodes}
-    for draft in (draft for alike in drafts.values() for draft in alike):
-        for sm, schedule in draft.schedules.items():
-            for launch in schedule.launches:
-                _cubin(launch.kernel, sm)
-    return [
-        Plan(first.inputs, first.outputs, first.sized_by, {sm: _fitted(node, options, sm, slots) for sm in sms})
-        for node, (first, *_) in drafts.items()
-    ]
+    drafts = {node: {sm: draft_plan(node, options, sm, slots=slots) for sm in sms} for node in nodes}
+    for by_sm in drafts.values():  # start them all before waiting for any
+        for sm, draft in by_sm.items():
+            _cubins(draft.schedules[sm], sm)
+    plans = []
+    for node, by_sm in drafts.items():
+        draft, schedules = by_sm[sms[0]], {sm: _fitted(node, options, sm, slots) for sm in sms}
+        plans.append(Plan(draft.inputs, draft.outputs, draft.sized_by, schedules))
+    return plans
+
+
+def _cubins(schedule: Schedule[Kernel], sm: int) -> list[Future[Cubin]]:
+    return start_compiling((launch.kernel for launch in schedule.launches), sm)
 
 
 def _fitted(node: fx.Node, options: Options, sm: int, slots: bool) -> Schedule[Cubin]:
+    """The schedule with the largest tiles that the GPU has room for."""
     for share in SHARES:
         schedule: Any = draft_plan(node, options, sm, share, slots=slots).schedules[sm]
-        launches = [replace(it, kernel=_cubin(it.kernel, sm).result()) for it in schedule.launches]
-        if all(it.kernel.shared <= shared_memory(sm) for it in launches):
+        cubins = [future.result() for future in _cubins(schedule, sm)]
+        if any(cubin.shared > shared_memory(sm) for cubin in cubins):
+            exceeded = f"{SHARED[sm]} KiB of shared memory"
+        elif any(cubin.tensor_columns > TENSOR_COLUMNS for cubin in cubins):
+            exceeded = f"{TENSOR_COLUMNS} columns of tensor memory"
+        else:
+            launches = [replace(launch, kernel=cubin) for launch, cubin in zip(schedule.launches, cubins, strict=True)]
             return replace(schedule, launches=launches)
     raise ArchcError(
-        f"`{node.target}` in layer {node.meta['place'].layer} is too wide for the {SHARED[sm]} KiB of shared memory "
-        f"of SM {sm}; use a 16-bit dtype, narrower heads, or a build without plugins"
+        f"`{node.target}` in layer {node.meta['place'].layer} is too wide for the {exceeded} of SM {sm}; "
+        "use a 16-bit dtype, narrower heads, or a build without plugins"
     )
-
-
-@cache
-def _cubin(kernel: Kernel, sm: int) -> Future[Cubin]:
-    return _COMPILERS.submit(_compile, kernel, sm)
-
-
-def _constant(value: Any) -> Any:
-    """Kernels take their static sizes in dataclasses, whose fields Triton needs marked as constant too."""
-    if is_dataclass(type(value)):
-        return replace(value, **{name: triton.language.constexpr(it) for name, it in vars(value).items()})
-    return value
-
-
-def _compile(kernel: Kernel, sm: int) -> Cubin:
-    names = kernel.function.arg_names
-    types = {name: f"*{'u8' if it.is_uint8() else 'i32' if it.is_int32() else it}" for name, it in kernel.pointers}
-    aligned = {(names.index(name),): [["tt.divisibility", 16]] for name in types}
-    signature = dict.fromkeys(names, "constexpr") | types | dict.fromkeys(kernel.integers, "i32")
-    compiled = triton.compile(
-        ASTSource(kernel.function, signature, {name: _constant(it) for name, it in kernel.constants}, aligned),
-        target=GPUTarget("cuda", sm, 32),
-        options={"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True},
-    )
-    about = compiled.metadata
-    assert not about.global_scratch_size and not about.profile_scratch_size
-    return Cubin(about.name, compiled.asm["cubin"], 32 * about.num_warps, about.shared)
