@@ -41,6 +41,10 @@ BUILDS = {
 SAVED_LENGTHS = (21, 0, 3)  # of the rows of a saved state: past the end of every ring, empty, and short of a group
 
 
+def anonymous(file):
+    return file.replace(mtime=0, uname="", gname="", deep=False)
+
+
 def main(data):
     ids = np.random.default_rng(0).integers(40, size=(3, 30))
     with TemporaryDirectory() as name:
@@ -62,9 +66,7 @@ def main(data):
         np.savez(folder / "logits.npz", **logits)
         with tarfile.open(Path(data, f"format{FORMAT}.tar.xz"), "w:xz") as archive:
             for path in (*BUILDS, "logits.npz", *sorted(state.name for state in folder.glob("*.safetensors"))):
-                archive.add(
-                    folder / path, path, filter=lambda file: file.replace(mtime=0, uname="", gname="", deep=False)
-                )
+                archive.add(folder / path, path, filter=anonymous)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Bundles that archc 0.1.0 built, which every later release must open. `make_format1.py` wrote them."""
+"""Bundles and saved states of earlier releases, which every later one must open. `make_released.py` wrote them."""
 
 import platform
 import tarfile
@@ -13,16 +13,17 @@ import archc
 from archc.bundle import Bundle
 from archc.runtime.model import Model
 from tests.building import ROOT
+from tests.bundle.make_released import SAVED_LENGTHS
 from tests.runtime.state_walk import Walk
 
 NOT_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="its kernels are for x86-64")
 BUILDS = [pytest.param("onnxruntime", marks=NOT_X86), "onnx", "torch", "staged"]
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    with tarfile.open(ROOT / "tests/data/format1.tar.xz") as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("format1"), filter="data")
+@pytest.fixture(scope="module", params=["format1", "format2"])
+def released(request, tmp_path_factory):
+    with tarfile.open(ROOT / f"tests/data/{request.param}.tar.xz") as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp(request.param), filter="data")
     return folder
 
 
@@ -30,6 +31,18 @@ def released(tmp_path_factory):
 def test_it_gives_the_logits_that_its_release_gave(released, build):
     model, then = archc.load(released / build, device="cpu"), np.load(released / "logits.npz")
     assert_allclose(model(then["ids"], all_logits=True), then[build], atol=1e-5)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("released", ["format2"], indirect=True)
+def test_a_state_that_its_release_saved_goes_on_as_it_did(released, build):
+    model, then = archc.load(released / build, device="cpu"), np.load(released / "logits.npz")
+    state = model.load_state(released / f"{build}.safetensors")
+    assert state.past.tolist() == list(SAVED_LENGTHS)
+    got = model([ids[length:] for ids, length in zip(then["ids"], SAVED_LENGTHS, strict=True)], state, all_logits=True)
+    for row, length in enumerate(SAVED_LENGTHS):
+        assert state.tokens(row).tolist() == then["ids"][row].tolist()
+        assert_allclose(got[row], then[build][row, length:], atol=1e-5)
 
 
 @pytest.mark.parametrize("build", BUILDS)

@@ -9,7 +9,7 @@ from archc.codegen.cpu.host import API_VERSION
 DOMAIN = "archc"
 OPERATOR = "Run"
 ONLINE_PROCESSORS = 84  # for `sysconf`
-CREATE_STATUS, CREATE_DOMAIN, ADD_TO_DOMAIN, ADD_DOMAIN = 0, 26, 27, 28  # slots in the OrtApi table
+CREATE_STATUS, CREATE_DOMAIN, ADD_TO_DOMAIN, ADD_DOMAIN = 0, 26, 27, 28  # indices in the OrtApi table
 INVALID_ARGUMENT, VARIADIC = 2, 2
 NULL = ADDRESS(None)
 
@@ -62,9 +62,9 @@ def _compute(module: ir.Module, host: str, symbols: list[str], processors: ir.Gl
     return b.function.bitcast(ADDRESS)
 
 
-def _call(b: ir.IRBuilder, table: ir.Value, slot: int, *operands: ir.Value) -> ir.Value:
+def _call(b: ir.IRBuilder, table: ir.Value, index: int, *operands: ir.Value) -> ir.Value:
     kind = ir.FunctionType(ADDRESS, [operand.type for operand in operands]).as_pointer()
-    return b.call(b.load(b.gep(b.bitcast(table, kind.as_pointer()), [I64(slot)])), operands)
+    return b.call(b.load(b.gep(b.bitcast(table, kind.as_pointer()), [I64(index)])), operands)
 
 
 def _checked(b: ir.IRBuilder, status: ir.Value) -> None:

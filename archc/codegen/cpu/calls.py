@@ -25,11 +25,11 @@ from archc.codegen.cpu.dialect import (
 )
 from archc.codegen.cpu.memory import LINE
 
-# `slots` is the length of the node's other axis (entries, or wanted tokens), and otherwise `tokens`.
+# `entries` is how many values the node has for each row: one for each token, wanted token, or group of tokens.
 HEADER = {
     "batch": "int",
     "tokens": "int",
-    "slots": "int",
+    "entries": "int",
     "failure": "int64",  # where a kernel leaves one of the codes below
     "tensors": "int64",  # the address of every input and then of every output
     "team": "uint8",
@@ -192,20 +192,20 @@ def _parallel(typing: Any, task: Any, count: Any, threaded: Any, shared: Any) ->
     kinds = types.int64, *shared
 
     def emit(context: Any, b: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        slot = cgutils.alloca_once_value(b, values[3])
-        inner, (data, index) = c_function(b.module, task.dispatcher.__name__, ir.VoidType(), slot.type, I64)
+        packed = cgutils.alloca_once_value(b, values[3])
+        inner, (data, index) = c_function(b.module, task.dispatcher.__name__, ir.VoidType(), packed.type, I64)
         inner.function.linkage = "internal"
         call_routine(context, inner, task.dispatcher, kinds, [index, *cgutils.unpack_tuple(inner, inner.load(data))])
         inner.ret_void()
         call = b.extract_value(values[3], 0)
         team, share = (_field(context, b, shared[0], call, name) for name in ("team", "share"))
-        operands = team, inner.function, values[1], slot
+        operands = team, inner.function, values[1], packed
         kind = ir.FunctionType(I64, [operand.type for operand in operands])
         with b.if_else(b.and_(values[2], b.icmp_signed(">", values[1], I64(1)))) as (threads, here):
             with threads:
                 b.call(b.bitcast(share, kind.as_pointer()), operands)
             with here, cgutils.for_range(b, values[1]) as loop:
-                b.call(inner.function, [slot, loop.index])
+                b.call(inner.function, [packed, loop.index])
         return context.get_dummy_value()
 
     return types.none(task, types.int64, types.boolean, shared), emit

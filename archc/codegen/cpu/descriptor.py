@@ -39,7 +39,7 @@ def step_words(
 ) -> list[int]:
     """`coming` is the next matrix that a later step reads whole, or this one."""
     wanted = any(type.lead == WANTED for _, type in tensors)
-    rate = 0 if wanted else max(type.rate for _, type in tensors)  # tokens for each of the call's `slots`
+    rate = 0 if wanted else max(type.rate for _, type in tensors)  # tokens for each of the call's `entries`
     body = [*(number for number, _ in tensors), *(word for field in fields for word in field), *extra]
     return [kernel, rate, len(tensors), len(fields), STEP_HEADER + len(body), *coming, *body]
 

@@ -23,7 +23,7 @@ from archc.codegen.cpu.calls import (
 from archc.codegen.cpu.dialect import I64, Ptr, external, inlined, primitive, routine
 from archc.codegen.cpu.memory import LINE, address, cast, cdiv, copy_bytes, on_stack, round_up
 
-# Slots in the OrtApi table.
+# Indices in the OrtApi table.
 API_VERSION = 17
 GET_DATA, GET_RANK, GET_SHAPE, GET_INFO, RELEASE_INFO = 51, 61, 62, 65, 99
 GET_INPUT, GET_OUTPUT, PARALLEL_FOR = 90, 91, 274

@@ -38,13 +38,13 @@ def attend(
 
     Consecutive query heads share a key head. Where values are absent they are the keys' first `value_dim` channels.
 
-    The cache: `keys` and `values` [key heads, slots, width], already holding this call's entries. Position p sees
+    The cache: `keys` and `values` [key heads, capacity, width], already holding this call's entries. Position p sees
     entries below (p + 1) // rate. `selection` [1 or key heads, top] narrows that to the listed runs of `block`
     entries; -1, anywhere in the list, is no run, and no run is listed twice.
 
     The recent tokens: `ring_keys` and `ring_values` as they were before this call, and this call's `new_keys` and
     `new_values` [key heads, width]. Position p sees the last `window` positions, itself included, or if `chunked`
-    those of the same p // window. The ring has at least min(window, context) slots.
+    those of the same p // window. The ring holds at least min(window, context) tokens.
 
     `sinks` [heads] is one more logit, unscaled, with no value. With a `score_cap` c, each key's scaled score s
     becomes c * tanh(s / c).
@@ -65,7 +65,7 @@ def attend_latent(
     block: int = 1,
     sinks: Value | None = None,
 ) -> Type:
-    """Attention over a cache [1, slots, rank + shared] of latents. A pass turns it into `attend`.
+    """Attention over a cache [1, capacity, rank + shared] of latents. A pass turns it into `attend`.
 
     `up` [heads, content + value width, rank] expands a latent to each head's key content and value. The last
     `shared` channels end every head's key as they are, so q is [heads, content + shared]. There may be none.

@@ -145,8 +145,8 @@ def _share(start: int, end: int, split: int, splits: int) -> tuple[int, int]:
 
 
 @inlined
-def _first_slot(c: Call, row: int, head: int, size: int) -> int:
-    """Where a head of a row begins among all the slots of a cache or ring."""
+def _first_place(c: Call, row: int, head: int, size: int) -> int:
+    """Where a head of a row begins among all the places of a cache or ring."""
     return (state_row(c, row) * c.key_heads + head) * size
 
 
@@ -160,7 +160,7 @@ def _list_key(c: Call, tile: QueryTile, i: int, keys: Ptr, values: Ptr, index: i
 def _cached(c: Call, tile: QueryTile, row: int, head: int, first: int, split: int, splits: int) -> None:
     for t in range(tile.tokens):
         tile.low[t], tile.high[t] = 0, (c.past[row] + first + t + 1) // c.rate
-    base = _first_slot(c, row, head, c.size)
+    base = _first_place(c, row, head, c.size)
     start, end = _share(0, tile.high[tile.tokens - 1], split, splits)
     for at in range(start, end, tile.span):
         count = min(tile.span, end - at)
@@ -173,7 +173,7 @@ def _cached(c: Call, tile: QueryTile, row: int, head: int, first: int, split: in
 def _selected(c: Call, tile: QueryTile, row: int, head: int, t: int, split: int, splits: int) -> None:
     chosen, visible, count = _list_of(c, row, head, t), (c.past[row] + t + 1) // c.rate, 0
     tile.low[0], tile.high[0] = 0, tile.span
-    base = _first_slot(c, row, head, c.size)
+    base = _first_place(c, row, head, c.size)
     for i in range(c.top * split // splits, c.top * (split + 1) // splits):
         for entry in range(max(0, chosen[i] * c.block), min(visible, (chosen[i] + 1) * c.block)):
             _list_key(c, tile, count, c.keys, c.values, base + entry)
@@ -193,13 +193,13 @@ def _recent(c: Call, tile: QueryTile, row: int, head: int, first: int, split: in
         tile.low[t] = position // c.window * c.window if c.chunked else max(0, position - c.window + 1)
         tile.high[t] = position + 1
     start, end = _share(tile.low[0], tile.high[tile.tokens - 1], split, plan.splits)
-    base, slot = _first_slot(c, row, head, c.ring_size), start % c.ring_size
+    base, place = _first_place(c, row, head, c.ring_size), start % c.ring_size
     for at in range(start, end, tile.span):
         count = min(tile.span, end - at)
         for i in range(count):
             if at + i < past:
-                _list_key(c, tile, i, c.ring_keys, c.ring_values, base + slot)
-                slot = slot + 1 if slot + 1 < c.ring_size else 0
+                _list_key(c, tile, i, c.ring_keys, c.ring_values, base + place)
+                place = place + 1 if place + 1 < c.ring_size else 0
             else:
                 _list_key(
                     c, tile, i, plan.new_keys, plan.new_values, (row * c.tokens + at + i - past) * c.key_heads + head

@@ -57,16 +57,16 @@ def attend(
         padded_front=padded(front, 16),
         padded_tail=padded(width - front, 16) if front < width else 0,
         padded_values=padded(value_dim, 16),
-        slots=keys.shape[1] if keys else 0,
+        capacity=keys.shape[1] if keys else 0,
         rate=rate,
         lists=selection.shape[0] if selection else 0,
         top=selection.shape[1] if selection else 0,
         block=block,
-        ring_slots=ring_keys.shape[1] if ring_keys else 0,
+        ring_capacity=ring_keys.shape[1] if ring_keys else 0,
         window=window,
         chunked=chunked,
     )
-    most_keys = max(problem.top * block or problem.slots, problem.ring_slots)
+    most_keys = max(problem.top * block or problem.capacity, problem.ring_capacity)
     most_splits = min(blocks(most_keys, SPLIT_KEYS), PROCESSORS)
     stored = max(BITS[it.dtype] // 8 for it in (keys, ring_keys, new_keys) if it)
     tiles = _tiles(plan, problem, separate, stored, most_keys)
@@ -107,10 +107,10 @@ def attend_latent(
     sinks: Buffer | None = None,
 ) -> None:
     """Short calls attend to the latents. Long ones expand them first, which leaves a third of the arithmetic."""
-    (out,), (heads, width), (_, slots, entry), rank = plan.outputs, q.shape, cache.shape, up.shape[2]
+    (out,), (heads, width), (_, capacity, entry), rank = plan.outputs, q.shape, cache.shape, up.shape[2]
     content, value, matrix = width - (entry - rank), out.shape[1], Matrix.of(plan, up)
-    latents = Latents(heads, slots, rank, entry - rank, content, value, padded(entry - rank))
-    most_rows = EXPANDED_BYTES // (heads * slots * (width + value) * plan.itemsize)
+    latents = Latents(heads, capacity, rank, entry - rank, content, value, padded(entry - rank))
+    most_rows = EXPANDED_BYTES // (heads * capacity * (width + value) * plan.itemsize)
     expanding = (TOKENS > ABSORBED_TOKENS) & (most_rows >= BATCH)
 
     rows, short, tile = BATCH * TOKENS, expanding <= 0, matrix_tile(plan, matrix, 16, 64)
@@ -123,8 +123,8 @@ def attend_latent(
 
     if most_rows:
         count, tile = (TOKENS > ABSORBED_TOKENS) * BATCH.at_most(most_rows), matrix_tile(plan, matrix, 128, 128)
-        keys, values = (plan.scratch(plan.dtype, count, heads, slots, size) for size in (width, value))
-        programs = blocks(slots, tile.rows) * heads * blocks(matrix.outputs, tile.outputs)
+        keys, values = (plan.scratch(plan.dtype, count, heads, capacity, size) for size in (width, value))
+        programs = blocks(capacity, tile.rows) * heads * blocks(matrix.outputs, tile.outputs)
         long = plan.part(expanding, out)
         arguments = keys, values, cache, up, past, lengths, plan.state_rows, latents, matrix, tile
         long.launch(expand, (programs, BATCH), *arguments, stages=min(3, tile.stages))

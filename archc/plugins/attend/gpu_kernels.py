@@ -17,7 +17,7 @@ UNSEEN = constexpr(-1e30)  # a running maximum before any key; finite, so that d
 
 @dataclass(frozen=True)
 class Problem:
-    """The operator's static sizes. Absent sources have 0 slots, and an absent selection has a `top` of 0."""
+    """The operator's static sizes. Absent sources have no capacity, and an absent selection has a `top` of 0."""
 
     dtype: tl.dtype
     scale: float
@@ -30,12 +30,12 @@ class Problem:
     padded_front: int
     padded_tail: int
     padded_values: int
-    slots: int
+    capacity: int
     rate: int
     lists: int
     top: int
     block: int
-    ring_slots: int
+    ring_capacity: int
     window: int
     chunked: bool
 
@@ -103,16 +103,16 @@ def flash(
     work = front, tail, split, splits
     mine = state_row(state_rows, row) * p.key_heads + key_head
 
-    if p.slots:
+    if p.capacity:
         if p.top:
             selection += ((row * tokens + tile // parts) * p.lists + key_head % p.lists) * p.top
-        seen = tl.zeros_like(end), tl.minimum(end // p.rate, p.slots)
-        softmax = _sweep(softmax, work, seen, keys, values, selection, mine * p.slots, 1, 0, keys, p, t)
+        seen = tl.zeros_like(end), tl.minimum(end // p.rate, p.capacity)
+        softmax = _sweep(softmax, work, seen, keys, values, selection, mine * p.capacity, 1, 0, keys, p, t)
     if p.window:
         oldest = (start + token) // p.window * p.window if p.chunked else tl.maximum(start + token + 1 - p.window, 0)
         seen = oldest, tl.minimum(end, start)
-        first = mine * p.ring_slots
-        softmax = _sweep(softmax, work, seen, ring_keys, ring_values, None, first, 1, p.ring_slots, ring_keys, p, t)
+        first = mine * p.ring_capacity
+        softmax = _sweep(softmax, work, seen, ring_keys, ring_values, None, first, 1, p.ring_capacity, ring_keys, p, t)
         seen = tl.maximum(oldest - start, 0), end - start
         first = row * tokens * p.key_heads + key_head
         softmax = _sweep(softmax, work, seen, new_keys, new_values, None, first, p.key_heads, 0, ring_keys, p, t)
@@ -179,7 +179,7 @@ def _sweep(
         if selection is not None:
             run = tl.load(selection + entry // p.block, live, -1)
             entry = run * p.block + entry % p.block
-            live = (run >= 0) & (run < p.slots) & (entry < highest)  # a junk run could overflow `entry`
+            live = (run >= 0) & (run < p.capacity) & (entry < highest)  # a junk run could overflow `entry`
         vector = (entry % wrap if wrap else entry).to(tl.int64) * step
         k = widen(narrow(_read(keys, vector * p.width, live, 0, p.front, p.padded_front), stored), p.dtype)
         scores = dot(front, tl.trans(k))

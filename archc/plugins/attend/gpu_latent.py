@@ -14,7 +14,7 @@ from archc.plugins.cache.gpu import length_of, past_of, state_row
 @dataclass(frozen=True)
 class Latents:
     heads: int
-    slots: int
+    capacity: int
     rank: int
     shared: int
     content: int
@@ -68,14 +68,14 @@ def expand(
     across: constexpr = (m.outputs + t.outputs - 1) // t.outputs
     part, head, row = tl.program_id(0) % across, tl.program_id(0) // across % p.heads, tl.program_id(1).to(tl.int64)
     first = tl.program_id(0) // (across * p.heads) * t.rows
-    seen = tl.minimum(past_of(past, row) + length_of(lengths, row, p.slots), p.slots)
+    seen = tl.minimum(past_of(past, row) + length_of(lengths, row, p.capacity), p.capacity)
     if first < seen:
-        slot, output = first + tl.arange(0, t.rows), part * t.outputs + tl.arange(0, t.outputs)
-        latents = cache + (state_row(state_rows, row) * p.slots + slot) * (p.rank + p.shared)
-        total, _ = products(latents, slot < seen, up + head * (m.outputs * m.stride), None, output, m, t)
+        place, output = first + tl.arange(0, t.rows), part * t.outputs + tl.arange(0, t.outputs)
+        latents = cache + (state_row(state_rows, row) * p.capacity + place) * (p.rank + p.shared)
+        total, _ = products(latents, place < seen, up + head * (m.outputs * m.stride), None, output, m, t)
         entry, live, channel = (
-            ((row * p.heads + head) * p.slots + slot)[:, None],
-            (slot < seen)[:, None],
+            ((row * p.heads + head) * p.capacity + place)[:, None],
+            (place < seen)[:, None],
             output[None, :],
         )
         key = keys + entry * (p.content + p.shared)

@@ -20,13 +20,13 @@ KEYS = 2048  # in a piece, at most
 
 @dataclass(frozen=True)
 class Source:
-    """Keys and values [batch, key heads, slots, width]. Entry e is in slot e % slots."""
+    """Keys and values [batch, key heads, capacity, width]. Entry e is in place e % capacity."""
 
     keys: Tensor
     values: Tensor | None
-    slots: Size
+    capacity: Size
     longest: int | None  # the most entries that a tile can see, if that is known
-    wraps: bool = True  # whether an entry can be past the last slot
+    wraps: bool = True  # whether an entry can be past the last place
 
     @classmethod
     def of(cls, keys: Tensor, values: Tensor | None) -> "Source":
@@ -54,7 +54,7 @@ class RunningSoftmax:
         length = maximum((end - lowest).reduce("Max", None), 0)
         room = self.scope.dialect.room // (self.groups * maximum(self.planned * self.sharing, self.width))
         number, size = pieces(length, source.longest, minimum(maximum(room, 64), KEYS))
-        size = minimum(size, source.slots)
+        size = minimum(size, source.capacity)
         if source.keys.rows:  # a row that sees nothing would count on past 2^31, where ONNX Runtime's Min is wrong
             lowest = where(lowest < LAST, lowest, 0)
 
@@ -96,7 +96,7 @@ class RunningSoftmax:
             entry, visible = piece(turn)
 
             def fetch(cache: Tensor, width: int) -> Tensor:
-                found = entries(cache, entry % source.slots if source.wraps else entry, self.groups)
+                found = entries(cache, entry % source.capacity if source.wraps else entry, self.groups)
                 return widened(found, self.scope.dialect.products).reshape(0, 0, sets, -1, width)
 
             keys = fetch(source.keys, self.width)

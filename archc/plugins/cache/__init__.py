@@ -7,10 +7,10 @@ from archc.ir.value import Value
 
 @Traits(writes="cache", rounds_like={"new": "cache"})
 def append(cache: Value, new: Value, past: Value, lengths: Value, rate: int = 1) -> Type:
-    """Write new [heads, width] to cache [heads, slots, width], which holds one entry for every `rate` tokens.
+    """Write new [heads, width] to cache [heads, capacity, width], which holds one entry for every `rate` tokens.
 
-    A row's first (past + length) // rate - past // rate entries go to the slots from past // rate on. Running
-    past the last slot is an error. Readers take the result, never `cache`, so the two can share a buffer.
+    A row's first (past + length) // rate - past // rate entries go to the places from past // rate on. Running
+    past the last place is an error. Readers take the result, never `cache`, so the two can share a buffer.
     """
     assert new.shape == (cache.shape[0], cache.shape[2])
     return cache.type
@@ -18,7 +18,7 @@ def append(cache: Value, new: Value, past: Value, lengths: Value, rate: int = 1)
 
 @Traits(writes="ring", rounds_like={"new": "ring"})
 def write_ring(ring: Value, new: Value, past: Value, lengths: Value, after: Value) -> Type:
-    """Write each token of new [heads, width] to slot position % slots of ring [heads, slots, width].
+    """Write each token of new [heads, width] to place position % capacity of ring [heads, capacity, width].
 
     Readers take `ring` and `new`, never the result. `after` is the last reader's result: it is not read, but
     it holds the write back, so that `ring` and the result can share a buffer.

@@ -34,22 +34,22 @@ def any_wanted(c: Call, row: int, first: int, end: int) -> bool:
     if not address(c.wanted):
         return True
     found = False
-    for i in range(row * c.slots, (row + 1) * c.slots):
+    for i in range(row * c.entries, (row + 1) * c.entries):
         found |= first <= c.wanted[i] < end
     return found
 
 
 @inlined
-def _write(c: Call, row: int, head: int, slot: int, token: int) -> None:
-    to = c.state + ((state_row(c, row) * c.heads + head) * c.size + slot) * c.width
+def _write(c: Call, row: int, head: int, place: int, token: int) -> None:
+    to = c.state + ((state_row(c, row) * c.heads + head) * c.size + place) * c.width
     new = c.new + (token * c.heads + head) * c.width
-    fetch(new + AHEAD * c.heads * c.width, c.width if c.slots > AHEAD else 0)
+    fetch(new + AHEAD * c.heads * c.width, c.width if c.entries > AHEAD else 0)
     copy(to, new, c.width)
 
 
 @routine
 def append_kernel(c: Call) -> None:
-    parallel(_append_head, c.batch * c.heads, c.batch * c.slots > FEW_TOKENS, (c,))
+    parallel(_append_head, c.batch * c.heads, c.batch * c.entries > FEW_TOKENS, (c,))
 
 
 @routine
@@ -57,7 +57,7 @@ def _append_head(task: int, c: Call) -> None:
     row = task // c.heads
     first = c.past[row] // c.rate
     for i in range((c.past[row] + c.lengths[row]) // c.rate - first):
-        _write(c, row, task % c.heads, first + i, row * c.slots + i)
+        _write(c, row, task % c.heads, first + i, row * c.entries + i)
 
 
 @routine

@@ -22,9 +22,11 @@ def write_ring(plan: Planner, ring: Buffer, new: Buffer, past: Buffer, lengths: 
 
 def _plan_write(plan: Planner, new: Buffer, past: Buffer, lengths: Buffer, rate: int, ring: bool) -> None:
     (cache,) = plan.outputs
-    heads, slots, width = cache.shape
-    grid = (TOKENS.at_most(slots) * new.size).blocks(TILE), BATCH
-    plan.launch(_write, grid, cache, new, past, lengths, plan.state_rows, TOKENS, heads, slots, width, rate, ring, TILE)
+    heads, capacity, width = cache.shape
+    grid = (TOKENS.at_most(capacity) * new.size).blocks(TILE), BATCH
+    plan.launch(
+        _write, grid, cache, new, past, lengths, plan.state_rows, TOKENS, heads, capacity, width, rate, ring, TILE
+    )
 
 
 @triton.jit
@@ -36,7 +38,7 @@ def _write(
     state_rows: tensor,
     tokens: tensor,
     heads: constexpr,
-    slots: constexpr,
+    capacity: constexpr,
     width: constexpr,
     rate: constexpr,
     ring: constexpr,
@@ -48,13 +50,13 @@ def _write(
     at = tl.program_id(0) * tile + tl.arange(0, tile)
     entry, head, channel = at // (heads * width), at // width % heads, at % width
     if ring:
-        entry += tl.maximum(count - slots, 0)  # earlier tokens would be overwritten at once
-        slot = (first + entry) % slots
+        entry += tl.maximum(count - capacity, 0)  # earlier tokens would be overwritten at once
+        place = (first + entry) % capacity
     else:
-        slot = first + entry
-    live = (entry < count) & (slot < slots)
+        place = first + entry
+    live = (entry < count) & (place < capacity)
     x = tl.load(new + ((row * tokens + entry) * heads + head) * width + channel, live)
-    cache += ((state_row(state_rows, row) * heads + head) * slots + slot) * width + channel
+    cache += ((state_row(state_rows, row) * heads + head) * capacity + place) * width + channel
     tl.store(cache, narrow(x, cache.dtype.element_ty), live)
 
 
@@ -80,11 +82,11 @@ def state_row(state_rows: tensor, row: tensor) -> tensor:
 
 @triton.jit
 def recent(
-    ring: tensor, new: tensor, start: tensor, position: tensor, live: tensor, slots: constexpr, width: constexpr
+    ring: tensor, new: tensor, start: tensor, position: tensor, live: tensor, capacity: constexpr, width: constexpr
 ) -> tensor:
     """Float32 tokens of one row, from `ring` below `start` and then from `new`; zeros below position 0.
 
     Both point at the wanted channels of their first token.
     """
-    old = tl.load(ring + position % slots * width, live & (position >= 0) & (position < start), 0.0)
+    old = tl.load(ring + position % capacity * width, live & (position >= 0) & (position < start), 0.0)
     return old + tl.load(new + (position - start).to(tl.int64) * width, live & (position >= start), 0.0)

@@ -1,6 +1,6 @@
 """The cache writes in standard ONNX. Each is one scatter, which a runtime can do in place.
 
-Rows differ in length and a scatter cannot skip, so a slot with nothing new gets its own entry back.
+Rows differ in length and a scatter cannot skip, so a place with nothing new gets its own entry back.
 """
 
 from dataclasses import replace
@@ -19,39 +19,39 @@ def with_rows(state: Tensor, new: Tensor) -> Tensor:
     return op("ScatterND", state, state.rows[:, None], new) if state.rows else new
 
 
-def entries(cache: Tensor, slots: Tensor, heads: int) -> Tensor:
-    """cache [rows, heads, slots, width] at slots [batch, 1 or heads, n] gives [batch, heads, n, width]."""
+def entries(cache: Tensor, places: Tensor, heads: int) -> Tensor:
+    """cache [rows, heads, capacity, width] at places [batch, 1 or heads, n] gives [batch, heads, n, width]."""
     if not cache.rows:  # such as a call's new tokens
         cache = widened(cache) if cache.dtype == "uint8" else cache  # on CUDA, GatherND cannot read bytes
-        return cache.take_each(op("Expand", slots, [heads, 1]) if heads > 1 else slots, 2)
+        return cache.take_each(op("Expand", places, [heads, 1]) if heads > 1 else places, 2)
     _, capacity, width = cache.shape
     first = (cache.rows[:, None] * heads + cache.scope.arange(heads)) * capacity
-    return cache.reshape(-1, width).take(first[..., None] + slots)
+    return cache.reshape(-1, width).take(first[..., None] + places)
 
 
-def within(cache: Tensor, slots: Tensor, ends: Tensor) -> Tensor:
-    """Slots [batch, _, n], lowered to below their row's greatest end [batch, _].
+def within(cache: Tensor, places: Tensor, ends: Tensor) -> Tensor:
+    """Places [batch, _, n], lowered to below their row's greatest end [batch, _].
 
-    A reader masks those entries anyway, and on a GPU a row has no memory behind the slots that it has not reached.
+    A reader masks those entries anyway, and on a GPU a row has no memory behind the places that it has not reached.
     """
-    return minimum(slots, maximum(ends.reduce("Max", 1) - 1, 0)[..., None]) if cache.rows else slots
+    return minimum(places, maximum(ends.reduce("Max", 1) - 1, 0)[..., None]) if cache.rows else places
 
 
 def recent(ring: Tensor, new: Tensor, past: Tensor, positions: Tensor) -> Tensor:
     """Positions [batch, n] of one float32 head as [batch, n, width]: from `ring` below `past`, then from `new`."""
-    slots, token = ring.shape[1], positions - past[:, None]
-    both = concat([own_rows(ring).reshape(0, slots, -1), new.reshape(0, 0, -1)], 1)
-    return both.take_each(where(token < 0, positions % slots, slots + minimum(token, new.dim(1) - 1)), 1)
+    capacity, token = ring.shape[1], positions - past[:, None]
+    both = concat([own_rows(ring).reshape(0, capacity, -1), new.reshape(0, 0, -1)], 1)
+    return both.take_each(where(token < 0, positions % capacity, capacity + minimum(token, new.dim(1) - 1)), 1)
 
 
 def append(cache: Tensor, new: Tensor, past: Tensor, lengths: Tensor, rate: int) -> Tensor:
     capacity, first, end = cache.shape[1], past // rate, (past + lengths) // rate
     size = minimum(new.dim(1), capacity)
     start = minimum(first, capacity - size)  # the padding of a nearly full row must not run off the end
-    slots = start[:, None] + cache.scope.arange(size)
-    merged = _merged(cache, slots, new, slots - first[:, None], end - first)
+    places = start[:, None] + cache.scope.arange(size)
+    merged = _merged(cache, places, new, places - first[:, None], end - first)
     if cache.rows:
-        return op("ScatterND", cache, _places(cache, slots, new.dim(0), size), merged)
+        return op("ScatterND", cache, _indices(cache, places, new.dim(0), size), merged)
     return op("TensorScatter", cache, merged, start)
 
 
@@ -59,21 +59,21 @@ def write_ring(ring: Tensor, new: Tensor, past: Tensor, lengths: Tensor, after: 
     scope, capacity = ring.scope, ring.shape[1]
     size = minimum(new.dim(1), capacity)
     tokens = (lengths - size)[:, None] + scope.arange(size)
-    slots = (past[:, None] + tokens) % capacity
+    places = (past[:, None] + tokens) % capacity
     batch = replace(after, sized_like=None).dim(0)  # asking `after` itself makes the write wait for it
-    places = _places(ring, slots, new.dim(0), size)
-    return op("ScatterND", ring, scope.full(places, batch, 1, 1, 1), _merged(ring, slots, new, tokens, lengths))
+    indices = _indices(ring, places, new.dim(0), size)
+    return op("ScatterND", ring, scope.full(indices, batch, 1, 1, 1), _merged(ring, places, new, tokens, lengths))
 
 
-def _places(cache: Tensor, slots: Tensor, batch: Tensor, size: Tensor) -> Tensor:
-    """[batch, heads, size, 3]: the cache's row, head and slot for slots [batch, size]."""
+def _indices(cache: Tensor, places: Tensor, batch: Tensor, size: Tensor) -> Tensor:
+    """[batch, heads, size, 3]: the cache's row, head and place for places [batch, size]."""
     scope, heads = cache.scope, cache.shape[0]
-    axes = (cache.rows or scope.arange(batch))[:, None, None], scope.arange(heads)[:, None], slots[:, None]
+    axes = (cache.rows or scope.arange(batch))[:, None, None], scope.arange(heads)[:, None], places[:, None]
     return concat([scope.full(axis, batch, heads, size)[..., None] for axis in axes], -1)
 
 
-def _merged(cache: Tensor, slots: Tensor, new: Tensor, tokens: Tensor, counts: Tensor) -> Tensor:
-    """[batch, heads, n, width] for slots [batch, n]: `tokens` of `new` if among a row's first `counts`, else as is."""
+def _merged(cache: Tensor, places: Tensor, new: Tensor, tokens: Tensor, counts: Tensor) -> Tensor:
+    """[batch, heads, n, width] for places [batch, n]: `tokens` of `new` if among a row's first `counts`, else as is."""
     fresh = new.take_each(clip(tokens, 0, new.dim(1) - 1), 1).transpose(0, 2, 1, 3)
-    old = widened(entries(cache, slots[:, None], cache.shape[0]))
+    old = widened(entries(cache, places[:, None], cache.shape[0]))
     return narrowed(where(((tokens >= 0) & (tokens < counts[:, None]))[:, None, :, None], fresh, old), cache.dtype)

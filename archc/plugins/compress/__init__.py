@@ -7,7 +7,7 @@ from archc.ir.value import Value
 
 @Op
 def compress(new: Value, ring: Value, bias: Value, past: Value, lengths: Value, *, rate: int, overlap: bool) -> Type:
-    """Pool each group of `rate` tokens that this call completes: slot i is group past // rate + i, or zeros.
+    """Pool each group of `rate` tokens that this call completes: entry i is group past // rate + i, or zeros.
 
     A token of new [1, 2 * wide] is its values and then its gates; `ring` holds the earlier tokens. `bias`
     [rate, wide] is added to the gates by position % rate, and each channel takes its own softmax over the group.

@@ -17,14 +17,14 @@ def compress(on: Machine, ring: Value, bias: Value, **operands: Value | int) -> 
 
 @routine
 def compress_kernel(c: Call) -> None:
-    parallel(_pool, c.batch * c.slots, c.tokens > 1, (c,))
+    parallel(_pool, c.batch * c.entries, c.tokens > 1, (c,))
 
 
 @routine
 def _pool(task: int, c: Call) -> None:
     """A running softmax for each channel."""
-    row, width = task // c.slots, c.wide // (1 + c.overlap)
-    group = c.past[row] // c.rate + task % c.slots
+    row, width = task // c.entries, c.wide // (1 + c.overlap)
+    group = c.past[row] // c.rate + task % c.entries
     first, end = max(0, group - c.overlap) * c.rate, (group + 1) * c.rate
     if end > c.past[row] + c.lengths[row]:  # an unfinished group gives zeros
         end = first

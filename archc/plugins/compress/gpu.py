@@ -32,7 +32,7 @@ def _pool(
     lengths: tensor,
     state_rows: tensor,
     tokens: tensor,
-    slots: constexpr,
+    capacity: constexpr,
     width: constexpr,
     rate: constexpr,
     overlap: constexpr,
@@ -40,11 +40,11 @@ def _pool(
     channels: constexpr,
 ) -> None:
     wide: constexpr = width * (1 + overlap)
-    slot, row = tl.program_id(0), tl.program_id(2).to(tl.int64)
+    entry, row = tl.program_id(0), tl.program_id(2).to(tl.int64)
     channel = tl.program_id(1) * channels + tl.arange(0, channels)
     member = tl.arange(0, members)[:, None]
     start = past_of(past, row)
-    group = start // rate + slot
+    group = start // rate + entry
     end = start + length_of(lengths, row, tokens)
     used = tl.where((group + 1) * rate <= end, width, 0)  # an unfinished group is zeros
     position = (group - overlap) * rate + member
@@ -52,11 +52,11 @@ def _pool(
     live = counted & (channel[None, :] < used)
 
     column = member // rate * width + channel[None, :]
-    ring += state_row(state_rows, row) * slots * 2 * wide + column
+    ring += state_row(state_rows, row) * capacity * 2 * wide + column
     new += row * tokens * 2 * wide + column
-    values = recent(ring, new, start, position, live, slots, 2 * wide)
-    gates = recent(ring + wide, new + wide, start, position, live, slots, 2 * wide)
+    values = recent(ring, new, start, position, live, capacity, 2 * wide)
+    gates = recent(ring + wide, new + wide, start, position, live, capacity, 2 * wide)
     gates = tl.where(counted, gates + tl.load(bias + member % rate * wide + column, live, 0.0), -float("inf"))
     shares = tl.exp(gates - tl.max(gates, 0)[None, :])
     pooled = tl.sum(values * shares, 0) / tl.sum(shares, 0)
-    tl.store(out + (row * tl.num_programs(0) + slot) * width + channel, pooled, channel < width)
+    tl.store(out + (row * tl.num_programs(0) + entry) * width + channel, pooled, channel < width)

@@ -11,18 +11,18 @@ def compress(
     new: Tensor, ring: Tensor, bias: Tensor, past: Tensor, lengths: Tensor, *, rate: int, overlap: bool
 ) -> Tensor:
     scope, wide = new.scope, bias.shape[1]
-    width, slots = wide // (1 + overlap), ceil_div(new.dim(1), rate)
+    width, count = wide // (1 + overlap), ceil_div(new.dim(1), rate)
     completed = (past + lengths) // rate - past // rate
 
     def pooled(first: Tensor) -> Tensor:
-        positions = first[:, None] + scope.arange((slots + overlap) * rate)
+        positions = first[:, None] + scope.arange((count + overlap) * rate)
         tokens = recent(ring, new, past, positions).reshape(0, -1, rate, 2 * wide)
         values, gates = tokens[..., :wide], tokens[..., wide:] + bias
         if overlap:
             gates = gates + where(positions < 0, -np.inf, 0).reshape(0, -1, rate, 1)
             values, gates = (concat([x[:, :-1, :, :width], x[:, 1:, :, width:]], 2) for x in (values, gates))
         entries = op("ReduceSum", values * op("Softmax", gates, axis=2), [2], keepdims=0)
-        return entries * (scope.arange(slots) < completed[:, None]).to("float32")[..., None]
+        return entries * (scope.arange(count) < completed[:, None]).to("float32")[..., None]
 
-    nothing = scope.full(0, new.dim(0), slots, width)
+    nothing = scope.full(0, new.dim(0), count, width)
     return branch(completed.reduce("Max", None) > 0, (past // rate - overlap) * rate, pooled, nothing)

@@ -72,7 +72,7 @@ def experts(
 
 @routine
 def experts_kernel(c: Call) -> None:
-    tokens = c.batch * c.slots
+    tokens = c.batch * c.entries
     choices, stride = tokens * c.active, staged_stride(c.operand, round_up(max(c.width, c.hidden), PADDING))
     read_in_huge_pages(c, c.gate, c.experts, c.hidden, c.width)
     read_in_huge_pages(c, c.up, c.experts, c.hidden, c.width)
@@ -99,7 +99,7 @@ def experts_kernel(c: Call) -> None:
 @routine
 def _sort(c: Call, work: Work, counts: Ptr) -> int:
     """A counting sort. Returns the number of blocks, or 0 for an id out of range."""
-    choices, rows, blocks = c.batch * c.slots * c.active, work.rows, work.blocks
+    choices, rows, blocks = c.batch * c.entries * c.active, work.rows, work.blocks
     for expert in range(c.experts):
         counts[expert] = 0
     for choice in range(choices):
@@ -133,7 +133,7 @@ def _stage_in_order(to: Ptr, row: Ptr, orders: Ptr, expert: int, size: int, padd
 @routine
 def _gather(task: int, c: Call, work: Work) -> None:
     depth, first = max(padded_depth(c.gate, c.width), padded_depth(c.up, c.width)), task * ROWS_FOR_TASK
-    for choice in range(first, min(first + ROWS_FOR_TASK, c.batch * c.slots * c.active)):
+    for choice in range(first, min(first + ROWS_FOR_TASK, c.batch * c.entries * c.active)):
         to, x = work.left + work.rows[choice] * work.stride, c.x + choice // c.active * c.width
         if choice > first and choice % c.active and not c.weigh_input and not address(c.order):
             staged = work.left + work.rows[choice - 1] * work.stride  # the same token, for another expert
@@ -168,12 +168,12 @@ def _activate(task: int, c: Call, work: Work) -> None:
     if address(memory):
         tensors, result = machine.tensors_in(c.activation, memory), cast(memory + size, "float32")
         tensors[1 + c.gated] = address(result)
-        for row in range(task * ROWS_FOR_TASK, min((task + 1) * ROWS_FOR_TASK, c.batch * c.slots * c.active)):
+        for row in range(task * ROWS_FOR_TASK, min((task + 1) * ROWS_FOR_TASK, c.batch * c.entries * c.active)):
             for part in range(1 + c.gated):
                 products = work.products + (2 * row + part) * c.hidden
                 _add_bias(products, c.gate_bias if part < c.gated else c.up_bias, work.owners[row], c.hidden)
                 tensors[part] = address(products)
-            machine.run(c.activation, memory, 2 if c.batch * c.slots > 1 else 0)
+            machine.run(c.activation, memory, 2 if c.batch * c.entries > 1 else 0)
             to, depth = work.left + row * work.stride, padded_depth(c.down, c.hidden)
             _stage_in_order(to, result, c.hidden_order, work.owners[row], c.hidden, depth, 1.0)
         release(memory)
@@ -195,7 +195,7 @@ def _combine(token: int, c: Call, work: Work) -> None:
     for i in range(0, c.width, LANES):
         total = full(0.0)
         for choice in range(token * c.active, (token + 1) * c.active):
-            if token + 1 < c.batch * c.slots:
+            if token + 1 < c.batch * c.entries:
                 fetch(products + rows[choice + c.active] * c.width + i, LANES)
             total += load(products + rows[choice] * c.width + i, c.width - i) * (
                 1.0 if c.weigh_input else c.shares[choice]

@@ -187,6 +187,6 @@ def _add(out: tensor, results: tensor, active: constexpr, width: constexpr, chan
     """In a fixed order, where atomic additions would differ from run to run."""
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * channels + tl.arange(0, channels)
     total = tl.zeros([channels], tl.float32)
-    for slot in tl.static_range(active):
-        total += tl.load(results + (token * active + slot) * width + channel, channel < width, 0.0)
+    for choice in tl.static_range(active):
+        total += tl.load(results + (token * active + choice) * width + channel, channel < width, 0.0)
     tl.store(out + token * width + channel, total, channel < width)

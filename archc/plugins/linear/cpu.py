@@ -35,7 +35,7 @@ def linear(on: Machine, x: Value, weight: Value) -> Launch:
 
 @routine
 def linear_kernel(c: Call) -> None:
-    rows, stride = c.batch * c.slots, staged_stride(c.operand, padded_depth(c.weight, c.inputs))
+    rows, stride = c.batch * c.entries, staged_stride(c.operand, padded_depth(c.weight, c.inputs))
     read_in_huge_pages(c, c.weight, c.groups, c.outputs, c.inputs)
     memory = allocate(c, c.groups * rows * stride * itemsize(c.operand))
     if address(memory):
@@ -51,7 +51,7 @@ def linear_kernel(c: Call) -> None:
 
 @routine
 def _stage_rows(task: int, c: Call, left: Ptr, stride: int) -> None:
-    rows, depth = c.batch * c.slots, padded_depth(c.weight, c.inputs)
+    rows, depth = c.batch * c.entries, padded_depth(c.weight, c.inputs)
     for row in range(task * ROWS_FOR_TASK, min((task + 1) * ROWS_FOR_TASK, rows)):
         for group in range(c.groups):
             x = c.x + (row * c.groups + group) * c.inputs
@@ -60,7 +60,7 @@ def _stage_rows(task: int, c: Call, left: Ptr, stride: int) -> None:
 
 @routine
 def _multiply(task: int, c: Call, left: Ptr, stride: int, height: int, blocks: int, panels: int, strips: int) -> None:
-    rows = c.batch * c.slots
+    rows = c.batch * c.entries
     group, row, strip = task // strips // blocks, task // strips % blocks * height, task % strips
     out = c.out + (row * c.groups + group) * c.outputs, c.groups * c.outputs
     block = left + (group * rows + row) * stride, stride, min(height, rows - row)
@@ -70,14 +70,14 @@ def _multiply(task: int, c: Call, left: Ptr, stride: int, height: int, blocks: i
 @routine
 def narrow_kernel(c: Call) -> None:
     """Each result is a dot product of a row and a row of the matrix, which is stored as it is."""
-    rows = c.batch * c.slots
+    rows = c.batch * c.entries
     parallel(_dot_products, cdiv(rows, TILE) * cdiv(c.outputs, TILE), rows * c.outputs * c.inputs > SMALL // 8, (c,))
 
 
 @routine
 def _dot_products(task: int, c: Call) -> None:
     """The last tile of outputs overlaps the one before. With few rows left, each is taken TILE times over."""
-    rows, tiles = c.batch * c.slots, cdiv(c.outputs, TILE)
+    rows, tiles = c.batch * c.entries, cdiv(c.outputs, TILE)
     first, start = task // tiles * TILE, task % tiles * TILE
     output, results = min(start, c.outputs - TILE), cast(on_stack(LANES // 2), "float32")
     height = TILE if first + TILE <= rows else 1
@@ -99,7 +99,7 @@ def reorder(on: Machine, x: Value, order: Value) -> Launch:
 
 @routine
 def reorder_kernel(c: Call) -> None:
-    parallel(_reorder_token, c.batch * c.slots, c.batch * c.slots > ROWS_FOR_TASK, (c,))
+    parallel(_reorder_token, c.batch * c.entries, c.batch * c.entries > ROWS_FOR_TASK, (c,))
 
 
 @routine

@@ -38,7 +38,7 @@ def _hash(
     lengths: tensor,
     state_rows: tensor,
     tokens: tensor,
-    slots: constexpr,
+    capacity: constexpr,
     order: constexpr,
     digits: constexpr,
     digit_bits: constexpr,
@@ -49,12 +49,12 @@ def _hash(
 ) -> None:
     row, token = tl.program_id(1).to(tl.int64), tl.program_id(0) * tile + tl.arange(0, tile)
     start, live, digit = past_of(past, row), token < length_of(lengths, row, tokens), tl.arange(0, digits).to(tl.int64)
-    ring += state_row(state_rows, row) * slots
+    ring += state_row(state_rows, row) * capacity
     out += (row * tokens + token) * heads
     hashed, stopped, first = tl.zeros([tile], tl.int64), token < 0, 0
     for back in tl.static_range(order):
         position = start + token - back
-        ids = recent(ring, new + row * tokens, start, position, live, slots, 1).to(tl.int64)
+        ids = recent(ring, new + row * tokens, start, position, live, capacity, 1).to(tl.int64)
         if back:
             stopped |= (ids == stop) | (position < 0)
         factor = tl.sum(tl.load(multipliers + back * digits + digit).to(tl.int64) << digit * digit_bits)

@@ -71,7 +71,7 @@ def _convolve(
     lengths: tensor,
     state_rows: tensor,
     tokens: tensor,
-    slots: constexpr,
+    capacity: constexpr,
     width: constexpr,
     taps: constexpr,
     dilation: constexpr,
@@ -84,13 +84,13 @@ def _convolve(
     channel = tl.program_id(1) * channels + tl.arange(0, channels)[None, :]
     start = past_of(past, row)
     live = (token < length_of(lengths, row, tokens)) & (channel < width)
-    ring += state_row(state_rows, row) * slots * width + channel
+    ring += state_row(state_rows, row) * capacity * width + channel
     new += row * tokens * width + channel
     total = tl.zeros([rows, channels], tl.float32)
     for tap in tl.static_range(taps):
         earlier = token + (tap + 1 - taps) * dilation
         if tl.program_id(0) * rows < (taps - 1) * dilation:
-            x = recent(ring, new, start, start + earlier, live, slots, width)
+            x = recent(ring, new, start, start + earlier, live, capacity, width)
         else:
             x = tl.load(new + earlier.to(tl.int64) * width, live, 0.0).to(tl.float32)
         total += x * tl.load(weight + tap * width + channel, channel < width, 0.0)

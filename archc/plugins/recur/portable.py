@@ -27,9 +27,9 @@ def convolve(
     silu: bool,
     dilation: int,
 ) -> Tensor:
-    held, slots = (weight.shape[0] - 1) * dilation, ring.shape[1]
+    held, capacity = (weight.shape[0] - 1) * dilation, ring.shape[1]
     positions = past[:, None] + np.arange(-held, 0)
-    earlier = own_rows(ring).reshape(0, slots, -1).take_each(positions % slots, 1)
+    earlier = own_rows(ring).reshape(0, capacity, -1).take_each(positions % capacity, 1)
     inputs = concat([earlier * (positions >= 0).to("float32")[..., None], new.reshape(0, 0, -1)], 1)
     terms = [inputs[:, at : at - held or None] * weight.take(at // dilation) for at in range(0, held + 1, dilation)]
     total = sum(terms[1:], terms[0] + bias if bias else terms[0])

@@ -18,7 +18,7 @@ def select(
     block: int = 1,
     local: int = 0,
 ) -> Type:
-    """The `top` best runs of `block` entries of keys [1, slots, width] for q [heads, width].
+    """The `top` best runs of `block` entries of keys [1, capacity, width] for q [heads, width].
 
     Position p sees entries below (p + 1) // rate. With `weights` [heads] there is one list, and an entry scores
     sum(weights * relu(q . key)). Without, each head has its own list and scores q . key. A run scores the maximum

@@ -20,7 +20,7 @@ class Problem:
     dtype: tl.dtype
     heads: int
     width: int
-    slots: int
+    capacity: int
     rate: int
     block: int
     local: int
@@ -52,10 +52,10 @@ def select(
     block: int,
     local: int,
 ) -> None:
-    (out,), (heads, width), slots = plan.outputs, q.shape, keys.shape[1]
-    lists, runs = out.shape[0], blocks(slots, block)
+    (out,), (heads, width), capacity = plan.outputs, q.shape, keys.shape[1]
+    lists, runs = out.shape[0], blocks(capacity, block)
     stride = blocks(runs, 16) * 16
-    sizes = heads, width, slots, rate, block, local, lists, stride, padded(heads), padded(width, 16)
+    sizes = heads, width, capacity, rate, block, local, lists, stride, padded(heads), padded(width, 16)
     problem = Problem(element(plan.dtype), *sizes)
 
     # A slab is the same tokens of every row, so scratch grows with the batch only once it is down to one token.
@@ -120,9 +120,9 @@ def _score(
         weight = tl.load(weights + query, live, 0.0)
         token = base + tl.arange(0, t.tokens)
         head, live = tl.zeros_like(token), token < length
-    visible = tl.where(live, tl.minimum((start + token + 1) // p.rate, p.slots), 0)[None, :]
+    visible = tl.where(live, tl.minimum((start + token + 1) // p.rate, p.capacity), 0)[None, :]
     scores += (((row * count + token) * p.lists + head) * p.stride)[None, :]
-    keys += state_row(state_rows, row) * p.slots * p.width
+    keys += state_row(state_rows, row) * p.capacity * p.width
     most = tl.max(visible)
     member = tl.arange(0, t.runs * t.entries)[:, None]
 

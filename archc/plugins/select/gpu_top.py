@@ -74,11 +74,11 @@ def _shortlist(scores: tensor, places: tensor, runs: tensor, top: constexpr, spa
         for at in tl.range(begin, tl.minimum(begin + FLAGS * span, runs), span, num_stages=4):
             reached = (_chunk(scores, at, runs, span) >= bar).to(tl.int32)
             flags, passed, flag = flags + reached * flag, passed + reached, flag * 2
-        slot = kept + tl.cumsum(passed, 0) - passed
+        index = kept + tl.cumsum(passed, 0) - passed
         for turn in range(tl.max(passed)):
             earliest = flags & -flags
             exponent = (earliest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-            tl.store(places + slot + turn, begin + exponent * span + tl.arange(0, span), flags != 0)
+            tl.store(places + index + turn, begin + exponent * span + tl.arange(0, span), flags != 0)
             flags -= earliest
         kept += tl.sum(passed)
     tl.debug_barrier()
@@ -91,9 +91,9 @@ def _ranks(scores: tensor, places: tensor, at: tensor, size: tensor, span: const
 
     Without `places`, every score is a candidate.
     """
-    slot = at + tl.arange(0, span)
-    place = slot if places is None else tl.load(places + slot, slot < size, 0)
-    return tl.load(scores + place, slot < size, LEAST).to(tl.int64) * PLACES + (~place & (PLACES - 1))
+    index = at + tl.arange(0, span)
+    place = index if places is None else tl.load(places + index, index < size, 0)
+    return tl.load(scores + place, index < size, LEAST).to(tl.int64) * PLACES + (~place & (PLACES - 1))
 
 
 @triton.jit

@@ -23,8 +23,8 @@ def select(
     block: int,
     local: int,
 ) -> Tensor:
-    scope, (heads, width), slots = q.scope, q.shape, keys.shape[1]
-    lists, capacity = heads if weights is None else 1, ceil_div(slots, block)
+    scope, (heads, width), cache_size = q.scope, q.shape, keys.shape[1]
+    lists, capacity = heads if weights is None else 1, ceil_div(cache_size, block)
 
     def best(tile: TokenTile) -> list[Tensor]:
         visible = where(tile.real(lengths), (past[:, None] + tile.tokens + 1) // rate, 0)[..., None, None]
@@ -38,7 +38,7 @@ def select(
             if keys.rows:
                 found = entries(keys, within(keys, entry[None, None], visible.reshape(0, -1)), 1)
             else:
-                found = keys.take(minimum(entry, slots - 1), 2)
+                found = keys.take(minimum(entry, cache_size - 1), 2)
             found = widened(found, scope.dialect.products).reshape(0, -1, width)
             scores = product(queries, found.transpose(0, 2, 1)).reshape(0, tile.size, heads, -1)
             if weights is not None:

@@ -27,7 +27,7 @@ def embed(ids: Value, table: Value) -> Type:
 
 @Op
 def positions(ids: Value, past: Value, rate: int = 1, offset: int = 0, step: int = 1, modulus: int = 2**30) -> Type:
-    """((past // rate + i) * rate + offset) // step % modulus for each of ceil(tokens / rate) slots i.
+    """((past // rate + i) * rate + offset) // step % modulus for each of ceil(tokens / rate) entries i.
 
     With the defaults this is each token's position. `ids` gives only the number of tokens.
     """

@@ -22,7 +22,7 @@ def tokenwise(on: Machine, operands: tuple[Value, ...], body: fx.Graph) -> Launc
 
 @routine
 def tokenwise_kernel(c: Call) -> None:
-    parallel(_run_tokens, cdiv(c.batch * c.slots, TOKENS_FOR_TASK), True, (c,))
+    parallel(_run_tokens, cdiv(c.batch * c.entries, TOKENS_FOR_TASK), True, (c,))
 
 
 @routine
@@ -30,10 +30,10 @@ def _run_tokens(task: int, c: Call) -> None:
     memory = allocate(c, machine.memory_bytes(c.program))
     if address(memory):
         tensors = machine.tensors_in(c.program, memory)
-        for token in range(task * TOKENS_FOR_TASK, min((task + 1) * TOKENS_FOR_TASK, c.batch * c.slots)):
+        for token in range(task * TOKENS_FOR_TASK, min((task + 1) * TOKENS_FOR_TASK, c.batch * c.entries)):
             for i in range(c.program[TENSORS]):
                 tensors[i] = c.tensors[i] + 4 * token * c.program[SIZES + i]
-            machine.run(c.program, memory, int(token + 1 < c.batch * c.slots))
+            machine.run(c.program, memory, int(token + 1 < c.batch * c.entries))
         release(memory)
 
 
@@ -49,7 +49,7 @@ def embed(on: Machine, ids: Value, table: Value) -> Launch:
 
 @routine
 def _has_bad_id(c: Call) -> bool:
-    for token in range(c.batch * c.slots * c.each):
+    for token in range(c.batch * c.entries * c.each):
         if not 0 <= c.ids[token] < c.rows:
             c.failure[0] = BAD_ID
             return True
@@ -59,14 +59,14 @@ def _has_bad_id(c: Call) -> bool:
 @routine
 def embed_kernel(c: Call) -> None:
     if not _has_bad_id(c):
-        for token in range(c.batch * c.slots * c.each):
+        for token in range(c.batch * c.entries * c.each):
             copy(c.out + token * c.width, c.table + c.ids[token] * c.width, c.width)
 
 
 @routine
 def embed_from_panels_kernel(c: Call) -> None:
     if not _has_bad_id(c):
-        parallel(_copy_column, c.batch * c.slots * c.each, c.batch * c.slots * c.each > TOKENS_FOR_TASK, (c,))
+        parallel(_copy_column, c.batch * c.entries * c.each, c.batch * c.entries * c.each > TOKENS_FOR_TASK, (c,))
 
 
 @routine
@@ -85,8 +85,8 @@ def positions(on: Machine, **operands: Value | int) -> Launch:
 @routine
 def positions_kernel(c: Call) -> None:
     for row in range(c.batch):
-        for i in range(c.slots):
-            c.out[row * c.slots + i] = ((c.past[row] // c.rate + i) * c.rate + c.offset) // c.step % c.modulus
+        for i in range(c.entries):
+            c.out[row * c.entries + i] = ((c.past[row] // c.rate + i) * c.rate + c.offset) // c.step % c.modulus
 
 
 def pick(on: Machine, x: Value, wanted: Value) -> Launch:
@@ -95,8 +95,8 @@ def pick(on: Machine, x: Value, wanted: Value) -> Launch:
 
 @routine
 def pick_kernel(c: Call) -> None:
-    for i in range(c.batch * c.slots):
+    for i in range(c.batch * c.entries):
         if not 0 <= c.wanted[i] < c.tokens:
             c.failure[0] = BAD_POSITION
             return
-        copy_bytes(c.out + i * c.size, c.x + (i // c.slots * c.tokens + c.wanted[i]) * c.size, 4 * c.size)
+        copy_bytes(c.out + i * c.size, c.x + (i // c.entries * c.tokens + c.wanted[i]) * c.size, 4 * c.size)

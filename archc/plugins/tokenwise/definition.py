@@ -122,8 +122,8 @@ def embed(ids: Tensor, table: Tensor) -> Tensor:
 
 
 def positions(ids: Tensor, past: Tensor, rate: int, offset: int, step: int, modulus: int) -> Tensor:
-    slots = torch.arange(-(-ids.shape[1] // rate), dtype=torch.int32, device=ids.device)
-    return ((past[:, None] // rate + slots) * rate + offset) // step % modulus
+    entries = torch.arange(-(-ids.shape[1] // rate), dtype=torch.int32, device=ids.device)
+    return ((past[:, None] // rate + entries) * rate + offset) // step % modulus
 
 
 def pick(x: Tensor, wanted: Tensor) -> Tensor:

@@ -120,8 +120,8 @@ def _plan_fetch(plan: Planner, table: Buffer, ids: Buffer, count: Size, limit: S
 
 
 def positions(plan: Planner, ids: Buffer, past: Buffer, rate: int, offset: int, step: int, modulus: int) -> None:
-    slots = TOKENS.blocks(rate)
-    plan.launch(_count, (slots.blocks(TILE), BATCH), *plan.outputs, past, slots, rate, offset, step, modulus, TILE)
+    entries = TOKENS.blocks(rate)
+    plan.launch(_count, (entries.blocks(TILE), BATCH), *plan.outputs, past, entries, rate, offset, step, modulus, TILE)
 
 
 @triton.jit
@@ -138,13 +138,13 @@ def _fetch(
 ) -> None:
     """An id that is not below `limit` gives zeros. A kernel cannot raise, so the host checks ids first."""
     row = tl.program_id(2).to(tl.int64)
-    slot = tl.program_id(0) * rows + tl.arange(0, rows)[:, None]
+    entry = tl.program_id(0) * rows + tl.arange(0, rows)[:, None]
     channel = tl.program_id(1) * channels + tl.arange(0, channels)[None, :]
-    index = tl.load(ids + row * count + slot, slot < count, -1).to(tl.int64)
+    index = tl.load(ids + row * count + entry, entry < count, -1).to(tl.int64)
     if by_row:
         table += row * limit * width
     x = tl.load(table + index * width + channel, (index >= 0) & (index < limit) & (channel < width), 0)
-    tl.store(out + (row * count + slot) * width + channel, x, (slot < count) & (channel < width))
+    tl.store(out + (row * count + entry) * width + channel, x, (entry < count) & (channel < width))
 
 
 @triton.jit
@@ -162,13 +162,13 @@ def _unpack_row(out: tensor, table: tensor, ids: tensor, m: constexpr, t: conste
 def _count(
     out: tensor,
     past: tensor,
-    slots: tensor,
+    entries: tensor,
     rate: constexpr,
     offset: constexpr,
     step: constexpr,
     modulus: constexpr,
     tile: constexpr,
 ) -> None:
-    row, slot = tl.program_id(1), tl.program_id(0) * tile + tl.arange(0, tile)
-    position = (past_of(past, row) // rate + slot) * rate + offset
-    tl.store(out + row * slots + slot, position // step % modulus, slot < slots)
+    row, entry = tl.program_id(1), tl.program_id(0) * tile + tl.arange(0, tile)
+    position = (past_of(past, row) // rate + entry) * rate + offset
+    tl.store(out + row * entries + entry, position // step % modulus, entry < entries)

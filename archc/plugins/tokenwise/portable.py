@@ -116,8 +116,8 @@ def embed(ids: Tensor, table: Matrix) -> Tensor:
 
 
 def positions(ids: Tensor, past: Tensor, rate: int, offset: int, step: int, modulus: int) -> Tensor:
-    slots = ids.scope.arange(ceil_div(ids.dim(1), rate))
-    return (((past[:, None] // rate + slots) * rate + offset) // step % modulus).to("int32")
+    entries = ids.scope.arange(ceil_div(ids.dim(1), rate))
+    return (((past[:, None] // rate + entries) * rate + offset) // step % modulus).to("int32")
 
 
 def pick(x: Tensor, wanted: Tensor) -> Tensor:
