@@ -18,10 +18,10 @@ def complete(service: Service, body: bytes) -> Exchange:
     prompts: Any = request.prompt if is_batch else [request.prompt]
     if len(prompts) * request.n > service.capacity:
         raise RequestError(f"a request may ask for at most {service.capacity} completions", "prompt")
-    choices = []
+    choices, sampling = [], service.sampling(request, request.logprobs)
     for given in prompts:
         prompt = text_prompt(model.codec, given, model.max_context) if isinstance(given, str) else Prompt(given)
-        jobs = service.jobs(request, prompt, request.max_tokens, request.logprobs, continues=True)
+        jobs = service.jobs(request, prompt, request.max_tokens, request.logprobs, continues=True, sampling=sampling)
         echo = (given if isinstance(given, str) else _text_of(service, given)) if request.echo else None
         for job in jobs:
             job.score_prompt = request.echo and request.logprobs is not None

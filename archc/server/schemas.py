@@ -19,11 +19,11 @@ Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
 
 
 class RequestError(ArchcError):
-    """A refusal, with its HTTP status and the parameter that caused it."""
+    """A refusal, with its HTTP status, the parameter that caused it, and the code that clients may look for."""
 
-    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
-        self.param, self.status = param, status
+        self.param, self.status, self.code = param, status, code
 
 
 @contextmanager
@@ -44,7 +44,7 @@ class Strict(BaseModel):
         """Null is absent. Of the keys that will be refused, only the first is kept, since each would get an error."""
         if not isinstance(data, dict):
             return data
-        given = {key: it for key, it in data.items() if it is not None}
+        given = {key: value for key, value in data.items() if value is not None}
         if cls.model_config.get("extra") == "forbid":
             known = {field.alias or name for name, field in cls.model_fields.items()}
             for key in [key for key in given if key not in known][1:]:
@@ -57,8 +57,9 @@ class Strict(BaseModel):
             return cls.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as errors:
             # Of a union's errors, the deepest is about the form that was meant.
-            error = max(errors.errors(include_input=False), key=lambda it: (len(it["loc"]), it["type"] != "model_type"))
-        path = [str(it) for it in error["loc"] if isinstance(it, int) or not _names_a_type(it)]
+            found = errors.errors(include_input=False)
+            error = max(found, key=lambda error: (len(error["loc"]), error["type"] != "model_type"))
+        path = [str(part) for part in error["loc"] if isinstance(part, int) or not _names_a_type(part)]
         if error["type"] == "extra_forbidden":
             raise RequestError(f"the parameter `{'.'.join(path)[:200]}` is not implemented", path[0][:200])
         subject = f"`{'.'.join(path)[:200]}`" if path else "the body"
@@ -71,13 +72,28 @@ def _names_a_type(part: str) -> bool:
 
 
 class StreamOptions(Strict):
+    model_config = ConfigDict(extra="ignore")  # the others shape the stream, and cannot change the answer
+
     include_usage: bool = False
 
 
-class Request(Strict):
-    """What both endpoints take. A sampling option that is None takes the bundle's default."""
+class Labels(Strict):
+    """Parameters that cannot change an answer. OpenAI routes, bills, caches and files requests by them."""
 
     model: str = ""  # there is only one, so any name means it
+    user: str = ""
+    safety_identifier: str = ""
+    metadata: dict[str, Any] = {}
+    service_tier: str = ""
+    prompt_cache_key: str = ""
+    prompt_cache_retention: str = ""
+    prompt_cache_options: dict[str, Any] = {}
+    store: bool = False  # nothing is stored either way
+
+
+class Request(Labels):
+    """What chats and completions both take. A sampling option that is None takes the bundle's default."""
+
     max_tokens: Count | None = None
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] = []
@@ -94,8 +110,9 @@ class Request(Strict):
     seed: int | None = None
     ignore_eos: bool = False
     return_token_ids: bool = False
-    user: str = ""  # a label, which changes no answer
-    store: Literal[False] = False
+    modalities: Items[Literal["text"]] = []
+    prediction: dict[str, Any] = {}  # a guess at the answer, which could change only its speed
+    verbosity: Literal["medium"] = "medium"
 
 
 class CompletionRequest(Request):
@@ -104,3 +121,4 @@ class CompletionRequest(Request):
     echo: bool = False
     logprobs: Logprobs | None = None
     best_of: Literal[1] = 1
+    suffix: Literal[""] = ""

@@ -52,6 +52,11 @@ class Service:
     def _lead(self) -> list[int]:
         return self.model.codec.encode_rendered(".")
 
+    def sampling(self, request: Request, logprobs: int | None) -> Sampling:
+        settings = self.defaults | request.model_dump(include=SAMPLING, exclude_none=True)
+        logit_bias = {int(id): bias for id, bias in request.logit_bias.items()}
+        return Sampling(**settings, logit_bias=logit_bias, logprobs=logprobs)
+
     def jobs(
         self,
         request: Request,
@@ -61,19 +66,22 @@ class Service:
         *,
         continues: bool,
         grammar: tuple[str, str] | None = None,
+        sampling: Sampling | None = None,
     ) -> list[Job]:
-        """One for each of the `n` choices. `grammar` has its source, and the parameter that asked for it."""
+        """One for each of the `n` choices. `grammar` has its source, and the parameter that asked for it.
+
+        A request with several prompts gives them all one `sampling`, so that they share its `logit_bias`.
+        """
         model, jobs = self.model, []
         if request.stop and not model.has_tokenizer:
             raise RequestError("`stop` needs a tokenizer, and this bundle has none", "stop")
-        settings = self.defaults | request.model_dump(include=SAMPLING, exclude_none=True)
-        settings |= {"logit_bias": {int(id): bias for id, bias in request.logit_bias.items()}, "logprobs": logprobs}
+        sampling = sampling or self.sampling(request, logprobs)
         stop_ids = () if request.ignore_eos else model.stop_ids
         compiled = GrammarConstraint(self.vocabulary(), grammar[0], stop_ids, grammar[1]) if grammar else None
         for index in range(request.n):
             job = model.new_job(
                 prompt,
-                Sampling(**settings, seed=None if request.seed is None else (request.seed + index) % 2**64),
+                sampling.with_seed(None if request.seed is None else (request.seed + index) % 2**64),
                 max_tokens,
                 stop=request.stop,
                 constraint=compiled and compiled.fork(),
@@ -108,7 +116,7 @@ class Exchange:
         self.request, self.jobs = request, [it.job for it in choices]
         self._choices = {it.job: (index, it) for index, it in enumerate(choices)}
         self._with_ids = request.return_token_ids or not service.model.has_tokenizer
-        self._head = {
+        self.head = {
             "id": f"cmpl-{token_hex(12)}",
             "object": kinds[request.stream],
             "created": int(time.time()),
@@ -122,7 +130,7 @@ class Exchange:
 
     def chunk(self, delta: Json | None) -> Json:
         """None gives the last one, which has the usage."""
-        return self._head | ({"choices": [delta]} if delta else {"choices": [], "usage": self._usage()})
+        return self.head | ({"choices": [delta]} if delta else {"choices": [], "usage": self.usage()})
 
     def whole(self, deltas: Sequence[Json]) -> Json:
         groups: list[list[Json]] = [[] for _ in self.jobs]
@@ -132,9 +140,9 @@ class Exchange:
         for (index, choice), own in zip(self._choices.values(), groups, strict=True):
             ids = {"token_ids": [id for it in own for id in it["token_ids"]]} if self._with_ids else {}
             choices.append({"index": index, "finish_reason": own[-1]["finish_reason"]} | choice.whole(own) | ids)
-        return self._head | {"choices": choices, "usage": self._usage()}
+        return self.head | {"choices": choices, "usage": self.usage()}
 
-    def _usage(self) -> Json:
+    def usage(self) -> Json:
         firsts = self.jobs[:: self.request.n]  # a prompt counts once, however many choices it has
         prompt, completion = sum(len(it.prompt.ids) for it in firsts), sum(it.generated for it in self.jobs)
         return {

@@ -44,9 +44,9 @@ def tool(**function):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"modalities": ["audio"]}, "`modalities` is not implemented"),
-        ({"stream_options": {"every": 2}}, "`stream_options.every` is not implemented"),
-        ({"store": True}, "store"),
+        ({"modalities": ["audio"]}, "`modalities.0` is not valid"),
+        ({"audio": {"voice": "alloy"}}, "`audio` is not implemented"),
+        ({"verbosity": "low"}, "verbosity"),
         ({"messages": None}, "messages"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "narrator", "content": ""}]}, "messages.0.role"),

@@ -21,6 +21,7 @@ class TooLongError(ArchcError):
             f"the context is full: the prompt has {tokens} tokens, but the limit is {limit:,}; "
             "build with a larger --max-context"
         )
+        self.tokens, self.limit = tokens, limit
 
 
 def text_prompt(codec: Codec, text: str, limit: int) -> Prompt:

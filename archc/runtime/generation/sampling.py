@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from math import isfinite
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -43,11 +44,19 @@ class Sampling:
         if not isinstance(self.logit_bias, Mapping):
             raise arguments.wrong("logit_bias", "a dict from token ids to numbers", self.logit_bias)
         self.logit_bias = {
-            arguments.integer("logit_bias", id, 0): arguments.real("logit_bias", bias, -100, 100)
+            arguments.integer("logit_bias", id, 0, 2**31 - 1): arguments.real("logit_bias", bias, -100, 100)
             for id, bias in self.logit_bias.items()
         }
         self.seed = None if self.seed is None else arguments.integer("seed", self.seed, 0)
         self.logprobs = None if self.logprobs is None else arguments.integer("logprobs", self.logprobs, 0)
+        bias = self.logit_bias
+        self.biases: Sparse | None = (np.fromiter(bias, int), np.fromiter(bias.values(), float)) if bias else None
+
+    def with_seed(self, seed: int | None) -> Self:
+        """The same settings for another answer. The two share `logit_bias`, which may span the vocabulary."""
+        other = copy(self)
+        other.seed = seed
+        return other
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,8 +102,7 @@ class Sampler:
 
     def biases(self) -> Sparse | None:
         """What is added to logits."""
-        bias = self.settings.logit_bias
-        return (np.fromiter(bias, int), np.fromiter(bias.values(), float)) if bias else None
+        return self.settings.biases
 
     def repetitions(self) -> Sparse | None:
         """What then divides positive logits, and multiplies negative ones."""

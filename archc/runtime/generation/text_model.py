@@ -123,7 +123,7 @@ class TextModel(Model):
             raise ArchcError("the prompt has no tokens")
         if len(prompt.ids) > self.max_context:
             raise TooLongError(f"{len(prompt.ids):,}", self.max_context)
-        for id in (min(prompt.ids), max(prompt.ids), *sampling.logit_bias):
+        for id in (min(prompt.ids), max(prompt.ids), sampling.biases[0].max() if sampling.biases else 0):
             if not 0 <= id < self.vocab:
                 raise ArchcError(f"token id {id} is out of range: ids go from 0 to {self.vocab - 1}")
         stops = [arguments.text("stop", it) for it in arguments.several(stop)]

@@ -3,7 +3,8 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property
 from itertools import groupby
@@ -24,6 +25,8 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates and
 SWITCHES = ("add_generation_prompt", "enable_thinking")  # a template that lacks one may already do as it says
 # The `plain` filter puts this on both sides of its text. It is random, so that no message can hold it.
 PLAIN = f"\0{secrets.token_hex(16)}\0"
+# Called after each piece that a template writes. A server sets it, and raises from it to end a rendering early.
+WHILE_RENDERING = ContextVar[Callable[[], None]]("while_rendering", default=lambda: None)
 
 
 class ChatTemplate:
@@ -62,8 +65,12 @@ class ChatTemplate:
 
     def _render(self, messages: Messages, options: Mapping[str, Any]) -> str:
         template, defaults = self.compiled, {"tools": None, "documents": None, "add_generation_prompt": True}
+        pieces, check = [], WHILE_RENDERING.get()
         try:
-            return template.render({**self.variables, **defaults, **options, "messages": messages})
+            for piece in template.generate({**self.variables, **defaults, **options, "messages": messages}):
+                pieces.append(piece)
+                check()
+            return "".join(pieces)
         except Exception as error:  # a template is a small program, and may fail in any way
             raise ArchcError(f"the chat template failed: {error}") from None
 
