@@ -8,6 +8,7 @@ from archc.runtime.generation.job import Job, Piece, Prompt
 from archc.runtime.generation.prompts import text_prompt
 from archc.runtime.generation.sampling import Token
 from archc.runtime.text.tokenizer import Detokenizer
+from archc.server.budget import check_budget
 from archc.server.schemas import CompletionRequest, RequestError
 from archc.server.service import Choice, Exchange, Json, Service, finite
 
@@ -20,6 +21,7 @@ def complete(service: Service, body: bytes) -> Exchange:
         raise RequestError(f"a request may ask for at most {service.capacity} completions", "prompt")
     choices, sampling = [], service.sampling(request, request.logprobs)
     for given in prompts:
+        check_budget()
         prompt = text_prompt(model.codec, given, model.max_context) if isinstance(given, str) else Prompt(given)
         jobs = service.jobs(request, prompt, request.max_tokens, request.logprobs, continues=True, sampling=sampling)
         echo = (given if isinstance(given, str) else _text_of(service, given)) if request.echo else None
@@ -58,7 +60,7 @@ class CompletionChoice(Choice):
         if piece.token and not piece.is_stop and job.detokenizer is None:
             text = self._service.spelling(piece.token.id)
         offsets = [self._offset] * len(tokens)
-        self._offset += sum(self._width(it.id) for it in tokens)
+        self._offset += sum(self._width(token.id) for token in tokens)
         if self._echo is not None:
             text, self._echo = self._echo + text, None
             tokens, offsets = [Token(job.prompt.ids[0]), *job.prompt_scores, *tokens], self._echo_offsets + offsets
@@ -67,14 +69,14 @@ class CompletionChoice(Choice):
 
     def whole(self, deltas: Sequence[Json]) -> Json:
         first = deltas[0]["logprobs"]
-        logprobs = first and {key: [item for it in deltas for item in it["logprobs"][key]] for key in first}
-        return {"text": "".join(it["text"] for it in deltas), "logprobs": logprobs}
+        logprobs = first and {key: [item for delta in deltas for item in delta["logprobs"][key]] for key in first}
+        return {"text": "".join(delta["text"] for delta in deltas), "logprobs": logprobs}
 
     def _logprobs(self, tokens: list[Token], offsets: list[int]) -> Json:
         return {
-            "tokens": [self._service.spelling(it.id) for it in tokens],
-            "token_logprobs": [finite(it.logprob) for it in tokens],
-            "top_logprobs": [None if it.logprob is None else self._top(it) for it in tokens],
+            "tokens": [self._service.spelling(token.id) for token in tokens],
+            "token_logprobs": [finite(token.logprob) for token in tokens],
+            "top_logprobs": [None if token.logprob is None else self._top(token) for token in tokens],
             "text_offset": offsets,
         }
 

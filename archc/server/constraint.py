@@ -11,15 +11,13 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from archc.runtime.text.tokenizer import Codec
-from archc.server.schemas import MOST_PROPERTIES, RequestError
+from archc.server.schemas import RequestError
+from archc.server.trial import PARSER_LIMITS, STACK, try_grammar
 
-# llguidance's compiler recurses once for each level of a schema, references included, and would crash the process at
-# the end of a usual stack. This holds the deepest schema within its limit on size. Only the part in use takes memory.
-COMPILER_STACK = 2**30
-# Each optional property that may come next takes some of the parser's items.
-LIMITS = LLParserLimits(
-    max_items_in_row=8 * MOST_PROPERTIES, step_max_items=100 * MOST_PROPERTIES, verbose_errors=False
-)
+LIMITS = LLParserLimits(**PARSER_LIMITS)
+# By default llguidance works out all the text that must come next, with no limit on the work and in the middle of a
+# step. For a pattern such as `((a{1000}){1000}){1000}`, that takes seconds.
+OPTIONS = '%llguidance {"no_forcing": true}\n'
 _stack_size_lock = threading.Lock()
 
 
@@ -38,7 +36,7 @@ class Vocabulary:
             raise RequestError(f"llguidance cannot read this model's tokenizer: {error}") from None
         self.size = size
         self.bytes = [plain.decode_bytes([id]) for id in range(known)] + [b""] * (size - known)
-        tokens = [b"" if id in codec.text.stop_ids else it for id, it in enumerate(self.bytes)]
+        tokens = [b"" if id in codec.text.stop_ids else text for id, text in enumerate(self.bytes)]
         source = _Callable(tokens=[*tokens, b"<end>"], eos_token_id=size, bos_token_id=None, special_token_ids=[size])
         source.encode = plain.tokenize_bytes
         self.tokenizer = LLTokenizer(TokenizerWrapper(source))
@@ -56,6 +54,7 @@ class GrammarConstraint:
         """`param` is the request's parameter that the grammar comes from."""
         self._size, self._param = vocabulary.size, param
         self._stop_ids = [id for id in stop_ids if 0 <= id < vocabulary.size]
+        try_grammar(grammar := OPTIONS + grammar, param)
         self._matcher = _on_a_large_stack(lambda: LLMatcher(vocabulary.tokenizer, grammar, log_level=0, limits=LIMITS))
         self.allowed()  # the first mask is the slowest, and shows most faults
 
@@ -86,9 +85,10 @@ class GrammarConstraint:
 
 
 def _on_a_large_stack(compile: Callable[[], LLMatcher]) -> LLMatcher:
+    """On more stack than the grammar's trial had. Only the part in use takes memory."""
     with ThreadPoolExecutor(1) as pool:
         with _stack_size_lock:  # the size is the process's, for every thread that starts
-            usual = threading.stack_size(COMPILER_STACK)
+            usual = threading.stack_size(2 * STACK)
             try:
                 matcher = pool.submit(compile)
             finally:

@@ -1,4 +1,4 @@
-"""What is refused before a request is read: strangers, large bodies, and more requests than the queue holds."""
+"""What is refused before a request is parsed: web pages, a wrong key, a full queue, and a large or late body."""
 
 import asyncio
 from contextlib import suppress
@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from archc.server.activity import Record
 from archc.server.schemas import RequestError
 from archc.server.worker import busy
 
@@ -20,24 +21,29 @@ BODY_SECONDS = 30
 
 @dataclass
 class Guard:
-    """ASGI middleware. With `local`, a web page cannot reach the server, whatever its name resolves to."""
+    """ASGI middleware that admits requests.
+
+    A browser lets any web page send requests to loopback, but it names the page's site in `Origin`, or in `Host` if the
+    site has pointed its own name at 127.0.0.1. So a `local` server requires both headers to be local.
+    """
 
     app: ASGIApp
     local: bool
     api_key: str | None
     capacity: int
-    posts: int = 0  # now being served
+    admitted: set[Record]  # the POST requests being served; each holds one of `capacity` places
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
         if refusal := self._refusal(scope):
             return await response_for(refusal)(scope, receive, send)
-        self.posts += (counted := scope["method"] == "POST")
+        if scope["method"] == "POST":
+            self.admitted.add(scope["record"])
         try:
             await self.app(scope, receive, send)
         finally:
-            self.posts -= counted
+            self.admitted.discard(scope["record"])
 
     def _refusal(self, scope: Scope) -> RequestError | None:
         headers = Headers(scope=scope)
@@ -49,7 +55,7 @@ class Guard:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             if not (scheme.lower() == "bearer" and compare_digest(key.encode("latin-1"), self.api_key.encode())):
                 return RequestError("send the server's API key as `Authorization: Bearer KEY`", status=401)
-        return busy() if scope["method"] == "POST" and self.posts >= self.capacity else None
+        return busy() if scope["method"] == "POST" and len(self.admitted) >= self.capacity else None
 
 
 def _is_local(url: str) -> bool:
@@ -75,13 +81,6 @@ async def read_body(request: Request, most_bytes: int) -> bytes:
     return bytes(body)
 
 
-def error_of(error: RequestError) -> dict[str, object]:
-    """In OpenAI's form."""
-    kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
-    kind = kinds.get(error.status, "invalid_request_error")
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": None}}
-
-
 def response_for(error: RequestError) -> JSONResponse:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
-    return JSONResponse(error_of(error), error.status, headers)
+    return JSONResponse(error.body(), error.status, headers)

@@ -1,13 +1,19 @@
 """Listening for requests until a signal says to stop."""
 
+import logging
 import signal
 import socket
+import sys
+from functools import partial
 from ipaddress import ip_address
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
 from archc.errors import ArchcError, describe
+from archc.server.activity import LOG
+from archc.server.connections import WatchedConnection
 
 DRAIN_SECONDS = 300
 
@@ -35,9 +41,18 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+def server_for(app: FastAPI) -> uvicorn.Server:
+    protocol: Any = partial(WatchedConnection, is_full=app.state.activity.is_full)
+    return uvicorn.Server(
+        uvicorn.Config(app, http=protocol, ws="none", log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
+    )
+
+
 def run(app: FastAPI, listener: socket.socket) -> None:
     """On SIGTERM or SIGINT, take no more connections, finish the requests that are in, and return."""
-    config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=DRAIN_SECONDS)
-    server = uvicorn.Server(config)
+    server, handler = server_for(app), logging.StreamHandler(sys.stdout)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
+    LOG.addHandler(handler)
+    LOG.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises the signal again once it has drained
     server.run([listener])

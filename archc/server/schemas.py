@@ -25,6 +25,12 @@ class RequestError(ArchcError):
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
 
+    def body(self) -> dict[str, Any]:
+        """In OpenAI's form."""
+        kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+        kind = kinds.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
 
 @contextmanager
 def blaming(param: str) -> Iterator[None]:

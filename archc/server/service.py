@@ -1,4 +1,4 @@
-"""What the two endpoints share: a model's defaults, and the form of a response."""
+"""What the endpoints share: a model's defaults, and the form of a response."""
 
 import time
 from abc import ABC, abstractmethod
@@ -113,8 +113,8 @@ class Exchange:
 
     def __init__(self, service: Service, request: Request, choices: Sequence[Choice], kinds: tuple[str, str]) -> None:
         """`kinds` are OpenAI's names for the response, and for a chunk of it."""
-        self.request, self.jobs = request, [it.job for it in choices]
-        self._choices = {it.job: (index, it) for index, it in enumerate(choices)}
+        self.request, self.jobs = request, [choice.job for choice in choices]
+        self._choices = {choice.job: (index, choice) for index, choice in enumerate(choices)}
         self._with_ids = request.return_token_ids or not service.model.has_tokenizer
         self.head = {
             "id": f"cmpl-{token_hex(12)}",
@@ -138,19 +138,19 @@ class Exchange:
             groups[delta["index"]].append(delta)
         choices = []
         for (index, choice), own in zip(self._choices.values(), groups, strict=True):
-            ids = {"token_ids": [id for it in own for id in it["token_ids"]]} if self._with_ids else {}
+            ids = {"token_ids": [id for delta in own for id in delta["token_ids"]]} if self._with_ids else {}
             choices.append({"index": index, "finish_reason": own[-1]["finish_reason"]} | choice.whole(own) | ids)
         return self.head | {"choices": choices, "usage": self.usage()}
 
     def usage(self) -> Json:
         firsts = self.jobs[:: self.request.n]  # a prompt counts once, however many choices it has
-        prompt, completion = sum(len(it.prompt.ids) for it in firsts), sum(it.generated for it in self.jobs)
+        prompt, completion = sum(len(job.prompt.ids) for job in firsts), sum(job.generated for job in self.jobs)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(it.cached for it in firsts)},
-            "completion_tokens_details": {"accepted_prediction_tokens": sum(it.speculated for it in self.jobs)},
+            "prompt_tokens_details": {"cached_tokens": sum(job.cached for job in firsts)},
+            "completion_tokens_details": {"accepted_prediction_tokens": sum(job.speculated for job in self.jobs)},
         }
 
 

@@ -33,8 +33,18 @@ class Worker:
         self._inbox.put(None)
         self._thread.join()
 
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def held(self) -> int:
+        """The number of jobs that are running or waiting."""
+        return len(self._listeners)
+
+    def holds(self, job: Job) -> bool:
+        return job in self._listeners
+
     def submit(self, jobs: Sequence[Job]) -> Pieces:
-        if len(self._listeners) + len(jobs) > self.capacity:
+        if self.held() + len(jobs) > self.capacity:
             raise busy()
         pieces = Pieces()
         for job in jobs:

@@ -9,7 +9,6 @@ from http.client import HTTPConnection
 from threading import Thread
 from urllib.parse import urlsplit
 
-import uvicorn
 from openai import OpenAI
 
 from archc.server import listen
@@ -50,7 +49,7 @@ def in_thread(model, rows=4, **limits):
     app = create_app(model, model.new_session(rows=rows), Limits(**{"requests": 16, "body_bytes": 2**16} | limits))
     with listen.bind("127.0.0.1", 0) as listener:
         listener.listen()
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=10))
+        server = listen.server_for(app)
         (thread := Thread(target=server.run, args=[[listener]])).start()
         try:
             yield Server(listen.url_of(listener))

@@ -51,7 +51,7 @@ def tool(**function):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "narrator", "content": ""}]}, "messages.0.role"),
         ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "image_url"),
-        ({"messages": [user("long " * 9000)]}, "the context is full"),
+        ({"messages": [user("long " * 9000)]}, "maximum context length"),
         ({"messages": [user("\udcff")]}, "the body"),
         (
             {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "["}}]}]},
@@ -196,7 +196,7 @@ def test_offsets_count_the_characters_of_the_text(model, server, monkeypatch):
     assert choice["logprobs"]["text_offset"] == [0, 0, 1, 1, 1, 2, 3, 3, 4]
 
 
-def test_strangers_are_refused(model):
+def test_web_pages_and_wrong_keys_are_refused(model):
     with in_thread(model, api_key="key") as server:
         key = {"Authorization": "Bearer key"}
         assert [it.id for it in server.openai.models.list()] == [model.bundle.name]
