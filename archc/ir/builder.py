@@ -7,7 +7,8 @@ from typing import Any, Literal, TypeVar
 
 from archc.ir import ops
 from archc.ir.op import Op
-from archc.ir.types import ROWS, TOKENS, WANTED, Role, State, Type, Weight
+from archc.ir.signature import CALL_INPUTS
+from archc.ir.types import ROWS, Role, State, Type, Weight
 from archc.ir.value import Value
 from archc.options import Options
 
@@ -58,10 +59,7 @@ class Builder:
         self.recorder = recorder
         self.options = options
         self.vocab, self.depth, self.eps, self.norm_offset = vocab, depth, eps, norm_offset
-        self.ids = recorder.input("input_ids", Type((), TOKENS, "int32"))
-        self.lengths = recorder.input("lengths", Type((), ROWS, "int32"))
-        self.past = recorder.input("past", Type((), ROWS, "int32"))
-        self.wanted = recorder.input("wanted", Type((), WANTED, "int32"))
+        self.ids, self.lengths, self.past, self.wanted = map(recorder.input, CALL_INPUTS, CALL_INPUTS.values())
         self.stage = 0  # the pipeline stage being lowered; state never crosses from one to the next
         self.shared: dict[Hashable, Any] = {}  # what one block leaves for later ones
         self.weights: dict[Weight, Place] = {}

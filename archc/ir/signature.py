@@ -1,22 +1,48 @@
 """The inputs, outputs and state of a graph, as its host sees them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from archc.ir.types import State, Type
+from archc.ir.types import ROWS, TOKENS, WANTED, State, Type
 
+IDS, LENGTHS, PAST, LOGITS = "input_ids", "lengths", "past", "logits"
 NEXT = ".next"  # state NAME comes in as NAME and goes out as NAME.next
 SLOTS = "slots"  # the backends' own input: the row of the state for each row of the batch
 CARRY = "carry."  # begins the name of a value that one pipeline stage makes and later ones read
 TAP = "tap."  # a graph result of this prefix is a named tensor that is an output only when asked for
 
+# The inputs that describe a call. The runtime works them out from the new tokens and the state.
+CALL_INPUTS = {
+    IDS: Type((), TOKENS, "int32"),
+    LENGTHS: Type((), ROWS, "int32"),
+    PAST: Type((), ROWS, "int32"),
+    "wanted": Type((), WANTED, "int32"),
+}
+SLOTS_INPUT = {SLOTS: Type((), ROWS, "int32")}
+
 
 @dataclass(frozen=True)
 class Signature:
+    """What a graph takes and gives.
+
+    Besides `CALL_INPUTS`, a model may take values for each new token, such as another model's hidden states. Each of
+    its outputs has a value for every token or for the wanted ones, as its type's `lead` says.
+    """
+
     inputs: dict[str, Type]
     outputs: dict[str, Type]
     state: dict[str, State]
     taps: dict[str, Type]  # by tensor name, in order of execution. Meaningful only when every token is wanted.
+
+    @property
+    def vocab(self) -> int:
+        return self.outputs[LOGITS].size
+
+    @cached_property
+    def given(self) -> dict[str, Type]:
+        """The inputs that only the caller can supply."""
+        return {name: type for name, type in self.inputs.items() if name not in CALL_INPUTS | SLOTS_INPUT}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Signature":

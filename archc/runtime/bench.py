@@ -108,7 +108,8 @@ class Bench:
         if not self.work.choose:
             self.model(ids, self.state)
             return
-        for token in self.model.chooser.choose(self._samplers, [it[0] for it in self.model.advance(ids, self.state)]):
+        logits = [row[0] for row in self.model.advance(ids, self.state)]
+        for token in self.model.chooser.choose(self._samplers, logits):
             if isinstance(token, Exception):
                 raise token
 

@@ -1,6 +1,6 @@
-"""Token ids in, logits out, in front of any runner."""
+"""Token ids in and logits out, with whatever else a graph's signature names, in front of any runner."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -8,7 +8,8 @@ import numpy as np
 
 from archc import arguments
 from archc.errors import ArchcError
-from archc.ir.types import WANTED
+from archc.ir.signature import LENGTHS, LOGITS
+from archc.ir.types import TOKENS, WANTED
 from archc.runtime.generation.sampling import Chooser
 from archc.runtime.runners.base import Arrays, Memory, Runner
 from archc.runtime.runners.batching import Feed, chunks, feed, inputs_of, plan
@@ -17,6 +18,8 @@ from archc.runtime.state.rows import MOST_ROWS, State
 
 __all__ = ["Model", "State", "feed"]
 
+ByRow = Mapping[str, Sequence[Any]]  # for each of a graph's inputs or outputs, an array [tokens, ...] for each row
+
 
 class Model:
     """A language model that is ready to run."""
@@ -24,9 +27,9 @@ class Model:
     identity = ""  # of its bundle, which a saved state must name
 
     def __init__(self, runner: Runner, max_context: int, chunk: int | None = None) -> None:
-        self.runner, self.max_context = runner, max_context
+        self.runner, self.signature, self.max_context = runner, runner.signature, max_context
         self.chunk = min(chunk or runner.chunk, runner.most_tokens or 2**31)
-        (self.vocab,) = runner.signature.outputs["logits"].shape
+        self.vocab = self.signature.vocab
         self.chooser = runner.chooser or Chooser()  # of tokens, from what `advance` returns
 
     def new_state(self, batch: int = 1) -> State:
@@ -58,52 +61,79 @@ class Model:
         if state is None and (rows is not None or rewindable):
             raise ArchcError("`rows` and `rewindable` need a state; make one with `new_state`")
         state = self.new_state(len(new)) if state is None else self._own(state)
-        feeds = state.begin(new, rows, wanted, rewindable=arguments.flag("rewindable", rewindable))
+        rewindable = arguments.flag("rewindable", rewindable)
+        feeds = state.begin(new, rows, wanted, self._given(new, None), rewindable=rewindable)
         if all_logits or last is not None:
             logits: Any = [np.empty((count, self.vocab), np.float32) for count in wanted]
-            self.run(feeds, state.memory, logits)
+            self.run(feeds, state.memory, {LOGITS: logits})
         elif self.runner.fresh_outputs and all(wanted) and _is_one_call(feeds, self._plan(feeds)):
-            logits = self.runner.step(inputs_of(feeds), state.memory)["logits"][:, 0]
+            logits = self.runner.step(self._inputs(feeds), state.memory)[LOGITS][:, 0]
         else:
             logits = (np.empty if all(wanted) else np.zeros)((len(new), self.vocab), np.float32)
-            self.run(feeds, state.memory, logits[:, None])
+            self.run(feeds, state.memory, {LOGITS: logits[:, None]})
         state.finish(feeds)
         return logits
 
-    def advance(
+    def outputs(
         self,
         ids: Any,
         state: State,
         *,
+        given: ByRow | None = None,
         rows: Sequence[int] | None = None,
         last: int | Sequence[int] = 1,
         rewindable: bool = False,
-    ) -> list[Sequence[Any]]:
-        """As a call with `last`, but each token's logits [vocab] stay where `chooser` reads them."""
-        if not self.runner.chooser:
-            return self(ids, state, rows=rows, last=last, rewindable=rewindable)
-        new = self._token_rows(ids)
-        feeds = self._own(state).begin(new, rows, _wanted(new, False, last), rewindable=rewindable)
-        calls, found = self._plan(feeds), {it.slot: list[Any]() for it in feeds}
-        steps = self.runner.resident_steps(list(map(inputs_of, calls)), state.memory)
-        for call, outputs in zip(calls, steps, strict=True):
-            for index, (slot, _, _, count) in enumerate(call):
-                found[slot] += [outputs["logits"][index, at] for at in range(count)]
-        state.finish(feeds)
-        return list(found.values())
+    ) -> ByRow:
+        """As a call with `last`, but with every input and output that the signature names.
 
-    def run(self, feeds: Sequence[Feed], memory: Memory, targets: Any = ()) -> None:
-        """Advance rows of `memory`, and write each feed's wanted logits to its array in `targets`."""
+        `given` has a value for each new token of each of `Signature.given`. An output has one for each new token, or
+        for the `last` ones, as its type says. Each token's logits stay where `chooser` reads them, which may be a GPU.
+        """
+        new, resident = self._token_rows(ids), self.runner.chooser is not None
+        wanted = _wanted(new, False, last)
+        feeds = self._own(state).begin(new, rows, wanted, self._given(new, given), rewindable=rewindable)
+        outputs: dict[str, list[Any]] = {}
+        for name, type in self.signature.outputs.items():
+            counts = [feed.values_of(type) for feed in feeds]
+            on_device = resident and name == LOGITS
+            outputs[name] = [[None] * n if on_device else np.empty((n, *type.shape), type.dtype) for n in counts]
+        self.run(feeds, state.memory, outputs, resident=resident)
+        state.finish(feeds)
+        for name, type in self.signature.outputs.items():
+            if type.lead == TOKENS:  # tokens that a rewind left pending were fed again, in front of the new ones
+                outputs[name] = [fed[len(fed) - len(row) :] for fed, row in zip(outputs[name], new, strict=True)]
+        return outputs
+
+    def advance(self, ids: Any, state: State, **options: Any) -> Sequence[Sequence[Any]]:
+        """The logits alone of `outputs`."""
+        return self.outputs(ids, state, **options)[LOGITS]
+
+    def run(self, feeds: Sequence[Feed], memory: Memory, targets: ByRow, *, resident: bool = False) -> None:
+        """Advance rows of `memory`, and fill each feed's target for each output that `targets` names.
+
+        With `resident`, the logits stay on the runner's device, so their targets are lists.
+        """
         calls = self._plan(feeds)
-        unfilled = {it.slot: target for it, target in zip(feeds, targets, strict=False)}
-        for call, outputs in zip(calls, self.runner.steps(list(map(inputs_of, calls)), memory), strict=True):
-            for index, (slot, _, _, count) in enumerate(call):
-                if count:
-                    unfilled[slot][:count] = outputs["logits"][index, :count]
-                    unfilled[slot] = unfilled[slot][count:]
+        steps = (self.runner.resident_steps if resident else self.runner.steps)(list(map(self._inputs, calls)), memory)
+        order = {feed.row: index for index, feed in enumerate(feeds)}
+        filled = {name: [0] * len(feeds) for name in targets}
+        for call, outputs in zip(calls, steps, strict=True):
+            for name, ends in filled.items():
+                values = self.chooser.on_host(outputs[name]) if resident and name != LOGITS else outputs[name]
+                for index, piece in enumerate(call):
+                    if count := piece.values_of(self.signature.outputs[name]):
+                        target = order[piece.row]
+                        targets[name][target][ends[target] : ends[target] + count] = values[index, :count]
+                        ends[target] += count
 
     def step(
-        self, rows: Sequence[np.ndarray], state: State, *, all_logits: bool = False, slots: Sequence[int] | None = None
+        self,
+        rows: Sequence[np.ndarray],
+        state: State,
+        *,
+        given: ByRow | None = None,
+        all_logits: bool = False,
+        slots: Sequence[int] | None = None,
     ) -> Arrays:
         """One padded call of the graph with every output, for a verifier.
 
@@ -112,23 +142,40 @@ class Model:
         """
         new = self._token_rows(rows)
         self._own(state).settle()
-        feeds = state.begin(new, slots, _wanted(new, all_logits, None))
-        calls = [inputs_of(it) for it in chunks(feeds, self.runner.most_tokens or 2**31)]
+        feeds = state.begin(new, slots, _wanted(new, all_logits, None), self._given(new, given))
+        calls = list(map(self._inputs, chunks(feeds, self.runner.most_tokens or 2**31)))
         parts = [self.runner.step(inputs, state.memory) for inputs in calls]
         state.finish(feeds)
         if len(parts) < 2:
             return parts[0] if parts else {}
         outputs = {name: np.concatenate([part[name] for part in parts], 1) for name in parts[0]}
         if not all_logits:  # each call gave one token of each row, and a row's own last call has the right one
-            final = np.arange(len(new))[:, None], np.maximum(sum(it["lengths"] > 0 for it in calls) - 1, 0)[:, None]
-            types = self.runner.signature.outputs | self.runner.signature.taps
-            outputs |= {name: it[final] for name, it in outputs.items() if types[name].lead == WANTED}
+            last_call = np.maximum(sum(inputs[LENGTHS] > 0 for inputs in calls) - 1, 0)
+            final = np.arange(len(new))[:, None], last_call[:, None]
+            types = self.signature.outputs | self.signature.taps
+            outputs |= {name: values[final] for name, values in outputs.items() if types[name].lead == WANTED}
         return outputs
 
     def calls(self, rows: Sequence[np.ndarray], past: np.ndarray) -> list[Arrays]:
         """The graph's inputs for feeding these tokens to the first rows of a state."""
-        feeds = [Feed(slot, int(past[slot]), row, 1) for slot, row in enumerate(rows)]
-        return list(map(inputs_of, self._plan(feeds)))
+        feeds = [Feed(row, int(past[row]), ids, 1) for row, ids in enumerate(rows)]
+        return list(map(self._inputs, self._plan(feeds)))
+
+    def _inputs(self, call: Sequence[Feed]) -> Arrays:
+        return inputs_of(call, self.signature.inputs)
+
+    def _given(self, new: list[np.ndarray], given: ByRow | None) -> list[Arrays]:
+        """Each row's values of `Signature.given`, checked against its types."""
+        types = self.signature.given
+        if not given and not types:
+            return [{}] * len(new)
+        if (given := given or {}).keys() != types.keys():
+            takes, got = (", ".join(f"`{name}`" for name in names) or "nothing" for names in (types, given))
+            raise ArchcError(f"besides token ids, this model takes {takes}, but it was given {got}")
+        for name, type in types.items():
+            if [np.shape(values) for values in given[name]] != [(len(ids), *type.shape) for ids in new]:
+                raise ArchcError(f"`{name}` needs, for each row, a value of shape {list(type.shape)} for each token")
+        return [{name: np.asarray(given[name][row], types[name].dtype) for name in types} for row in range(len(new))]
 
     def _plan(self, feeds: Sequence[Feed]) -> list[list[Feed]]:
         return plan(feeds, self.chunk, self.runner)
@@ -154,7 +201,7 @@ class Model:
 
 def _is_one_call(feeds: Sequence[Feed], calls: list[list[Feed]]) -> bool:
     """Whether a single call has all these rows, in this order."""
-    return len(calls) == 1 and [it.slot for it in calls[0]] == [it.slot for it in feeds]
+    return len(calls) == 1 and [feed.row for feed in calls[0]] == [feed.row for feed in feeds]
 
 
 def _wanted(rows: list[np.ndarray], all_logits: bool, last: Any) -> list[int]:
@@ -163,7 +210,7 @@ def _wanted(rows: list[np.ndarray], all_logits: bool, last: Any) -> list[int]:
         return [len(row) if all_logits else min(len(row), 1) for row in rows]
     if all_logits:
         raise ArchcError("give `all_logits` or `last`, not both")
-    counts = [arguments.integer("last", it, 0) for it in arguments.several(last)]
+    counts = [arguments.integer("last", count, 0) for count in arguments.several(last)]
     if len(counts) not in (1, len(rows)):
         raise ArchcError(f"`last` has {len(counts)} numbers for {len(rows)} rows")
     return [min(len(row), counts[index % len(counts)]) for index, row in enumerate(rows)]

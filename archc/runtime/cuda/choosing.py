@@ -39,6 +39,9 @@ class TorchChooser(Chooser):
                     results[row] = error
         return list(results.values())
 
+    def on_host(self, array: Tensor | np.ndarray) -> np.ndarray:
+        return torch.as_tensor(array).cpu().numpy()
+
     def score(self, sampler: Sampler, logits: Sequence[Tensor], ids: Sequence[int]) -> list[Token]:
         if (count := sampler.settings.logprobs) is None:
             return list(map(Token, ids))

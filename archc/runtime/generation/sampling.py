@@ -186,6 +186,9 @@ class Chooser:
                 chosen.append(error)
         return chosen
 
+    def on_host(self, array: Any) -> np.ndarray:
+        return array
+
     def score(self, sampler: Sampler, logits: Sequence[Any], ids: Sequence[int]) -> list[Token]:
         """Given tokens, each from its logits [vocab], with the log-probabilities that the settings ask for."""
         return list(map(sampler.score, logits, ids))

@@ -1,12 +1,13 @@
 """From rows of any lengths to calls of the graph: long rows are cut into chunks, and like lengths go together."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from archc.ir.signature import SLOTS
+from archc.ir.signature import CALL_INPUTS, IDS, LENGTHS, PAST, SLOTS, SLOTS_INPUT
+from archc.ir.types import TOKENS, WANTED, Type
 from archc.runtime.cuda.placement import Placement
 from archc.runtime.runners.base import Arrays, Runner
 
@@ -18,31 +19,37 @@ SHORT_PAST = 1024  # tokens that cost little to attend to beside a pass over the
 class Feed(NamedTuple):
     """New tokens for one row of a state."""
 
-    slot: int  # the row
+    row: int
     past: int
     ids: np.ndarray
     wanted: int  # how many of the last tokens need logits
+    given: Mapping[str, np.ndarray] = {}  # [tokens, ...] for each of `Signature.given`
+
+    def values_of(self, output: Type) -> int:
+        """How many of this output's values belong to these tokens."""
+        return self.wanted if output.lead == WANTED else len(self.ids)
+
+    def part(self, start: int, size: int) -> "Feed":
+        """At most `size` of its tokens, from `start` on."""
+        ids, later = self.ids[start : start + size], max(len(self.ids) - start - size, 0)
+        given = {name: values[start : start + size] for name, values in self.given.items()}
+        wanted = min(max(self.wanted - later, 0), len(ids))
+        return Feed(self.row, self.past + min(start, len(self.ids)), ids, wanted, given)
 
 
-def chunks(feeds: Sequence[Feed], size: int) -> Iterator[list[Feed]]:
+def chunks(feeds: Sequence[Feed], size: int) -> list[list[Feed]]:
     """Each feed's first `size` tokens, then each one's next, and so on. A feed that has ended has no ids."""
-    longest = max((len(it.ids) for it in feeds), default=0)
+    longest = max((len(feed.ids) for feed in feeds), default=0)
     if 0 < longest <= size:
-        yield list(feeds)
-        return
-    for start in range(0, longest, size):
-        pieces = []
-        for slot, past, ids, wanted in feeds:
-            piece, later = ids[start : start + size], max(len(ids) - start - size, 0)
-            pieces.append(Feed(slot, past + min(start, len(ids)), piece, min(max(wanted - later, 0), len(piece))))
-        yield pieces
+        return [list(feeds)]
+    return [[feed.part(start, size) for feed in feeds] for start in range(0, longest, size)]
 
 
 def plan(feeds: Sequence[Feed], chunk: int, runner: Runner) -> list[list[Feed]]:
-    """The rows of each call, in ascending order of slot."""
+    """The feeds of each call, in ascending order of row."""
     parts = chunks(feeds, chunk)
     if runner.pads_past and len(feeds) > 1:
-        parts = (alike for pieces in parts for alike in _by_past(pieces))
+        parts = [alike for pieces in parts for alike in _by_past(pieces)]
     return [group for pieces in parts for group in _grouped(pieces, chunk, runner.full_rows * chunk)]
 
 
@@ -61,7 +68,7 @@ def _grouped(pieces: list[Feed], chunk: int, room: int) -> list[list[Feed]]:
         return [pieces]
     groups: list[list[Feed]] = []
     longest = tokens = most_wanted = 0  # of the last group
-    for piece in sorted((it for it in pieces if len(it.ids)), key=lambda it: (-len(it.ids), it.slot)):
+    for piece in sorted((feed for feed in pieces if len(feed.ids)), key=lambda feed: (-len(feed.ids), feed.row)):
         rows = len(groups[-1]) + 1 if groups else 0
         tokens, most_wanted = tokens + len(piece.ids), max(most_wanted, piece.wanted)
         if (
@@ -74,31 +81,34 @@ def _grouped(pieces: list[Feed], chunk: int, room: int) -> list[list[Feed]]:
         else:
             groups.append([piece])
             longest, tokens, most_wanted = len(piece.ids), len(piece.ids), piece.wanted
-    return [sorted(group, key=lambda it: it.slot) for group in groups]
+    return [sorted(group, key=lambda feed: feed.row) for group in groups]
 
 
-def inputs_of(feeds: Sequence[Feed]) -> Arrays:
-    """The graph's inputs for one call, in which some row has a token. A row's wanted logits come first."""
-    slots, past, rows, counts = zip(*feeds, strict=True)
-    lengths, most = [len(row) for row in rows], max(*counts, 1)
-    ids = np.zeros((len(rows), max(lengths)), np.int32)
-    for index, row in enumerate(rows):
-        ids[index, : len(row)] = row
-    wanted = np.array([[max(length - (count or 1), 0)] for length, count in zip(lengths, counts, strict=True)], "i4")
-    if most > 1:
-        wanted = np.minimum(wanted + np.arange(most, dtype=np.int32), ids.shape[1] - 1)
-    return {
-        "input_ids": ids,
-        "lengths": np.array(lengths, np.int32),
-        "past": np.array(past, np.int32),
-        "wanted": wanted,
-        SLOTS: np.array(slots, np.int32),
-    }
+def inputs_of(feeds: Sequence[Feed], types: Mapping[str, Type]) -> Arrays:
+    """A graph's inputs of these `types`, and `slots`, for one call in which some row has a token."""
+    rows, past, ids, wanted, given = zip(*feeds, strict=True)
+    lengths = list(map(len, ids))
+    numbers, inputs = {LENGTHS: lengths, PAST: past, SLOTS: rows}, {}
+    for name, type in {**types, **SLOTS_INPUT}.items():
+        if type.lead == TOKENS:
+            array = inputs[name] = np.zeros((len(rows), max(lengths), *type.shape), type.dtype)
+            for index, length in enumerate(lengths):
+                array[index, :length] = ids[index] if name == IDS else given[index][name]
+        else:
+            inputs[name] = np.asarray(_last(wanted, lengths) if type.lead == WANTED else numbers[name], type.dtype)
+    return inputs
+
+
+def _last(counts: Sequence[int], lengths: Sequence[int]) -> np.ndarray:
+    """[batch, n]: the indices of each row's last `count` tokens, and then any valid ones."""
+    first = np.array([[max(length - (count or 1), 0)] for length, count in zip(lengths, counts, strict=True)], np.int32)
+    return first if max(counts) <= 1 else np.minimum(first + np.arange(max(counts)), max(lengths) - 1)
 
 
 def feed(rows: Sequence[np.ndarray], past: np.ndarray, *, all_logits: bool) -> Arrays:
-    """The inputs of one call on the first rows of a state, however long they are."""
-    return inputs_of([Feed(at, past[at], row, len(row) if all_logits else 1) for at, row in enumerate(rows)])
+    """The `CALL_INPUTS` of one call on the first rows of a state, however long they are."""
+    feeds = [Feed(row, past[row], ids, len(ids) if all_logits else 1) for row, ids in enumerate(rows)]
+    return inputs_of(feeds, CALL_INPUTS)
 
 
 def slots_of(inputs: Arrays) -> np.ndarray:

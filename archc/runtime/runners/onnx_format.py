@@ -13,7 +13,9 @@ TICKS_FILE = "ticks.pb"  # likewise makes outputs of the time that each step of 
 
 def lead_sizes(types: Mapping[str, Type], arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
     """The size of each symbolic axis in one call, from its inputs."""
-    return {axis: size for name, it in types.items() for axis, size in zip(it.lead, arrays[name].shape, strict=False)}
+    return {
+        axis: size for name, type in types.items() for axis, size in zip(type.lead, arrays[name].shape, strict=False)
+    }
 
 
 def sized(type: Type, sizes: Mapping[str, int]) -> Shape:

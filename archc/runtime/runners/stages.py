@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from archc.ir.signature import SLOTS, Signature
+from archc.ir.signature import CARRY, SLOTS, Signature
 from archc.runtime.runners.base import Arrays, Memory, Profile, Runner
 from archc.runtime.state.memory import Span
 
@@ -13,8 +13,8 @@ from archc.runtime.state.memory import Span
 def joined(stages: Sequence[Signature]) -> Signature:
     """The signature of the whole model."""
     return Signature(
-        inputs=stages[0].inputs,
-        outputs=stages[-1].outputs,
+        inputs={name: type for stage in stages for name, type in stage.inputs.items() if not name.startswith(CARRY)},
+        outputs={name: type for stage in stages for name, type in stage.outputs.items() if not name.startswith(CARRY)},
         state={name: state for stage in stages for name, state in stage.state.items()},
         taps={name: tap for stage in stages for name, tap in stage.taps.items()},
     )
@@ -31,7 +31,7 @@ def _inputs(stage: Runner, values: Arrays) -> Arrays:
 
 def spans_in(memory: Memory, spans: Iterable[Sequence[Any]]) -> list[Span]:
     """Those of one stage's tensors."""
-    return [Span(*it) for it in spans if it[0] in memory.tensors]
+    return [Span(*span) for span in spans if span[0] in memory.tensors]
 
 
 def results(values: Arrays, whole: Signature) -> Arrays:
@@ -40,7 +40,7 @@ def results(values: Arrays, whole: Signature) -> Arrays:
 
 class StagedMemory(Memory):
     def __init__(self, parts: list[Memory]) -> None:
-        super().__init__({name: it for part in parts for name, it in part.tensors.items()}, parts[0].batch)
+        super().__init__({name: tensor for part in parts for name, tensor in part.tensors.items()}, parts[0].batch)
         self.parts, self._part_of = parts, {name: part for part in parts for name in part.tensors}
 
     def empty(self) -> Self:

@@ -8,11 +8,12 @@ import numpy as np
 
 from archc.errors import ArchcError
 from archc.runtime.runners.base import Arrays, Runner
+from archc.runtime.runners.batching import Feed
 
 
 @dataclass(frozen=True)
 class Undo:
-    """A rewindable call. The backup has the row's recurrent state from before it, and the ring slots it wrote."""
+    """A rewindable call. The backup has the row's recurrent state from before it, and the ring entries it wrote."""
 
     base: int  # tokens that the tensors held before it
     floor: int  # the row's tokens before it, pending ones included
@@ -26,6 +27,11 @@ class History:
     tokens: array = field(default_factory=lambda: array("i"))
     settled: int = 0
     undo: Undo | None = None
+    given: Arrays = field(default_factory=dict)  # `Feed.given` of the last rewindable call, for its pending tokens
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.settled
 
     @classmethod
     def of(cls, tokens: np.ndarray) -> "History":
@@ -36,6 +42,26 @@ class History:
 
     def ids(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         return np.frombuffer(self.tokens[start:stop], np.int32)
+
+    def replay(self, row: int) -> Feed:
+        """The pending tokens, as they were fed before the rewind."""
+        given = {name: values[: self.pending] for name, values in self.given.items()}
+        return Feed(row, self.settled, self.ids(self.settled), 0, given)
+
+    def extend(self, new: Feed, *, rewindable: bool) -> Feed:
+        """Add new tokens, and return what the graph must be fed for them: any pending tokens, and then these."""
+        self.undo, floor, fed = None, len(self.tokens), new
+        if not len(new.ids):
+            return new
+        if self.pending:
+            old = self.replay(new.row)
+            given = {name: np.concatenate([old.given[name], values]) for name, values in new.given.items()}
+            fed = new._replace(ids=np.concatenate([old.ids, new.ids]), given=given)
+        self.tokens.extend(new.ids.tolist())
+        if rewindable:
+            self.undo = Undo(self.settled, floor, len(self.tokens))
+            self.given = {name: values.copy() for name, values in fed.given.items()}
+        return fed
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,7 +78,7 @@ class Snapshot:
 
     @property
     def nbytes(self) -> int:
-        return self.tokens.nbytes + sum(it.nbytes for it in self.tensors.values())
+        return self.tokens.nbytes + sum(values.nbytes for values in self.tensors.values())
 
     def __repr__(self) -> str:
         return f"Snapshot(past={self.past}, nbytes={self.nbytes})"
@@ -75,10 +101,11 @@ class Counts(np.ndarray):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if targets := options.get("out"):
-            if any(isinstance(it, Counts) and not it.flags.writeable for it in targets):
+            if any(isinstance(target, Counts) and not target.flags.writeable for target in targets):
                 refuse_assignment()
             options["out"] = tuple(map(np.asarray, targets))
-        return getattr(ufunc, method)(*(np.asarray(it) if isinstance(it, Counts) else it for it in inputs), **options)
+        plain = (np.asarray(operand) if isinstance(operand, Counts) else operand for operand in inputs)
+        return getattr(ufunc, method)(*plain, **options)
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))

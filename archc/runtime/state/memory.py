@@ -15,8 +15,8 @@ from archc.runtime.state.reservation import PAGE, Reservation, zero
 
 KINDS = ("cache", "ring", "recurrent")
 SMALL = 2**16  # bytes that are cheaper to overwrite with zeros than to give back
-STRIDE = 512  # tokens that a row grows by between two looks for huge pages that it fills
-NEARLY_FULL = 7 / 8  # of a tensor's entries, from which the gaps between its heads count as filled
+STRIDE = 512  # tokens that a row grows by between two checks for huge pages that it has filled
+NEARLY_FULL = 7 / 8  # a tensor this full gets huge pages over the unused ends of its heads too
 
 
 class Span(NamedTuple):
@@ -66,7 +66,7 @@ class Memory(ABC):
 
     def __init__(self, tensors: Mapping[str, State], batch: int) -> None:
         self.tensors, self.batch = tensors, batch
-        self.layouts = {name: Layout.of(it) for name, it in tensors.items()}
+        self.layouts = {name: Layout.of(tensor) for name, tensor in tensors.items()}
 
     @abstractmethod
     def empty(self) -> Self:
@@ -90,7 +90,7 @@ class Memory(ABC):
 
     def clear(self, row: int) -> None:
         """Empty one row."""
-        self.erase(row, [Span(name, 0, it.capacity) for name, it in self.layouts.items()])
+        self.erase(row, [Span(name, 0, layout.capacity) for name, layout in self.layouts.items()])
 
     def copy(self, past: Sequence[int]) -> Self:
         """New memory with the same content, if its rows hold `past` tokens."""
@@ -102,8 +102,8 @@ class Memory(ABC):
 
     def held(self, tokens: int, kinds: Collection[str] = KINDS) -> list[Span]:
         """What a row of this many tokens has written."""
-        tensors = ((name, it) for name, it in self.tensors.items() if it.kind in kinds)
-        return [Span(name, 0, entries) for name, it in tensors if (entries := entries_held(it, tokens))]
+        tensors = ((name, tensor) for name, tensor in self.tensors.items() if tensor.kind in kinds)
+        return [Span(name, 0, entries) for name, tensor in tensors if (entries := entries_held(tensor, tokens))]
 
     def bytes_of(self, spans: Iterable[Span]) -> int:
         layouts = self.layouts
@@ -155,7 +155,8 @@ class AddressedMemory(Memory):
         """Where a graph writes a tensor: in place if it may, and otherwise to a spare. See `copying_back`."""
         if name in in_place:
             return self.address(name, row)
-        self._spare = self._spare or self.like({key: it for key, it in self.tensors.items() if key not in in_place})
+        if not self._spare:
+            self._spare = self.like({key: tensor for key, tensor in self.tensors.items() if key not in in_place})
         return self._spare.address(name, row)
 
     @contextmanager
@@ -186,7 +187,7 @@ class HostMemory(AddressedMemory):
                 f"not enough memory for the state of {batch:,} rows: the system will not reserve {size / 1e9:,.1f} GB "
                 "of addresses; use a smaller batch or --max-context"
             ) from None
-        self._looked: dict[int, int] = {}  # the tokens of each row at the last look for huge pages
+        self._checked: dict[int, int] = {}  # the tokens of each row when it was last checked for huge pages
         self._bytes = {
             name: self._range.bytes[self._offsets[name] :][: batch * layout.row_bytes].reshape(batch, *layout)
             for name, layout in self.layouts.items()
@@ -197,21 +198,21 @@ class HostMemory(AddressedMemory):
 
     def copy(self, past: Sequence[int]) -> Self:
         other = super().copy(past)
-        other._looked = {row: n for row, n in enumerate(past) if n}  # `copy_from` has given it its huge pages
+        other._checked = {row: n for row, n in enumerate(past) if n}  # `copy_from` has given it its huge pages
         return other
 
     def prepare(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
         """Any address can be touched as it is. This spares a new row page faults, and a long one TLB misses."""
         for row, end in zip(rows, tokens, strict=False):  # the graph refuses inputs that disagree
-            if row not in self._looked and 0 <= row < self.batch:
+            if row not in self._checked and 0 <= row < self.batch:
                 for name, start, stop in self.held(end, ("recurrent",)):
                     self._range.provide(*self._extents(name, row, start, stop)[0])
-                self._looked[row] = 0
-            if end >= self._looked.get(row, 0) + STRIDE:
-                before = {name: stop for name, _, stop in self.held(self._looked.get(row, 0))}
+                self._checked[row] = 0
+            if end >= self._checked.get(row, 0) + STRIDE:
+                before = {name: stop for name, _, stop in self.held(self._checked.get(row, 0))}
                 for name, _, stop in self.held(end, ("cache", "ring")):
                     self._range.make_huge(self._filled(name, row, stop) - self._filled(name, row, before.get(name, 0)))
-                self._looked[row] = end
+                self._checked[row] = end
 
     def copy_rows(self, source: Self, first: int, count: int) -> None:
         for name, content in source._bytes.items():
@@ -246,7 +247,7 @@ class HostMemory(AddressedMemory):
             if part.size <= SMALL:
                 zero(part)
                 continue
-            self._looked.pop(row, None)
+            self._checked.pop(row, None)
             for extent in self._extents(name, row, start, stop):
                 self._range.release(*extent)
 

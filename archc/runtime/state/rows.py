@@ -12,9 +12,10 @@ import numpy as np
 
 from archc import arguments
 from archc.errors import ArchcError
+from archc.runtime.runners.base import Arrays
 from archc.runtime.runners.batching import Feed
 from archc.runtime.state.file import save_state
-from archc.runtime.state.history import Counts, History, Snapshot, Undo, refuse_assignment
+from archc.runtime.state.history import Counts, History, Snapshot, refuse_assignment
 from archc.runtime.state.memory import Memory, Span, entries_held
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 MOST_ROWS = 2**20
 MOST_REWOUND = 16  # new tokens of a row in a rewindable call
 OVERWRITTEN = ("ring", "recurrent")  # the kinds of state that a new token changes, where a cache only grows
-_unknown_ids = count(-1, -1)
+_unknown_ids = count(-1, -1)  # for tokens that nobody named: each differs, so that no two rows seem to share a prefix
 
 
 class State:
@@ -32,14 +33,14 @@ class State:
     def __init__(self, model: "Model", memory: Memory, batch: int) -> None:
         self.model, self.memory, self.batch = model, memory, batch
         self._rows: defaultdict[int, History] = defaultdict(History)
-        self._unsure: set[int] = set()  # rows that something has begun on and not finished
+        self._unsure: set[int] = set()  # rows that may be half advanced: a change to them has begun and not ended
         self._backup: Memory | None = None  # see `Undo`
 
     @property
     def past(self) -> np.ndarray:
         """The number of tokens in each row."""
         past = np.zeros(self.batch, np.int32)
-        past[list(self._rows)] = [len(it.tokens) for it in self._rows.values()]
+        past[list(self._rows)] = [len(history.tokens) for history in self._rows.values()]
         past.flags.writeable = False
         return past.view(Counts)
 
@@ -50,7 +51,7 @@ class State:
     @cached_property
     def can_truncate(self) -> bool:
         """Whether the model has only caches, so that a row can be cut to any length without a snapshot."""
-        return all(it.kind == "cache" for it in self.memory.tensors.values())
+        return all(tensor.kind == "cache" for tensor in self.memory.tensors.values())
 
     def length(self, row: int) -> int:
         """`past[row]`, in time that does not grow with the number of rows."""
@@ -119,7 +120,7 @@ class State:
 
         That call must have been rewindable.
         """
-        numbers = [arguments.integer("counts", it, 0) for it in arguments.several(counts)]
+        numbers = [arguments.integer("counts", number, 0) for number in arguments.several(counts)]
         taken = [(row, number) for row, number in zip(self._chosen(rows, len(numbers)), numbers, strict=True) if number]
         for row, number in taken:
             if (undo := self._rows[row].undo) is None:
@@ -145,14 +146,16 @@ class State:
     def settle(self, rows: Sequence[int] | None = None) -> None:
         """Run the tokens that rewinds left pending, so that the memory holds all of each row."""
         histories = ((row, self._rows[row]) for row in (list(self._rows) if rows is None else rows))
-        feeds = [Feed(row, it.settled, it.ids(it.settled), 0) for row, it in histories if it.settled < len(it.tokens)]
+        feeds = [history.replay(row) for row, history in histories if history.pending]
         if feeds:
-            self._unsure.update([self._sure(it.slot) for it in feeds])
-            self.model.run(feeds, self.memory)
+            self._unsure.update([self._sure(feed.row) for feed in feeds])
+            self.model.run(feeds, self.memory, {})
             self.finish(feeds)
 
-    def begin(self, new: list[np.ndarray], rows: Any, wanted: list[int], *, rewindable: bool = False) -> list[Feed]:
-        """Check a call, and return what the graph must be fed. Its rows are unsure until `finish`."""
+    def begin(
+        self, new: list[np.ndarray], rows: Any, wanted: list[int], given: list[Arrays], *, rewindable: bool = False
+    ) -> list[Feed]:
+        """Check a call, and return what the graph must be fed. Its rows count as half advanced until `finish`."""
         chosen = self._chosen(rows, len(new))
         for row, ids in zip(chosen, new, strict=True):
             if (past := len(self._rows[row].tokens)) + len(ids) > self.model.max_context:
@@ -165,36 +168,34 @@ class State:
                     f"a rewindable call takes at most {MOST_REWOUND} tokens a row, and row {row} got {len(ids):,}"
                 )
         if rewindable:  # each partial rewind adds to what is pending, which must not grow without end
-            self.settle([row for row in chosen if len(self._rows[row].tokens) - self._rows[row].settled > MOST_REWOUND])
+            self.settle([row for row in chosen if self._rows[row].pending > MOST_REWOUND])
             self._backup = self._backup or self.memory.empty()
         self._unsure.update(chosen)
         feeds = []
-        for row, ids, number in zip(chosen, new, wanted, strict=True):
+        for row, ids, number, values in zip(chosen, new, wanted, given, strict=True):
             history = self._rows[row]
-            base, floor, history.undo = history.settled, len(history.tokens), None
-            history.tokens.extend(ids.tolist())
-            if rewindable and len(ids):
+            feeds.append(history.extend(Feed(row, history.settled, ids, number, values), rewindable=rewindable))
+            if undo := history.undo:
                 assert self._backup
-                history.undo = Undo(base, floor, floor + len(ids))
-                self._backup.copy_from(self.memory, row, row, self._overwritten(base, history.undo.end))
-            feeds.append(Feed(row, base, history.ids(base) if base < floor and len(ids) else ids, number))
+                self._backup.copy_from(self.memory, row, row, self._overwritten(undo.base, undo.end))
         return feeds
 
     def finish(self, feeds: list[Feed]) -> None:
-        for row, past, ids, _ in feeds:
-            self._rows[row].settled = past + len(ids)
-            self._unsure.remove(row)
+        for feed in feeds:
+            self._rows[feed.row].settled = feed.past + len(feed.ids)
+            self._unsure.remove(feed.row)
 
     def _rewind(self, history: History, row: int, number: int) -> None:
-        """A recurrence cannot run backwards, and a short ring has lost the tokens that it should go back to.
+        """Take back a row's last tokens.
 
-        So such a row returns to where it was before the call, and the tokens that it keeps become pending.
+        A recurrence cannot run backwards, and a ring shorter than the call has overwritten the tokens to keep. A row
+        with either returns to where it was before the call, and the tokens that it keeps are pending until its next.
         """
         assert history.undo and self._backup
         base, end = history.undo.base, history.undo.end
         del history.tokens[-number:]
-        tensors = [it for it in self.memory.tensors.values() if it.kind in OVERWRITTEN]
-        direct = all(it.kind == "ring" and it.shape[1] >= end - base for it in tensors)
+        tensors = [tensor for tensor in self.memory.tensors.values() if tensor.kind in OVERWRITTEN]
+        direct = all(tensor.kind == "ring" and tensor.shape[1] >= end - base for tensor in tensors)
         kept = len(history.tokens) if direct else base
         self.memory.copy_from(self._backup, row, row, self._overwritten(kept, end))
         self.memory.erase(row, self._between(kept, history.settled, ("cache",)))
@@ -203,20 +204,20 @@ class State:
     def _overwritten(self, start: int, end: int) -> list[Span]:
         """The recurrent state, and the ring entries of these positions."""
         spans = []
-        for name, it in self.memory.tensors.items():
-            if it.kind in OVERWRITTEN:
-                entries = self.memory.layouts[name].capacity
-                first, stop = start % entries, start % entries + min(end - start, entries)
-                spans.append(Span(name, first, min(stop, entries)))
-                if stop > entries:
-                    spans.append(Span(name, 0, stop - entries))
+        for name, tensor in self.memory.tensors.items():
+            if tensor.kind in OVERWRITTEN:
+                capacity = self.memory.layouts[name].capacity
+                first, stop = start % capacity, start % capacity + min(end - start, capacity)
+                spans.append(Span(name, first, min(stop, capacity)))
+                if stop > capacity:
+                    spans.append(Span(name, 0, stop - capacity))
         return spans
 
     def _between(self, fewer: int, more: int, kinds: Sequence[str]) -> list[Span]:
         """The entries that a row of `more` tokens has written and one of `fewer` has not."""
-        tensors = ((name, it) for name, it in self.memory.tensors.items() if it.kind in kinds)
-        spans = (Span(name, entries_held(it, fewer), entries_held(it, more)) for name, it in tensors)
-        return [it for it in spans if it.start < it.stop]
+        tensors = ((name, tensor) for name, tensor in self.memory.tensors.items() if tensor.kind in kinds)
+        spans = (Span(name, entries_held(tensor, fewer), entries_held(tensor, more)) for name, tensor in tensors)
+        return [span for span in spans if span.start < span.stop]
 
     def _prefix(self, row: int, length: Any) -> Snapshot:
         """A snapshot of a row's first tokens, where they can be had without one."""
@@ -278,7 +279,7 @@ class State:
 
     def _chosen(self, rows: Any, number: int) -> Sequence[int]:
         """`rows`, or every row, if there are `number` of them and all are sound."""
-        chosen = range(self.batch) if rows is None else [self._row(it, "rows") for it in arguments.several(rows)]
+        chosen = range(self.batch) if rows is None else [self._row(row, "rows") for row in arguments.several(rows)]
         if len(chosen) != number:
             raise ArchcError(
                 f"got {number} rows for a state of {self.batch}; `rows` names a subset"

@@ -14,7 +14,7 @@ from archc.blocks.mixers.attention import Attention
 from archc.blocks.mixers.mla import Mla
 from archc.blocks.model import Model
 from archc.errors import ArchcError, UnavailableError
-from archc.ir.signature import Signature
+from archc.ir.signature import CALL_INPUTS, Signature
 from archc.ir.types import WANTED, Type
 from archc.runtime.runners.base import Arrays, Memory, Runner
 from archc.runtime.runners.batching import slots_of
@@ -71,7 +71,7 @@ class ForeignRunner(Runner):
         pair = [self.path.with_name(name) for name in ("prefill.onnx", "decode.onnx")]
         paths = pair if self.path in pair and all(path.is_file() for path in pair) else [self.path]
         self._sessions = [self._open(path) for path in paths]
-        self.signature = Signature({}, {"logits": Type((self.spec.vocab,), WANTED)}, {}, {})
+        self.signature = Signature(CALL_INPUTS, {"logits": Type((self.spec.vocab,), WANTED)}, {}, {})
         inputs = self._sessions[-1].get_inputs()
         if not any(_state(it.name) for it in inputs):
             raise ArchcError(f"{self.path} has no cache among its inputs; export it with `past_key_values`")
