@@ -66,6 +66,11 @@ class Block:
             if isinstance(value, Block):
                 yield from value.boundaries()
 
+    def unchanged_up_to(self) -> int:
+        """The longest `max_context` that leaves the logits of a short prompt as they are in the model."""
+        parts = (value for value in self.options().values() if isinstance(value, Block))
+        return min((part.unchanged_up_to() for part in parts), default=LARGEST)
+
     def notes(self, max_context: int) -> Iterator[str]:
         """What a build should say of how this block is set up for its context."""
         for value in self.options().values():

@@ -76,6 +76,9 @@ class Model(Block):
     def boundaries(self) -> Iterator[Boundary]:
         yield from dict.fromkeys(boundary for block in self.blocks() for boundary in block.boundaries())
 
+    def unchanged_up_to(self) -> int:
+        return min([super().unchanged_up_to(), *(block.unchanged_up_to() for block in self.blocks())])
+
     def miniature(self) -> Self:
         """Keeps the first layer of each kind, and the earliest others to make up four."""
         kept = {self.layers.index(layer) for layer in set(self.layers)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import ceil, floor, log, sqrt, tau
 from typing import Annotated, Literal, Self
 
-from archc.blocks.base import Block, Boundary, Mini, Problem
+from archc.blocks.base import LARGEST, Block, Boundary, Mini, Problem
 from archc.ir import ops
 from archc.ir.builder import Builder
 from archc.ir.value import Value
@@ -133,12 +133,23 @@ class LongRope(Scaling):
         if len(self.long) != len(self.short):
             yield Problem("long", f"must hold as many numbers as `short` ({len(self.short)})")
 
+    def unchanged_up_to(self) -> int:
+        return LARGEST if self.long == self.short else self.original
+
     def notes(self, max_context: int) -> Iterator[str]:
-        chosen, other, how = ("long", "short", "at most") if max_context > self.original else ("short", "long", "over")
-        yield (
-            f"longrope uses its {chosen} factors at every position; "
-            f"a --max-context {how} {self.original:,} selects the {other} ones"
-        )
+        if self.long == self.short:
+            return
+        original = f"{self.original:,}"
+        if max_context > self.original:
+            yield (
+                f"longrope uses its long factors at every position, so a sequence of up to {original} tokens gets "
+                f"other logits than the model's; for those, build with a --max-context of at most {original}"
+            )
+        else:
+            yield (
+                f"longrope uses its short factors, as the model does up to {original} tokens; a --max-context over "
+                "that takes the long ones at every position, which changes the logits of short prompts too"
+            )
 
     def speed(self, pair: int, width: int, theta: float, max_context: int) -> float:
         divisors = self.long if max_context > self.original else self.short

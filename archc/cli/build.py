@@ -23,7 +23,7 @@ def build(
     ] = None,
     size: Annotated[str | None, Option(help="mini or full; by default full with weights, and mini without.")] = None,
     max_context: Annotated[
-        int | None, counted("Tokens that a row can hold; by default the model's, up to 32K.")
+        int | None, counted("Tokens that a row can hold; by default the model's, up to 32K or longrope's original.")
     ] = None,
     graph_only: Annotated[bool, Option("--graph-only", help="Write the graph with its weights as inputs.")] = False,
     stages: Annotated[int, Option(help="Cut the stack into this many pipeline stages.")] = 1,

@@ -73,7 +73,9 @@ class EagerModule(nn.Module):
         ids = _token_ids(input_ids).to(table.device)
         batch, tokens = ids.shape
         if self.max_context and tokens > self.max_context:
-            raise ArchcError(f"{tokens:,} tokens are more than the module's `max_context` of {self.max_context:,}")
+            notes = dict.fromkeys(note for block in self.spec.blocks() for note in block.notes(self.max_context))
+            problem = f"{tokens:,} tokens are more than the module's `max_context` of {self.max_context:,}"
+            raise ArchcError("\nnote: ".join([problem, *notes]))
         zero = table.new_zeros((), dtype=torch.promote_types(table.dtype, torch.float32))
         for name, (shape, kind) in self._state.items():
             inputs[name] = zero.expand(batch, *(shape if kind == "recurrent" else (shape[0], tokens, shape[2])))
@@ -141,6 +143,5 @@ def module(
     It takes any length, unless `max_context` is given or a longer context would change the model, as LongRoPE's may.
     """
     subject = choose(source, set, weights, size, seed, adapter=adapter)
-    context, blocks = context_for(subject.model, max_context), subject.model.blocks()
-    unlimited = max_context is None and all([*it.notes(context)] == [*it.notes(LARGEST)] for it in blocks)
-    return EagerModule(subject.model, subject.source, None if unlimited else context)
+    unlimited = max_context is None and subject.model.unchanged_up_to() == LARGEST
+    return EagerModule(subject.model, subject.source, None if unlimited else context_for(subject.model, max_context))

@@ -96,8 +96,9 @@ def choose(
 
 
 def context_for(model: Model, given: int | str | None) -> int:
-    """The most tokens that a row may hold."""
-    return count_of("--max-context", min(model.context, DEFAULT_CONTEXT) if given is None else given, LARGEST)
+    """The most tokens that a row may hold. The default never trades short prompts' logits for a longer context."""
+    default = min(model.context, DEFAULT_CONTEXT, model.unchanged_up_to())
+    return count_of("--max-context", default if given is None else given, LARGEST)
 
 
 def count_of(flag: str, value: int | str, most: int) -> int:

@@ -157,7 +157,8 @@ def _graph(path: Path, source: Name, request: Request) -> Report:
     spec, asked, encode = checkpoint.model, request.coverage, checkpoint_encoder(resolved.weights.base.folder)
     text = read_text(request.text, encode, spec.vocab) if request.text else None
     runner = ForeignRunner(path, spec, request.device)
-    options = Options(dtype=runner.dtype, cache_dtype=runner.dtype, max_context=min(spec.context, runner.max_context))
+    context = min(spec.context, spec.unchanged_up_to(), runner.max_context)
+    options = Options(dtype=runner.dtype, cache_dtype=runner.dtype, max_context=context)
     graph = reference_graph(spec, options)
     repeats = farthest(graph, options.max_context, spec.vocab, asked.seed, quick=asked.quick) if runner.can_jump else []
     sample = sample_text(encode, spec.vocab)

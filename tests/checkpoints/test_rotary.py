@@ -3,9 +3,12 @@ import pytest
 
 import archc
 from archc.checkpoints.config.importer import import_config
+from archc.compiler.subject import context_for
+from archc.graph.lower import lower
+from archc.ir import ops
 from archc.options import Options
 from archc.progress import Progress
-from tests.oracle import opened, reference_logits, tiny, write_checkpoint, write_config
+from tests.oracle import DATA, NEXT, opened, reference_logits, tiny, write_checkpoint, write_config
 from tests.zoo import eager, logits, prompts
 
 YARN = {"rope_type": "yarn", "factor": 8.0}
@@ -55,12 +58,28 @@ def test_glm_follows_its_interleave_keys(tmp_path):
     assert "archc follows `rope_interleave`, `indexer_rope_interleave`" in imported.notes[1]
 
 
-@pytest.mark.parametrize(("tokens", "factors"), [(48, "short"), (49, "long")])
-def test_longrope_follows_the_bundles_context_and_says_so(tokens, factors, tmp_path):
+@pytest.mark.parametrize(("context", "tokens", "factors"), [(None, 48, "short"), (49, 49, "long")])
+def test_longrope_follows_the_bundles_context_and_says_so(context, tokens, factors, tmp_path):
     scaling = {"type": "longrope", "short_factor": [1, 1.2, 1.5, 2, 2, 3], "long_factor": [1.5, 2, 4, 6, 9, 11]}
     config = tiny("phi3", partial_rotary_factor=0.75, rope_scaling=scaling, num_key_value_heads=2, sliding_window=20)
     reference, ids, said = write_checkpoint(tmp_path, config), prompts(vocab=192, length=tokens), []
     (progress := Progress()).say = said.append
-    bundle = archc.build(tmp_path, tmp_path / "bundle", target="onnx", max_context=tokens, progress=progress)
+    bundle = archc.build(tmp_path, tmp_path / "bundle", target="onnx", max_context=context, progress=progress)
     np.testing.assert_allclose(logits(archc.load(bundle), ids, "split"), reference_logits(reference, ids), atol=2e-4)
     assert any(f"longrope uses its {factors} factors" in line for line in said)
+    module = archc.module(tmp_path, max_context=context)
+    np.testing.assert_allclose(module(ids), reference_logits(reference, ids), atol=2e-4)
+    with pytest.raises(archc.ArchcError, match=f"longrope uses its {factors} factors"):
+        module(prompts(vocab=192, length=tokens + 1))
+
+
+@pytest.mark.parametrize("name", NEXT)
+def test_the_default_context_has_the_frequencies_of_the_shortest(name):
+    model = import_config(DATA / "next" / f"{name}.json").model
+
+    def frequencies(context):
+        graph = lower(model, Options(max_context=context))
+        return [node.kwargs["frequencies"] for node in graph.find_nodes(op="call_function", target=ops.phases)]
+
+    assert frequencies(context_for(model, None)) == frequencies(16)
+    assert (frequencies(model.context) != frequencies(16)) == (name == "phi3")
