@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from archc.cli.bench import bench
-from archc.cli.common import complain
+from archc.cli.common import Command, complain
 from archc.cli.run import run
 from archc.cli.serve import serve
 from archc.errors import ArchcError, UnavailableError, describe
@@ -34,7 +34,7 @@ def _add_compiler_command(name: str) -> None:
     command = name.rstrip("_")
     if has_compiler():
         module = compiler_module(f"archc.cli.{name}", f"`archc {command}`")
-        app.command(command, cls=module.VerifyCommand if name == "verify" else None)(getattr(module, name))
+        app.command(command, cls=module.VerifyCommand if name == "verify" else Command)(getattr(module, name))
         return
 
     def refuse() -> None:
@@ -47,7 +47,7 @@ def _add_compiler_command(name: str) -> None:
 for _name in COMPILER_COMMANDS:
     _add_compiler_command(_name)
 for _command in (run, serve, bench):
-    app.command()(_command)
+    app.command(cls=Command)(_command)
 
 
 def _version(asked: bool) -> None:

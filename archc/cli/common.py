@@ -1,12 +1,28 @@
-"""Arguments that several subcommands take."""
+"""What the subcommands share: how their flags are parsed, and the arguments that several take."""
 
 import sys
+from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from archc.counts import parse_count
+
+
+class Command(TyperCommand):
+    """Refuses a second value for a flag that takes one, where typer would keep the last and drop the others."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
+        for option, times in given.items():
+            if times > 1 and isinstance(option, TyperOption) and not option.multiple:
+                if not option.is_flag:
+                    ctx.fail(f"{max(option.opts, key=len)} takes one value, but is given {times} times")
+                if option.secondary_opts:
+                    ctx.fail(f"give only one of {option.opts[0]} and {option.secondary_opts[0]}, and only once")
+        return super().parse_args(ctx, args)
 
 
 def _count(text: str) -> int:

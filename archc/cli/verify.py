@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
-from typer.core import TyperCommand
 
 import archc
-from archc.cli.common import Device, counted
+from archc.cli.common import Command, Device, counted
 from archc.errors import ArchcError, MismatchError
 from archc.verification.report.files import write_report, write_unfinished
 
 
-class VerifyCommand(TyperCommand):
+class VerifyCommand(Command):
     """Bad usage must not leave the files of an earlier run that passed, so they are replaced even then."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

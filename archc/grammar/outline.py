@@ -29,8 +29,11 @@ class Outline:
     inherited: set[str] = field(default_factory=set)  # columns that were written for another depth
     broken: set[str] = field(default_factory=set)  # names that a statement with an error may have meant to give
 
-    def apply(self, statements: tuple[s.Statement, ...]) -> None:
-        """Take in the statements of one file or override, whose order among themselves does not matter."""
+    def apply(self, statements: tuple[s.Statement, ...]) -> list[s.Setting | s.Declaration]:
+        """Take in the statements of one file or override, whose order among themselves does not matter.
+
+        Returns the settings and declarations that they come to.
+        """
         flat = [part for statement in statements for part in self._flatten(statement)]
         declarations = [it for it in flat if isinstance(it, s.Declaration)]
         settings = sorted((it for it in flat if isinstance(it, s.Setting)), key=lambda it: it.name.key.count("."))
@@ -42,6 +45,7 @@ class Outline:
         for setting in settings:
             if setting.name.key not in STACK_OPTIONS:
                 self._set(setting)
+        return flat
 
     def stack_span(self) -> Span:
         """Where to report a fault of the layers as a whole."""
@@ -155,6 +159,22 @@ def outline(root: Source, overrides: list[Source], report: Report) -> Outline:
     merged = Outline(files[0].name, report)
     for file in reversed(files):
         merged.apply(file.statements)
-    for override in overrides:
-        merged.apply(parse_override(override, report))
+    changes = [change for override in overrides for change in merged.apply(parse_override(override, report))]
+    _refuse_undoing(changes, report)
     return merged
+
+
+def _refuse_undoing(changes: list[s.Setting | s.Declaration], report: Report) -> None:
+    """An override may refine an earlier one, but it must not replace it."""
+    given: list[str] = []
+    for change in changes:
+        name, value = change.name, change.value
+        keys = [name.key]
+        if isinstance(value, s.Call) and value.head.key == name.key:  # it only changes some of the block's options
+            keys = [f"{name.key}.{argument.name.key}" for argument in value.arguments]
+        replaced = tuple(f"{key}." for key in (COLUMNS if keys == ["layers"] else keys))
+        if lost := next((key for key in given if f"{key}.".startswith(replaced)), None):
+            message = f"`{lost}` is set twice" if lost in keys else f"this undoes the earlier `--set {lost}`"
+            advice = "give each option once, and set a block before its options"
+            report.error(Code.DUPLICATE, message, name.span, advice)
+        given += keys

@@ -96,7 +96,7 @@ def test_overriding_the_stack(overrides, expected):
     ("overrides", "expected"),
     [
         (["linear.head_dim=64"], qwen(linear=replace(LINEAR, head_dim=64))),
-        (["width=1k", "tied=true", "width=512"], qwen(width=512, tied=True)),
+        (["tied=true", "width=512"], qwen(width=512, tied=True)),
         (["width=512, depth=6"], qwen(width=512, depth=6)),
         (["global.kv_heads=3", "global.heads=6"], qwen(global_=replace(GLOBAL, heads=6, kv_heads=3))),
         (["global.rope=none", "global.gate=none"], qwen(global_=replace(GLOBAL, rope=None, gate=None))),
