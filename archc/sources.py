@@ -14,6 +14,7 @@ from archc.bundle import Bundle
 from archc.checkpoints.adapters.pairing import Weights, find
 from archc.checkpoints.config.importer import CONFIG, import_config
 from archc.errors import ArchcError, UnavailableError
+from archc.file_kinds import SAFETENSORS, refuse_foreign
 from archc.grammar.diagnostics import Code
 
 if TYPE_CHECKING:
@@ -41,9 +42,12 @@ def resolve(source: Name, overrides: Sequence[str] = (), *, weights: bool = Fals
     suffix = path.suffix.lower()
     if suffix in (".arch", ".json") and not path.exists():
         raise ArchcError(f"{source}: no such file")
+    if path.is_file():
+        refuse_foreign(path)
     if path.is_dir() or not path.exists():
         found = find(str(source), base=base, download=False)
         if not (path := found.base.folder / CONFIG).is_file():
+            refuse_foreign(found.base.path, SAFETENSORS)
             raise ArchcError(f"{source} has no {CONFIG}")
         if weights and not all(it.is_local for it in (found.base, found.adapter) if it):
             if not found.adapter or found.apart:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from xxhash import xxh3_128
 
 from archc.errors import ArchcError
+from archc.file_kinds import kind_of
 from archc.ir.signature import CARRY, Signature
 from archc.options import Options
 
@@ -86,9 +87,12 @@ class Bundle:
     def read(cls, path: Path) -> Self:
         """Read the manifest alone."""
         if not (path / MANIFEST).is_file():
-            raise ArchcError(
-                f"{path} is not a bundle: " + (f"it has no {MANIFEST}" if path.exists() else "no such folder")
-            )
+            why = f"it has no {MANIFEST}" if path.exists() else "no such folder"
+            if path.is_file() and (path.parent / MANIFEST).is_file():
+                why = f"name its folder, {path.parent}"
+            elif kind := kind_of(path):
+                why = f"it is {kind.description}"
+            raise ArchcError(f"{path} is not a bundle: {why}")
         try:
             data = json.loads((path / MANIFEST).read_bytes())
             if (format := data.pop("format")) not in READABLE:

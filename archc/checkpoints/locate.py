@@ -10,6 +10,7 @@ from archc.checkpoints.config.importer import CONFIG, GPTQ_CONFIG, MODELOPT_CONF
 from archc.checkpoints.config.keys import read_json
 from archc.checkpoints.tensors.shards import ADAPTER_WEIGHTS, INDEX, MOST_INDEX_BYTES, SINGLE, indexed_files
 from archc.errors import ArchcError, UnavailableError
+from archc.file_kinds import GGUF
 
 TOKENIZER_FILES = (
     "generation_config.json",
@@ -33,6 +34,8 @@ def locate(source: str | Path, *, weights: bool) -> Path:
     path = Path(source).expanduser()
     if path.exists():
         folder = path if path.is_dir() else path.parent
+    elif path.suffix.lower() in GGUF.suffixes:  # such as `owner/name/file.gguf`
+        raise ArchcError(f"{source} does not exist here, and names {GGUF.description}")
     elif (match := HUB_ID.fullmatch(str(source))) and path.suffix not in (".json", ".safetensors"):
         try:
             folder = _from_hub(match[1], match[2], weights)
@@ -43,7 +46,7 @@ def locate(source: str | Path, *, weights: bool) -> Path:
     else:
         raise ArchcError(f"{source} does not exist, and is not a hub id such as `owner/name`")
     if path.suffix != ".safetensors" and not any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
-        raise ArchcError(f"{source} has no {CONFIG}")
+        raise ArchcError(f"{source} has no {CONFIG}{_if_gguf(path.name)}")
     return folder
 
 
@@ -56,8 +59,14 @@ def _from_hub(repository: str, revision: str | None, weights: bool) -> Path:
         files += [ADAPTER_WEIGHTS] * (folder / ADAPTER_CONFIG).exists()
         _download(repository, folder.name, [name for name in files if name.endswith(".safetensors")])
         if not any((folder / name).exists() for name in files):
-            raise ArchcError(f"{repository} has no safetensors weights, and archc never loads pickled ones")
+            why = _if_gguf(repository) or ", and archc never loads pickled ones"
+            raise ArchcError(f"{repository} has no safetensors weights{why}")
     return folder
+
+
+def _if_gguf(repository: str) -> str:
+    """What to add to an error about a repository that lacks a checkpoint's files, if its name tells why."""
+    return f"; to judge by its name, it holds {GGUF.description}" if "gguf" in repository.lower() else ""
 
 
 def _require_room(repository: str, folder: Path, files: list[str]) -> None:

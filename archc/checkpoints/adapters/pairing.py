@@ -12,6 +12,7 @@ from archc.checkpoints.config.importer import CONFIG
 from archc.checkpoints.locate import HUB_ID, locate
 from archc.checkpoints.tensors.shards import ADAPTER_WEIGHTS, holds_weights
 from archc.errors import ArchcError
+from archc.file_kinds import SAFETENSORS, refuse_foreign
 
 if TYPE_CHECKING:
     from archc.checkpoints.reader import Checkpoint
@@ -82,6 +83,8 @@ def find(name: str, *, adapter: str | None = None, base: str | None = None, down
 def _located(name: str, download: bool) -> Located:
     if not (path := Path(name).expanduser()).exists():
         return Located(locate(name, weights=download), name)
+    if path.is_file():
+        refuse_foreign(path, SAFETENSORS)
     path = path.parent if path.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) else path
     return Located(path, str(path.resolve()))
 

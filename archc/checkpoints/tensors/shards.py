@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from archc.checkpoints.config.keys import read_json
 from archc.errors import ArchcError
+from archc.file_kinds import PICKLE, SAFETENSORS, refuse_foreign
 from archc.ir.types import Shape
 
 INDEX = "model.safetensors.index.json"
@@ -17,7 +18,7 @@ SINGLE = "model.safetensors"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MOST_INDEX_BYTES = 2**28
 SAMPLED_BYTES = 2**28  # by a fingerprint
-PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+PICKLES = PICKLE.suffixes
 # Without an index, the first of these that matches is the model. Other safetensors may be an adapter or test data.
 LOOSE = ("model-*.safetensors", "pytorch_model*.bin", "*.safetensors", *(f"*{suffix}" for suffix in PICKLES))
 
@@ -62,6 +63,7 @@ def shard_files(path: Path) -> list[Path]:
         found = ([it for it in sorted(path.glob(pattern)) if it.name != ADAPTER_WEIGHTS] for pattern in LOOSE)
         files = next(filter(None, found), [])
     if not files:
+        refuse_foreign(path, SAFETENSORS)
         raise ArchcError(f"{path} has no safetensors files; --size mini builds a miniature without weights")
     if files[0].suffix in PICKLES:
         raise ArchcError(f"{path} holds only pickled weights, which can run code; convert them to safetensors")
@@ -105,6 +107,7 @@ def _header(file: Path) -> list[Entry]:
             length = int.from_bytes(stream.read(8), "little")
             header = json.loads(stream.read(length))
     except SafetensorError as error:
+        refuse_foreign(file, SAFETENSORS)
         raise ArchcError(f"{file} is truncated, damaged or not a safetensors file ({error})") from None
     except OSError as error:
         raise ArchcError(f"cannot read {file}: {error.strerror or error}") from None
