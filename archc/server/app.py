@@ -118,13 +118,14 @@ async def _departure(request: Request) -> None:
 
 
 def _context_exceeded(error: TooLongError, param: str) -> RequestError:
-    """In OpenAI's words: LiteLLM recognises this error by its first sentence, and LangChain by its code."""
+    """In OpenAI's words. LiteLLM searches the message for its first sentence, and LangChain for the code."""
+    code = "context_length_exceeded"
     message = (
         f"This model's maximum context length is {error.limit} tokens. However, your {param} resulted in "
         f"{error.tokens.replace(',', '')} tokens. Please reduce the length of the {param}. "
-        "The limit is the bundle's --max-context."
+        f"({code}: the limit is the bundle's --max-context)"
     )
-    return RequestError(message, param, code="context_length_exceeded")
+    return RequestError(message, param, code=code)
 
 
 async def _deltas(exchange: Exchange, pieces: Pieces, record: Record) -> AsyncIterator[Json]:
