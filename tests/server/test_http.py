@@ -13,11 +13,9 @@ import archc
 from archc.server.chat_request import ChatRequest
 from archc.server.schemas import CompletionRequest
 from tests.building import tiny
-from tests.server.serving import command, in_thread
+from tests.server.serving import CHAT, COMPLETE, HELLO, command, in_thread, schema
 from tests.texts import END, START, TEMPLATE, WEATHER, chatting, script, user
 
-CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
-HELLO = {"messages": [user("hello")], "max_tokens": 4, "temperature": 0}
 UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True, "maxItems": 0}}, "required": ["a"]}
 ENDLESS = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True}
 
@@ -31,10 +29,6 @@ def model(tmp_path_factory):
 def server(model):
     with in_thread(model) as server:
         yield server
-
-
-def schema(definition):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": definition}}}
 
 
 def tool(**function):
