@@ -7,8 +7,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import archc
+from archc.runtime.generation.choosing import HostChooser
 from archc.runtime.generation.job import Job
-from archc.runtime.generation.sampling import Sampler
 from tests.building import tiny, tiny_source
 
 TEMPLATE = (
@@ -16,7 +16,7 @@ TEMPLATE = (
     "{% generation %}{{ m.content }}{%- endgeneration %}{{ eos_token }}{% endfor %}bot:"
 )
 START, END = 256, 257
-CHOOSE, EXTEND = Sampler.choose, Job.extend
+CHOOSE, EXTEND = HostChooser.choose, Job.extend
 
 WEATHER = {
     "type": "function",
@@ -70,9 +70,9 @@ def script(monkeypatch, tokens):
     """Make every model want these tokens. Returns a list that gets the job of each."""
     wanted, jobs = iter(tokens), []
 
-    def choose(sampler, logits):
-        return CHOOSE(sampler, 100 * np.eye(len(logits), dtype=np.float32)[next(wanted)])
+    def choose(chooser, samplers, logits):
+        return CHOOSE(chooser, samplers, [100 * np.eye(len(row), dtype=np.float32)[next(wanted)] for row in logits])
 
-    monkeypatch.setattr(Sampler, "choose", choose)
+    monkeypatch.setattr(HostChooser, "choose", choose)
     monkeypatch.setattr(Job, "extend", lambda job, token: jobs.append(job) or EXTEND(job, token))
     return jobs

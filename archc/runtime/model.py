@@ -10,7 +10,7 @@ from archc import arguments
 from archc.errors import ArchcError
 from archc.ir.signature import LENGTHS, LOGITS
 from archc.ir.types import TOKENS, WANTED
-from archc.runtime.generation.sampling import Chooser
+from archc.runtime.generation.choosing import HostChooser
 from archc.runtime.runners.base import Arrays, Memory, Runner
 from archc.runtime.runners.batching import Feed, chunks, feed, inputs_of, plan
 from archc.runtime.state.file import load_state
@@ -30,7 +30,7 @@ class Model:
         self.runner, self.signature, self.max_context = runner, runner.signature, max_context
         self.chunk = min(chunk or runner.chunk, runner.most_tokens or 2**31)
         self.vocab = self.signature.vocab
-        self.chooser = runner.chooser or Chooser()  # of tokens, from what `advance` returns
+        self.chooser = runner.chooser or HostChooser()  # of tokens, from what `advance` returns
 
     def new_state(self, batch: int = 1) -> State:
         return State(self, self.runner.allocate(batch := arguments.integer("batch", batch, 1, MOST_ROWS)), batch)
@@ -120,11 +120,12 @@ class Model:
         for call, outputs in zip(calls, steps, strict=True):
             for name, ends in filled.items():
                 values = self.chooser.on_host(outputs[name]) if resident and name != LOGITS else outputs[name]
+                type, arrays = self.signature.outputs[name], targets[name]
                 for index, piece in enumerate(call):
-                    if count := piece.values_of(self.signature.outputs[name]):
-                        target = order[piece.row]
-                        targets[name][target][ends[target] : ends[target] + count] = values[index, :count]
-                        ends[target] += count
+                    if count := piece.values_of(type):
+                        start = ends[target := order[piece.row]]
+                        arrays[target][start : start + count] = values[index, :count]
+                        ends[target] = start + count
 
     def step(
         self,

@@ -5,6 +5,7 @@ from timeit import repeat
 
 import numpy as np
 
+from archc.runtime.generation.choosing import HostChooser
 from archc.runtime.generation.sampling import Sampler, Sampling
 
 SETTINGS = {
@@ -19,5 +20,6 @@ SETTINGS = {
 def measure(vocab: int) -> None:
     logits = 3 * np.random.default_rng(0).standard_normal(vocab, np.float32)
     for name, settings in SETTINGS.items():
-        seconds = min(repeat(partial(Sampler(settings, []).choose, logits), number=10, repeat=10)) / 10
+        choose = partial(HostChooser().choose, [Sampler(settings, [])], [logits])
+        seconds = min(repeat(choose, number=10, repeat=10)) / 10
         print(f"{name}: {seconds * 1e6:.0f} microseconds")

@@ -8,8 +8,9 @@ import archc
 from archc.backends.torch.runner import CpuRunner
 from archc.runtime.bench import Bench, Workload
 from archc.runtime.cuda.choosing import TorchChooser
+from archc.runtime.generation.choosing import HostChooser
 from archc.runtime.generation.job import Job, Prompt
-from archc.runtime.generation.sampling import Chooser, Sampler, Sampling
+from archc.runtime.generation.sampling import Sampler, Sampling
 from archc.runtime.generation.speculation import Draft
 from tests.gpu.harness import GPU
 from tests.gpu.test_torch_target import built
@@ -64,23 +65,26 @@ def test_a_seed_gives_the_hosts_tokens_alone_and_in_a_batch(step, constraint):
     usual = random.normal(size=VOCAB) * 3  # so that tokens come again, and penalties matter
     for _ in range(40):
         logits = (((usual + random.normal(size=(len(host), VOCAB))) / step).round() * step).astype(np.float32)
-        expected, rows = Chooser().choose(host, logits), on_device(logits)
+        expected, rows = HostChooser().choose(host, logits), on_device(logits)
         assert_same(TorchChooser().choose(batched, rows), expected)
         assert_same([TorchChooser().choose([it], [row])[0] for it, row in zip(alone, rows, strict=True)], expected)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, "all -inf", "allowed", "accept"])
 @pytest.mark.parametrize("settings", [SETTINGS[0], SETTINGS[5], SETTINGS[-1]])
-def test_an_answer_that_fails_takes_no_other_with_it(settings, bad):
+@pytest.mark.parametrize(
+    ("chooser", "placed"), [(HostChooser(), list), (TorchChooser(), on_device)], ids=["host", "torch"]
+)
+def test_an_answer_that_fails_takes_no_other_with_it(chooser, placed, settings, bad):
     logits, constraint = np.random.default_rng(1).normal(size=(2, VOCAB)).astype(np.float32), OtherParity()
     if bad in ("allowed", "accept"):
         setattr(constraint, bad, lambda *_: 1 / 0)
     else:
         logits[0, slice(None) if bad == "all -inf" else 7] = -np.inf if bad == "all -inf" else bad
     sampling = Sampling(seed=0, **settings)
-    failed, token = TorchChooser().choose([Sampler(sampling, [], constraint), Sampler(sampling, [])], on_device(logits))
+    failed, token = chooser.choose([Sampler(sampling, [], constraint), Sampler(sampling, [])], placed(logits))
     assert ("by zero" if bad in ("allowed", "accept") else "not finite") in str(failed)
-    assert token.id == Sampler(sampling, []).choose(logits[1]).id
+    assert token.id == HostChooser().choose([Sampler(sampling, [])], logits[1:])[0].id
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["one stage", "two stages"])
@@ -100,10 +104,10 @@ def models(request, tmp_path_factory):
         yield host, archc.load(bundle, device=DEVICE)
 
 
-def test_the_engine_answers_scores_and_speculates_alike(models):
+def test_the_scheduler_answers_scores_and_speculates_alike(models):
     def answers(model):
-        model.chunk, engine = 8, model.new_session(rows=3)
-        engine.draft = Draft(model, 0.0, 3)
+        model.chunk, scheduler = 8, model.new_session(rows=3)
+        scheduler.draft = Draft(model, 0.0, 3)
         jobs = [
             Job(
                 prompt=Prompt(prompt := list(range(seed, 11 + 3 * seed))),
@@ -113,15 +117,15 @@ def test_the_engine_answers_scores_and_speculates_alike(models):
             )
             for seed, settings in enumerate([{}, SETTINGS[4], SETTINGS[-1]])
         ]
-        engine.waiting += jobs
+        scheduler.waiting += jobs
         pieces = []
-        while engine.jobs():
-            pieces += engine.step()
+        while scheduler.jobs():
+            pieces += scheduler.step()
         assert jobs[0].speculated and len(jobs[1].prompt_scores) == 12 and len(pieces) == 18
         return [it.token for it in pieces] + jobs[1].prompt_scores
 
     expected, tokens = map(answers, models)
-    assert isinstance(models[1].chooser, TorchChooser) and type(models[0].chooser) is Chooser
+    assert isinstance(models[1].chooser, TorchChooser) and type(models[0].chooser) is HostChooser
     assert [it.id for it in tokens] == [it.id for it in expected]
     assert [it.logprob for it in tokens] == pytest.approx([it.logprob for it in expected], abs=1e-3)
 

@@ -88,11 +88,11 @@ def test_any_traffic_gives_each_job_its_own_answer(model, memory):
         got = job.prompt.ids + answers.get(job, [])
         assert got == (whole[: len(got)] if job.cancelled else whole)
     assert (sum(job.cached for job in jobs) > 0) == (memory > 0)
-    assert sorted(scheduler.rows.idle) == [0, 1, 2]
-    kept = sum(map(scheduler.rows.state.nbytes, scheduler.rows.idle[:-1]))
-    snapshots = {id(it): it.nbytes for held in scheduler.rows._snapshots for it in held.values()}
+    assert sorted(scheduler.cache.idle) == [0, 1, 2]
+    kept = sum(map(scheduler.cache.state.nbytes, scheduler.cache.idle[:-1]))
+    snapshots = {id(it): it.nbytes for held in scheduler.cache._snapshots for it in held.values()}
     assert kept + sum(snapshots.values()) <= memory
-    assert (scheduler.rows._by_age.keys(), scheduler.rows._snapshot_bytes) == (
+    assert (scheduler.cache._by_age.keys(), scheduler.cache._snapshot_bytes) == (
         snapshots.keys(),
         sum(snapshots.values()),
     )
@@ -138,8 +138,7 @@ def test_a_long_prompt_stalls_neither_an_answer_nor_a_short_prompt(model):
 def test_a_job_that_fails_takes_no_other_with_it(model, monkeypatch):
     scheduler = model.new_session(rows=2)
     good, bad = submit(model, scheduler, ids(9)), submit(model, scheduler, ids(9, 1))
-    choose = bad.sampler.choose
-    bad.sampler.choose = lambda logits: choose(logits * np.nan)
+    bad.sampler.settings.biases = np.array([0]), np.array([np.nan])
     answers = drain(scheduler)
     assert answers[good] == plainly(model, ids(9), 8) and "not finite" in str(*answers[bad])
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from archc.ir.types import Shape
-from archc.runtime.generation.sampling import Chooser
+from archc.runtime.generation.choosing import Chooser
 from archc.runtime.runners.base import Arrays, Memory, Runner
 
 if TYPE_CHECKING:

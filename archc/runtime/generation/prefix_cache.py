@@ -11,7 +11,7 @@ import numpy as np
 from archc.runtime.model import Model
 from archc.runtime.state.history import Snapshot
 
-RECENT_SNAPSHOTS = 11  # a row keeps these and its first, which others are the likeliest to share
+RECENT_SNAPSHOTS = 11  # a row keeps this many, and also its first, which other prompts are the likeliest to share
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -20,7 +20,7 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
     return int(differ[0]) if len(differ) else length
 
 
-class Rows:
+class PrefixCache:
     """`budget` is the bytes that snapshots and idle rows may keep. With 0, no prefix is reused."""
 
     def __init__(self, model: Model, count: int, budget: int) -> None:
@@ -74,7 +74,7 @@ class Rows:
             self._holders[id(snapshot)] = 1
             self._snapshot_bytes += snapshot.nbytes
             first, *later = sorted(self._snapshots[row])
-            self._keep(row, {it: self._snapshots[row][it] for it in (first, *later[-RECENT_SNAPSHOTS:])})
+            self._keep(row, {length: self._snapshots[row][length] for length in (first, *later[-RECENT_SNAPSHOTS:])})
             self._trim()
 
     def _resumable(self, row: int, shared: int) -> int:
@@ -96,7 +96,7 @@ class Rows:
             state.restore(row, snapshot) if row == source else state.copy_row(source, row, snapshot=snapshot)
         if snapshot is not None:
             self._by_age.move_to_end(id(snapshot))
-        self._keep(row, {past: it for past, it in self._snapshots[source].items() if past <= length})
+        self._keep(row, {past: kept for past, kept in self._snapshots[source].items() if past <= length})
 
     def _empty(self, row: int) -> None:
         self.state.reset(row)

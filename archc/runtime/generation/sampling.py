@@ -1,19 +1,16 @@
-"""Choosing a token from logits. Nothing else in generation reads a logit."""
+"""How the tokens of one answer are to be chosen: its settings, and what it has said so far."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field
-from math import isfinite
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 
 from archc import arguments
-from archc.errors import ArchcError
 
 COLDEST = 1e-6  # a lower temperature is greedy
-BLOCK = 512  # a draw first picks a block of this many tokens, since a running sum of them all is slow
 
 Sparse = tuple[np.ndarray, np.ndarray]  # distinct token ids, and a number for each
 
@@ -81,7 +78,7 @@ class Constraint(Protocol):
 
 
 class Sampler:
-    """Chooses the tokens of one answer.
+    """What a `Chooser` needs to know of one answer.
 
     Each choice takes one random number, so a seed gives the same answer whatever was batched or speculated.
     """
@@ -123,115 +120,3 @@ class Sampler:
         self._counts[id] += 1
         if self.constraint:
             self.constraint.accept(id)
-
-    def choose(self, logits: np.ndarray) -> Token:
-        """The next token, from its logits [vocab]."""
-        scores = self._adjusted(logits)
-        id = _likeliest(scores)
-        if not self.is_greedy:
-            id = self._draw(scores, scores[id])
-        self.accept(id)
-        return self.score(logits, id)
-
-    def score(self, logits: np.ndarray, id: int) -> Token:
-        """A given token, with the log-probabilities that the settings ask for."""
-        if (count := self.settings.logprobs) is None:
-            return Token(id)
-        best = logits[_likeliest(logits)]
-        top = _largest(logits, count) if count else np.empty(0, int)
-        top = top[np.argsort(-logits[top], kind="stable")][:count]
-        shifted = logits - best
-        logprobs = shifted[[id, *top]]
-        own, *others = (logprobs - np.log(_exp_in_place(shifted).sum())).tolist()
-        return Token(id, own, tuple(zip(top.tolist(), others, strict=True)))
-
-    def _adjusted(self, logits: np.ndarray) -> np.ndarray:
-        scores = logits.copy()
-        if biases := self.biases():
-            scores[biases[0]] += biases[1]
-        if repetitions := self.repetitions():
-            seen, penalty = repetitions
-            scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
-        if deductions := self.deductions():
-            scores[deductions[0]] -= deductions[1]
-        if self.constraint:
-            np.putmask(scores, ~self.constraint.allowed(), -np.inf)
-        return scores
-
-    def _draw(self, scores: np.ndarray, best: float) -> int:
-        """Overwrites the scores: a new array of a vocabulary's size costs more than the arithmetic on it."""
-        settings = self.settings
-        ids = _largest(scores, settings.top_k) if settings.top_k else None
-        weights = scores if ids is None else scores[ids]
-        weights -= best
-        weights /= settings.temperature
-        _exp_in_place(weights)  # probabilities, but for a common factor: the likeliest is 1
-        if least := max(settings.min_p, _least_in_nucleus(weights, settings.top_p)):
-            weights *= weights >= least
-        block, rest = _locate(np.add.reduceat(weights, range(0, len(weights), BLOCK)), self.fraction())
-        index = block * BLOCK + _locate(weights[block * BLOCK :][:BLOCK], rest)[0]
-        return index if ids is None else int(ids[index])
-
-
-class Chooser:
-    """Chooses for all the answers of a step. This one reads logits on the host; a runner may have its own."""
-
-    def choose(self, samplers: Sequence[Sampler], logits: Sequence[Any]) -> list[Token | Exception]:
-        """Each sampler's next token from its logits [vocab], or the error that its own logits or grammar caused."""
-        chosen: list[Token | Exception] = []
-        for sampler, row in zip(samplers, logits, strict=True):
-            try:
-                chosen.append(sampler.choose(row))
-            except Exception as error:
-                chosen.append(error)
-        return chosen
-
-    def on_host(self, array: Any) -> np.ndarray:
-        return array
-
-    def score(self, sampler: Sampler, logits: Sequence[Any], ids: Sequence[int]) -> list[Token]:
-        """Given tokens, each from its logits [vocab], with the log-probabilities that the settings ask for."""
-        return list(map(sampler.score, logits, ids))
-
-
-def not_finite() -> ArchcError:
-    return ArchcError("the model's logits are not finite; check the bundle with `archc verify`")
-
-
-def _likeliest(scores: np.ndarray) -> int:
-    id = int(scores.argmax())  # a NaN counts as the greatest
-    if not isfinite(scores[id]):
-        raise not_finite()
-    return id
-
-
-def _exp_in_place(x: np.ndarray) -> np.ndarray:
-    """Results below exp(-80) are zero, which keeps slow denormal numbers out."""
-    kept = x > -80
-    np.exp(np.maximum(x, -80, out=x), out=x)
-    return np.multiply(x, kept, out=x)
-
-
-def _largest(scores: np.ndarray, count: int) -> np.ndarray:
-    """The ids of the `count` largest scores, and of any that tie with the last of them."""
-    count = min(count, len(scores))
-    return np.flatnonzero(scores >= np.partition(scores, -count)[-count])
-
-
-def _least_in_nucleus(weights: np.ndarray, top_p: float) -> float:
-    """The smallest weight among the fewest tokens that hold `top_p` of the total."""
-    if top_p == 1:
-        return 0.0
-    total = float(weights.sum())
-    # The tokens under this bound cannot add up to the share that is cut, so they need no sorting.
-    heavy = np.sort(weights.compress(weights >= min((1 - top_p) * total / len(weights), 1)))[::-1]
-    return float(heavy[min(int(heavy.cumsum(dtype=np.float64).searchsorted(top_p * total)), len(heavy) - 1)])
-
-
-def _locate(weights: np.ndarray, fraction: float) -> tuple[int, float]:
-    """With the weights laid end to end: the one that holds this fraction of the way, and how far into it that is."""
-    ends = weights.cumsum(dtype=np.float64)
-    point = min(fraction * ends[-1], np.nextafter(ends[-1], 0))
-    index = int(np.searchsorted(ends, point, side="right"))
-    start = ends[index - 1] if index else 0.0
-    return index, (point - start) / (ends[index] - start)

@@ -11,24 +11,29 @@ from typing import Any
 import numpy as np
 
 from archc.runtime.model import Model
+from archc.runtime.state.rows import MOST_REWOUND
 
-MOST_GUESSES = 15  # a rewindable call takes 16 tokens a row, and the first is not a guess
+MOST_GUESSES = MOST_REWOUND - 1  # a step also feeds the answer's newest token
 SHORTEST_MATCH, STRONG_MATCH, LONGEST_MATCH = 2, 4, 8  # tokens at the end of the text that also occur earlier
 TOKEN_COST = 0.1  # of one more token in a step
-ALLOWANCE = 0.02  # what wrong guesses may cost for each token of the answer
-MOST_CREDIT, OVERDRAFT = 8.0, 2.0  # only a strong match may use the overdraft
+ALLOWED_LOSS = 0.02  # added to an answer's savings at each step, so that one that has stopped guessing tries again
+MOST_SAVED = 8.0  # savings past this are forgotten, so that an answer soon stops when its guesses turn bad
+MOST_LOST = 2.0  # a strong match is usually right, so it is still tried until guesses have lost this many steps
 
 
 @dataclass
-class Ledger:
-    """What guessing has saved one answer. It pauses while that is negative."""
+class Savings:
+    """The steps that guessing has saved one answer, less what it has cost.
 
-    credit: float = 1.0
-    draft_length: int = 3
+    While that is negative, the answer guesses only from a strong match.
+    """
 
-    def settle(self, guessed: int, right: int, rows: int) -> None:
-        """After a step of `rows` rows. Each of them waited for these guesses."""
-        self.credit = min(self.credit + right + ALLOWANCE - TOKEN_COST * guessed * rows, MOST_CREDIT)
+    steps: float = 1.0
+    draft_length: int = 3  # of a draft model's next guess: it grows while all are right
+
+    def record(self, guessed: int, right: int, rows: int) -> None:
+        """After a step of `rows` answers. All of them waited for these guesses, so the cost counts for each."""
+        self.steps = min(self.steps + right + ALLOWED_LOSS - TOKEN_COST * guessed * rows, MOST_SAVED)
         if guessed:
             self.draft_length = min(self.draft_length + 1, MOST_GUESSES) if right == guessed else right + 1
 
@@ -74,16 +79,16 @@ class Draft:
         return guesses
 
 
-def guess(row: int, tokens: np.ndarray, room: int, ledger: Ledger, draft: Draft | None, vocab: int) -> list[int]:
+def guess(row: int, tokens: np.ndarray, room: int, savings: Savings, draft: Draft | None, vocab: int) -> list[int]:
     """Up to `room` tokens that may follow `tokens`."""
-    if room < 1 or ledger.credit <= -OVERDRAFT:
+    if room < 1 or savings.steps <= -MOST_LOST:
         return []
     length, following = look_up(tokens)
-    if length >= STRONG_MATCH or (length >= SHORTEST_MATCH and ledger.credit > 0 and not draft):
+    if length >= STRONG_MATCH or (length >= SHORTEST_MATCH and savings.steps > 0 and not draft):
         count = 2 * length if length >= STRONG_MATCH else length
         return np.resize(following, min(count, room, MOST_GUESSES)).tolist()  # repeated, if it reaches the end
-    if draft and ledger.credit > 0:
-        guesses = draft.guess(row, tokens, min(ledger.draft_length, room), vocab)
-        ledger.credit -= draft.cost * len(guesses)
+    if draft and savings.steps > 0:
+        guesses = draft.guess(row, tokens, min(savings.draft_length, room), vocab)
+        savings.steps -= draft.cost * len(guesses)
         return guesses
     return []

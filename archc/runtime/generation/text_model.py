@@ -22,7 +22,7 @@ from archc.runtime.text.reply import check_thinking, prompt_end
 from archc.runtime.text.tokenizer import Codec, Detokenizer
 
 MAX_TOKENS = 256
-SAMPLING_OPTIONS = [it.name for it in fields(Sampling)]
+SAMPLING_OPTIONS = [option.name for option in fields(Sampling)]
 
 T = TypeVar("T", str, int)
 
@@ -126,7 +126,7 @@ class TextModel(Model):
         for id in (min(prompt.ids), max(prompt.ids), sampling.biases[0].max() if sampling.biases else 0):
             if not 0 <= id < self.vocab:
                 raise ArchcError(f"token id {id} is out of range: ids go from 0 to {self.vocab - 1}")
-        stops = [arguments.text("stop", it) for it in arguments.several(stop)]
+        stops = [arguments.text("stop", text) for text in arguments.several(stop)]
         room = self.max_context - len(prompt.ids) + 1  # the answer's last token is never fed
         return Job(
             prompt=prompt,
@@ -134,7 +134,7 @@ class TextModel(Model):
             max_tokens=room if max_tokens is None else min(arguments.integer("max_tokens", max_tokens, 0), room),
             stop_ids=self.stop_ids,
             detokenizer=detokenizer,
-            stops=[it for it in stops if it],
+            stops=[text for text in stops if text],
         )
 
     def _messages(self, prompt: str | Messages, raw: bool, options: dict[str, Any]) -> Messages | None:
@@ -157,9 +157,10 @@ class TextModel(Model):
     def _drafter(self, draft: "TextModel", rows: int) -> Draft:
         if not isinstance(draft, TextModel):
             raise arguments.wrong("draft", "a model from `archc.load`", draft)
-        vocabularies = [it.tokenizer.get_vocab(with_added_tokens=False) for it in (self, draft) if it.has_tokenizer]
-        if any(it != vocabularies[0] for it in vocabularies[1:]):
-            raise ArchcError(f"the draft {draft.bundle.path} has another vocabulary than {self.bundle.path}")
+        if self.has_tokenizer and draft.has_tokenizer:
+            ours, theirs = (model.tokenizer.get_vocab(with_added_tokens=False) for model in (self, draft))
+            if ours != theirs:
+                raise ArchcError(f"the draft {draft.bundle.path} has another vocabulary than {self.bundle.path}")
         # Decoding is bound by reading the weights.
         return Draft(draft, draft._weight_bytes / self._weight_bytes, rows)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from archc.errors import UnavailableError
 from archc.ir.signature import Signature
-from archc.runtime.generation.sampling import Chooser
+from archc.runtime.generation.choosing import Chooser
 from archc.runtime.state.memory import HostMemory, Memory
 
 __all__ = ["Arrays", "Memory", "Profile", "Runner"]
