@@ -105,6 +105,8 @@ def reference(bundle: Bundle, weights: Name | None = None, adapter: Name | None 
     source = _find_again(bundle, origin.checkpoint, weights, adapter).open(model)
     if isinstance(source, Merged) and source.adapter.fingerprint() != origin.adapter_fingerprint:
         raise ArchcError(f"the adapter in {source.adapter.folder} is not the one that {bundle.path} was built with")
+    if isinstance(source, Merged):
+        source.apart = origin.adapter_apart
     return model, source
 
 

@@ -16,7 +16,7 @@ from archc.graph.lower import signature
 from archc.ir.op import traits_of
 from archc.ir.signature import SLOTS
 from archc.ir.types import TOKENS
-from archc.plugins.experts import experts
+from archc.plugins.experts import expert_linear, experts
 from archc.weights.formats import FORMATS
 
 BAD_SLOTS = "`slots` must name a different row of the state for each row of the batch"
@@ -57,7 +57,8 @@ class StandardWriter(OnnxWriter):
             return replace(self._tensor(operand), rows=self._checked[SLOTS])
         if operand.op != "get_attr":
             return self._tensor(operand)
-        matrix = self._matrix(operand, indexed=user.target is experts and operand.meta["storage"] in FORMATS)
+        indexed = user.target in (experts, expert_linear) and operand.meta["storage"] in FORMATS
+        matrix = self._matrix(operand, indexed=indexed)
         return matrix if traits_of(user).matrix else matrix.values.to(type.dtype).typed(type)
 
     def _matrix(self, weight: fx.Node, *, indexed: bool = False) -> Matrix:

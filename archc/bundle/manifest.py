@@ -32,6 +32,7 @@ class Origin:
     fingerprint: str | None = None  # of the checkpoint, with its adapter if it has one
     adapter: str | None = None  # an absolute path or a hub id
     adapter_fingerprint: str | None = None
+    adapter_apart: bool = False  # False where the adapter was merged into the weights before they were rounded
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,8 @@ def choose(
     miniature, checkpoint = _fit(full, found, size)
     origin = Origin(checkpoint=found.base.name, fingerprint=checkpoint.fingerprint())
     if found.adapter and isinstance(checkpoint, Merged):
-        origin = replace(origin, adapter=found.adapter.name, adapter_fingerprint=checkpoint.adapter.fingerprint())
+        fingerprint = checkpoint.adapter.fingerprint()
+        origin = replace(origin, adapter=found.adapter.name, adapter_fingerprint=fingerprint, adapter_apart=True)
     return Subject(
         resolved.name,
         checkpoint.model,

@@ -14,7 +14,6 @@ from archc.graph.memory import CallState, torch_dtype
 from archc.ir.signature import TAP
 from archc.runtime.runners.base import Arrays, Memory, Runner
 from archc.runtime.state.memory import HostMemory
-from archc.weights.quantize import quantize
 from archc.weights.recipes import Recipe
 from archc.weights.source import Source
 
@@ -42,9 +41,10 @@ class OnDemand:
             return torch.stack([self[row] for row in rows.tolist()])[inverse]
         if isinstance(index, int):
             return self[index : index + 1][0]
-        rows = self.recipe.read(self.source, *index.indices(len(self))[:2])
+        start, stop, _ = index.indices(len(self))
         if self.format:
-            return quantize(rows, self.format).dequantize()
+            return self.recipe.dequantized(self.source, self.format, start, stop)
+        rows = self.recipe.read(self.source, start, stop)
         return rows if self.recipe.role == "ids" else rows.float()
 
 

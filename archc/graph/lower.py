@@ -44,7 +44,7 @@ class GraphRecorder(Recorder):
 
     def static(self, content: Weight | tuple[float, ...], type: Type) -> Value:
         if isinstance(content, Weight):
-            return self.recipe(Original(content.name, content.shape, content.role, content))
+            return self.recipe(Original.of(content))
         values = torch.tensor(content).view(type.shape)
         return self.recipe(Computed("constant", type.shape, "exact", lambda _, start, stop: values[start:stop]))
 

@@ -6,6 +6,7 @@ from torch import fx
 
 from archc.graph.check import check
 from archc.graph.lower import prune
+from archc.passes.adapters import branch_adapters
 from archc.passes.cache_scales import scale_caches
 from archc.passes.context import Context
 from archc.passes.fold_constants import fold_constants
@@ -25,6 +26,7 @@ PASSES: tuple[Callable[[fx.Graph, Context], list[fx.Graph] | None], ...] = (
     cut_stages,
     widen_blocks,
     scale_caches,
+    branch_adapters,
     absorb_latents,
     tabulate_phases,
     fold_constants,

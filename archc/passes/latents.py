@@ -18,7 +18,8 @@ def absorb_latents(graph: fx.Graph, context: Context) -> None:
     """
     recorder = GraphRecorder(graph)
     for node in graph.find_nodes(op="call_function", target=attend_latent):
-        if context.expands_latents and node.kwargs["selection"] is None:
+        is_wider = node.kwargs["up"].meta["recipe"].role == "exact"  # with an adapter; only `linear` takes such
+        if context.expands_latents and node.kwargs["selection"] is None and not is_wider:
             continue  # the target chooses between the two forms at each call
         given = recorder.arguments(node)
         q, cache, up = given.pop("q"), given.pop("cache"), given.pop("up")

@@ -27,9 +27,8 @@ def merge_projections(graph: fx.Graph, context: Context) -> None:
             continue
         parts = tuple(node.kwargs["weight"].meta["recipe"] for node in nodes)
         sizes = [part.shape[0] for part in parts]
-        name = "+".join([parts[0].name, *(part.name.rpartition(".")[2] for part in parts[1:])])
         with recorder.before(nodes[0]):
-            weight = recorder.recipe(Stacked(name, (sum(sizes), parts[0].shape[1]), parts[0].role, parts))
+            weight = recorder.recipe(Stacked.of(parts))
             weight.node.meta["storage"] = storage
             merged = linear(recorder.value(nodes[0].kwargs["x"]), weight)
             for node, part in zip(nodes, merged.split(*sizes), strict=True):

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from archc.graph.lower import GraphRecorder
 from archc.ir.value import Value
 from archc.passes.context import Context
+from archc.plugins.experts import expert_linear
 from archc.plugins.linear import linear, reorder
 from archc.weights.recipes import AsStored, Computed
 
@@ -33,6 +34,8 @@ def sort_groups(graph: fx.Graph, context: Context) -> None:
                     if key not in gathers:
                         gathers[key] = reorder(recorder.value(user.kwargs["x"]), _declared(recorder, recipe))
                     user.update_kwarg("x", gathers[key].node)
+                elif user.target is expert_linear:
+                    user.update_kwarg("order", _declared(recorder, recipe).node)
                 elif weight is not user.kwargs["gate"]:  # which `choose_storage` keeps packed only in the order of `up`
                     argument = "order" if weight is user.kwargs["up"] else "hidden_order"
                     user.update_kwarg(argument, _declared(recorder, recipe).node)

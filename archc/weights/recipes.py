@@ -30,6 +30,10 @@ class Recipe:
         """The format that `--quantize` rounds it to where it is multiplied, if any."""
         return quantized_as(self.role, requested)
 
+    def dequantized(self, source: Source, format: str, start: int, stop: int) -> Tensor:
+        """A range of the first axis as a bundle computes with it, if `--quantize` rounds it to this format."""
+        return quantize(self.read(source, start, stop), format).dequantize()
+
     def whole(self, source: Source) -> Tensor:
         tensor = self.read(source, 0, self.shape[0])
         return tensor if self.role == "ids" else tensor.float()
@@ -45,9 +49,13 @@ class Recipe:
 
     def pieces(self, source: Source, storage: str, multiple: int = 1) -> Iterator[Tensor | Quantized]:
         """The whole tensor in order. Every piece but the last has a multiple of `multiple` rows."""
-        rows = max(1, PIECE // prod(self.shape[1:]) // multiple) * multiple
+        rows = self.piece_rows(multiple)
         for start in range(0, self.shape[0], rows):
             yield self.stored(source, storage, start, min(start + rows, self.shape[0]))
+
+    def piece_rows(self, multiple: int = 1) -> int:
+        """How much of the first axis to read at once."""
+        return max(1, PIECE // prod(self.shape[1:]) // multiple) * multiple
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,14 +64,29 @@ class Original(Recipe):
 
     weight: Weight
 
+    @staticmethod
+    def of(weight: Weight) -> "Original":
+        return Original(weight.name, weight.shape, weight.role, weight)
+
     def read(self, source: Source, start: int, stop: int) -> Tensor:
         return source.read(self.weight, start, stop)
 
     def rounded_to(self, source: Source, requested: str | None) -> str | None:
-        """None too if the source has it in 4 bits or in int8 already, as is asked: rounding again would only lose."""
-        format = super().rounded_to(source, requested)
-        own = format and source.format(self.weight)
-        return None if own and FORMATS[own].code.replace("fp4", "int4") == format else format
+        """None too if the source has it in 4 bits or in int8 already, as is asked: rounding again would only lose.
+
+        Nothing of an adapter's is rounded, so of a weight with a branch this speaks of the base.
+        """
+        if not (format := super().rounded_to(source, requested)):
+            return None
+        base = branch.base if (branch := source.branch(self.weight)) else self.weight
+        own = source.format(base)
+        as_asked = own and FORMATS[own].code.replace("fp4", "int4") == format
+        return None if as_asked or source.is_replaced(base) else format
+
+    def dequantized(self, source: Source, format: str, start: int, stop: int) -> Tensor:
+        if branch := source.branch(self.weight):
+            return branch.added_to(Original.of(branch.base).dequantized(source, format, start, stop), start, stop)
+        return super().dequantized(source, format, start, stop)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +121,11 @@ class Stacked(Recipe):
     """Matrices joined along their first axis."""
 
     parts: tuple[Recipe, ...]
+
+    @staticmethod
+    def of(parts: tuple[Recipe, ...]) -> "Stacked":
+        name = "+".join([parts[0].name, *(part.name.rpartition(".")[2] for part in parts[1:])])
+        return Stacked(name, (sum(part.shape[0] for part in parts), parts[0].shape[1]), parts[0].role, parts)
 
     def read(self, source: Source, start: int, stop: int) -> Tensor:
         return self.stored(source, "float32", start, stop)  # type: ignore[return-value]

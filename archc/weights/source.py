@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from archc.ir.types import Weight
+from archc.weights.branches import Branch
 from archc.weights.quantize import Quantized
 
 
@@ -27,6 +28,14 @@ class Source:
     def read_quantized(self, weight: Weight, start: int, stop: int) -> Quantized:
         """Rows start..stop in the weight's `format`, with their columns in its `order`."""
         raise NotImplementedError
+
+    def branch(self, weight: Weight) -> Branch | None:
+        """The weight as a base and an adapter's low-rank change to it, if it is one. `read` gives their sum."""
+        return None
+
+    def is_replaced(self, weight: Weight) -> bool:
+        """Whether its values are an adapter's own. They may differ from the base's by less than rounding would move."""
+        return False
 
 
 class Seeded(Source):

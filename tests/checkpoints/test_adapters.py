@@ -14,7 +14,13 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import archc
+from archc.compiler.subject import choose
 from archc.errors import ArchcError, UnavailableError
+from archc.graph.eager import Eager
+from archc.graph.lower import lower
+from archc.options import Options
+from archc.passes import Context, optimize
+from archc.runtime.model import Model
 from tests.building import cli
 from tests.checkpoints import quantizers
 from tests.checkpoints.test_quantized_golden import assert_matches
@@ -25,9 +31,10 @@ IDS = prompts(length=12)
 ATTENTION, ENDS = ["q_proj", "v_proj"], ["embed_tokens", "lm_head"]
 TIED = {"tie_word_embeddings": True}
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+SQUARE, SOME_TOKENS = {"intermediate_size": 64}, [int(IDS[0, 3]), int(IDS[0, 0])]
 
 
-def write_adapter(folder, family="llama3", changes=(), vocab=None, **settings):
+def write_adapter(folder, family="llama3", changes=(), vocab=None, spread=0.05, **settings):
     """Write `folder`/base and `folder`/adapter, with all that PEFT would train random, and return its logits."""
     peft = pytest.importorskip("peft")
     config = tiny(family, **dict(changes))
@@ -39,7 +46,7 @@ def write_adapter(folder, family="llama3", changes=(), vocab=None, **settings):
     model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": ATTENTION} | settings)).eval()
     for parameter in model.parameters():
         if parameter.requires_grad:
-            parameter.data += 0.05 * torch.randn_like(parameter)
+            parameter.data += spread * torch.randn_like(parameter)
     model.save_pretrained(folder / "adapter")
     return reference_logits(model, IDS)
 
@@ -78,14 +85,38 @@ CASES = {
     "a wrapper": {"family": "qwen3_vl", "target_modules": ["q_proj", "qkv"]},
     "stacked experts": {"family": "minimax_m2", "target_parameters": STACKS, "rank_pattern": {"down_proj": 2}},
     "experts stored input first": {"family": "llama4", "target_parameters": STACKS},
+    "square experts alone": {"family": "gpt_oss", "changes": SQUARE, "target_parameters": STACKS[1:]},
+    "every projection and the router": {"family": "glm4_moe", "target_modules": "all-linear"},
+    "trained tokens": {"trainable_token_indices": SOME_TOKENS},
+    "trained tied tokens": {"changes": TIED, "vocab": 261, "trainable_token_indices": [260, *SOME_TOKENS]},
+    "tokens of each end": {"changes": TIED, "trainable_token_indices": {"embed_tokens": SOME_TOKENS, "lm_head": [5]}},
+}
+RARER_CASES = {
+    **{name: {"family": name, "target_modules": "all-linear"} for name in ("deepseek_v3", "qwen3_next", "deepseek_v4")},
+    "interleaved experts": {"family": "gpt_oss", "target_parameters": STACKS},
+    "square output-first": {"family": "minimax_m2", "changes": SQUARE, "target_parameters": STACKS[1:]},
+    "square input-first": {"family": "llama4", "changes": SQUARE, "target_parameters": STACKS[1:]},
+    "saved experts": {"family": "minimax_m2", "modules_to_save": ["experts"]},
+    "a router's own rank": {
+        "family": "glm4_moe",
+        "target_parameters": ["gate.weight"],
+        "rank_pattern": {"gate.weight": 2},
+    },
+    "more tokens than channels": {"trainable_token_indices": list(range(90))},
+    "tokens of the head alone": {"changes": TIED, "trainable_token_indices": {"lm_head": [5]}},
+    "added tokens with factors": {"vocab": 261, "target_modules": ENDS},
 }
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about tied weights and saved embeddings
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *(pytest.param(case, marks=pytest.mark.sweep) for case in RARER_CASES)])
 def test_matches_peft(case, tmp_path):
-    expected = write_adapter(tmp_path, **CASES[case])
+    """Merged, as the reference has it, and in branches, as a bundle has it."""
+    expected = write_adapter(tmp_path, **(CASES | RARER_CASES)[case])
     assert_close(module_logits(tmp_path / "adapter"), expected)
+    subject, options = choose(tmp_path / "adapter", (), None, None, 0), Options(max_context=IDS.shape[1])
+    graph = optimize(lower(subject.model, options), Context(options, subject.source))
+    assert_close(logits(Model(Eager(graph, subject.source), options.max_context), IDS), expected)
     base = module_logits(tmp_path / "base")
     assert np.abs(base - expected[..., : base.shape[-1]]).max() > 0.01
 
@@ -206,14 +237,13 @@ def test_added_tokens_bring_their_tokenizer_and_verify(tmp_path):
     assert list(model.tokenize("word")) == [260]
 
 
-def test_a_quantised_base_is_dequantised_only_where_it_is_adapted(pair, tmp_path, capsys):
+def test_a_quantised_base_stays_packed(pair, tmp_path, capsys):
     base, adapter, _ = pair
     declared = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
     packed, plain = quantizers.quantize_checkpoint(base, tmp_path, quantizers.nvfp4, declared)
     flags = "--target", "onnx", "--max-context", 64, "--no-verify", "--dump-after", "choose_storage"
     said = "".join(cli(capsys, "build", packed, "--adapter", adapter, "-o", tmp_path / "bundle", *flags)[1:])
-    assert "are dequantised" in said
-    assert said.count("fp4-float8-g16-global") == 2 * 5  # in each layer, all but q and up
+    assert said.count("fp4-float8-g16-global") == 2 * 7
     assert_close(logits(archc.load(tmp_path / "bundle"), IDS), module_logits(plain, adapter=adapter))
 
 
@@ -240,7 +270,7 @@ def test_only_some_experts_may_be_adapted(pair, tmp_path):
         ({"init_lora_weights": "pissa"}, '`init_lora_weights` is "pissa"'),
         ({"layer_replication": [[0, 2]]}, "`layer_replication` is set"),
         ({"alora_invocation_tokens": [3]}, "`alora_invocation_tokens` is set"),
-        ({"trainable_token_indices": [0]}, "`trainable_token_indices` is set"),
+        ({"trainable_token_indices": [0, 0]}, "`trainable_token_indices` lists a token twice"),
         ({"fan_in_fan_out": True}, "`fan_in_fan_out` is set"),
         ({"use_new_lora": True}, "does not implement `use_new_lora`"),
         ({"rank_pattern": {"(": 2}}, "`rank_pattern.(` is not a regular expression"),

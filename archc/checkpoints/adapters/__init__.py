@@ -1,1 +1,1 @@
-"""PEFT's LoRA adapters, merged into a checkpoint's weights as they are read."""
+"""PEFT's LoRA adapters, read as changes to a checkpoint's weights."""

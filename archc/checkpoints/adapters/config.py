@@ -13,13 +13,13 @@ from archc.errors import ArchcError
 ADAPTER_CONFIG = "adapter_config.json"
 # For training or bookkeeping, or settings of a method that another key turns on.
 HARMLESS = """
-    peft_version auto_mapping inference_mode lora_dropout runtime_config megatron_config megatron_core layers_pattern
+    auto_mapping inference_mode lora_dropout runtime_config megatron_config megatron_core layers_pattern
     eva_config corda_config astra_config loftq_config lora_ga_config velora_config qalora_group_size bias unsloth_*
 """
 # Each changes the model in a way that archc does not implement, unless it is off.
 UNIMPLEMENTED = """
-    fan_in_fan_out lora_bias layer_replication trainable_token_indices use_qalora use_bdlora alora_invocation_tokens
-    arrow_config kasa_config monteclora_config
+    fan_in_fan_out lora_bias layer_replication use_qalora use_bdlora alora_invocation_tokens arrow_config kasa_config
+    monteclora_config
 """
 # The other initialisations, such as PiSSA's, also change the base's weights.
 INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
@@ -31,6 +31,7 @@ Modules = re.Pattern[str]  # matches the whole name of each module that it stand
 class AdapterConfig:
     base: str | None
     revision: str | None
+    version: tuple[int, ...]  # PEFT's; empty before 0.18, which began to record it
     ranks: list[tuple[Modules, int]]  # the first that matches decides
     alphas: list[tuple[Modules, float]]
     rank_stabilized: bool
@@ -40,7 +41,8 @@ class AdapterConfig:
     layers: list[int] | None  # None is all
     copied: Modules | None  # `modules_to_save`, which are trained as copies and so are no longer tied
     keeps_ties: bool
-    has_parameters: bool  # whether it targets stacks of experts, which are not modules
+    parameters: Modules | None  # `target_parameters`, such as stacks of experts and routers, which are not modules
+    tokens: list[tuple[Modules, list[int]]]  # `trainable_token_indices`
 
     def rank(self, module: str) -> int:
         return next(rank for modules, rank in self.ranks if modules.fullmatch(module))
@@ -54,6 +56,12 @@ class AdapterConfig:
         if self.layers and layer and int(layer[1]) not in self.layers:
             return False
         return not _among(module, self.excluded) and (self.targets is None or _among(module, self.targets))
+
+    def adapts_parameter(self, parameter: str) -> bool:
+        return _among(parameter, self.parameters)
+
+    def trained_tokens(self, module: str) -> list[int]:
+        return next((tokens for modules, tokens in self.tokens if modules.fullmatch(module)), [])
 
     def copies(self, tensor: str) -> bool:
         return _among(tensor, self.copied)
@@ -85,6 +93,7 @@ def _read(c: Keys) -> AdapterConfig:
     config = AdapterConfig(
         base=_text(c, "base_model_name_or_path"),
         revision=_text(c, "revision"),
+        version=tuple(map(int, re.findall(r"\d{1,9}", _text(c, "peft_version") or "")[:3])),
         ranks=[*((_ending(ranks, key), ranks.count(key)) for key in ranks.values), (every, c.count("r", default=8))],
         alphas=[
             *((_ending(alphas, key), alphas.amount(key)) for key in alphas.values),
@@ -97,7 +106,8 @@ def _read(c: Keys) -> AdapterConfig:
         layers=layers or c.indices("layers_to_transform"),
         copied=re.compile(rf".*({copied})\..*") if copied else None,
         keeps_ties=c.flag("ensure_weight_tying"),
-        has_parameters=bool(_names(c, "target_parameters")),
+        parameters=_modules(c, "target_parameters"),
+        tokens=_tokens(c, "trainable_token_indices"),
     )
     if unread := list(c.unread()):
         raise ArchcError(f"archc does not implement {', '.join(f'`{key}`' for key in unread[:20])}")
@@ -123,6 +133,18 @@ def _modules(c: Keys, key: str) -> Modules | None:
     if isinstance(value := c.lookup(key)[1], str):
         return None if value.lower() == "all-linear" else _compiled(c, key, value)
     return re.compile(rf"(.*\.)?({names})") if (names := _names(c, key)) else None
+
+
+def _tokens(c: Keys, key: str) -> list[tuple[Modules, list[int]]]:
+    """A list of tokens for the embedding, or such a list for each module whose name ends in a given way."""
+    if isinstance(c.values.get(key), dict):
+        section = c.section(key)
+        lists = {ending: section.indices(ending) or [] for ending in section.values}
+    else:
+        lists = {"": c.indices(key) or []}
+    if any(len(set(tokens)) < len(tokens) for tokens in lists.values()):
+        raise c.error(key, "lists a token twice")
+    return [(re.compile(f".*{re.escape(ending)}"), tokens) for ending, tokens in lists.items()]
 
 
 def _ending(c: Keys, pattern: str) -> Modules:

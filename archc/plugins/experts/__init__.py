@@ -33,3 +33,14 @@ def experts(
     `order` [experts, width] gives the input of each, and `hidden_order` [experts, hidden] does the same for `down`.
     """
     return x.type
+
+
+@Traits(per_token=True, matrix="weight", multiplies=("x",), rounds_like={"x": "weight"}, sums_products=True)
+def expert_linear(x: Value, ids: Value, weight: Value, order: Value | None = None) -> Type:
+    """One product of a routed layer: weight[e] x for each of a token's experts e, as [active, outputs].
+
+    `weight` is [experts, outputs, inputs]. x is [inputs], or [active, inputs] if each expert has an input of its own.
+    `ids` and `order` are as in `experts`.
+    """
+    assert x.shape in (weight.shape[2:], (*ids.shape, weight.shape[2])), (x.type, ids.type, weight.type)
+    return x.type.shaped(*ids.shape, weight.shape[1])

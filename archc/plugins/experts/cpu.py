@@ -64,7 +64,7 @@ def experts(
         "down": Packed(down, operand.element),
     }
     active = ids.shape[0]
-    longest = (max(width, hidden) + 2 * PADDING) * 5 // 4  # in float32, since a staged input takes under 5 bytes
+    longest = _staged_size(max(width, hidden))
     fields |= {"experts": count, "active": active, "hidden": hidden, "width": width}
     fields |= {"staged": Scratch(x, active * longest), "products": Scratch(x, active * max(2 * hidden, width))}
     return Launch(experts_kernel, fields | {"gated": gate is not None, "activation": Words(assemble(activation))})
@@ -201,3 +201,58 @@ def _combine(token: int, c: Call, work: Work) -> None:
                 1.0 if c.weigh_input else c.shares[choice]
             )
         store(c.out + token * c.width + i, total, c.width - i)
+
+
+def expert_linear(on: Machine, x: Value, ids: Value, weight: Value, order: Value | None) -> Launch:
+    (count, outputs, inputs), (active,), operand = weight.shape, ids.shape, on.operand(weight)
+    fields: dict[str, Field] = {"x": x, "ids": ids, "weight": Packed(weight, operand.element), "out": Result()}
+    fields |= {"order": order or Absent("int32"), "operand": operand, "repeat": active * inputs // x.type.size}
+    fields |= {"experts": count, "active": active, "outputs": outputs, "inputs": inputs}
+    fields |= {"staged": Scratch(x, active * _staged_size(inputs)), "products": Scratch(x, active * outputs)}
+    return Launch(expert_linear_kernel, fields)
+
+
+def _staged_size(inputs: int) -> int:
+    """Of a row, in float32, since a staged input takes under 5 bytes."""
+    return (inputs + 2 * PADDING) * 5 // 4
+
+
+@routine
+def expert_linear_kernel(c: Call) -> None:
+    choices, stride = c.batch * c.entries * c.active, staged_stride(c.operand, round_up(c.inputs, PADDING))
+    read_in_huge_pages(c, c.weight, c.experts, c.outputs, c.inputs)
+    memory = allocate(c, 8 * (5 * choices + c.experts))
+    if not address(memory):
+        return
+    rows = cast(memory, "int64")
+    work = Work(rows, rows + choices, rows + 2 * choices, cast(c.staged, c.operand), stride, c.products)
+    blocks = _sort(c, work, rows + 5 * choices)
+    if blocks:
+        parallel(_stage_choices, cdiv(choices, ROWS_FOR_TASK), True, (c, work))
+        panels = panels_for_task(choices // blocks, c.inputs)
+        strips = cdiv(c.outputs, panels * PANEL)
+        parallel(_multiply, blocks * strips, True, (c, work, panels, strips))
+        parallel(_unsort, cdiv(choices, ROWS_FOR_TASK), True, (c, work))
+    release(memory)
+
+
+@routine
+def _stage_choices(task: int, c: Call, work: Work) -> None:
+    depth = padded_depth(c.weight, c.inputs)
+    for choice in range(task * ROWS_FOR_TASK, min((task + 1) * ROWS_FOR_TASK, c.batch * c.entries * c.active)):
+        to, x = work.left + work.rows[choice] * work.stride, c.x + choice // c.repeat * c.inputs
+        _stage_in_order(to, x, c.order, c.ids[choice], c.inputs, depth, 1.0)
+
+
+@routine
+def _multiply(task: int, c: Call, work: Work, panels: int, strips: int) -> None:
+    _, _, blocks, left, stride, products = work
+    entry = blocks + 3 * (task // strips)
+    out, block = (products + entry[1] * c.outputs, c.outputs), (left + entry[1] * stride, stride, entry[2])
+    project(c, out, block, (c.weight, entry[0], c.outputs, c.inputs), task % strips * panels, panels)
+
+
+@routine
+def _unsort(task: int, c: Call, work: Work) -> None:
+    for choice in range(task * ROWS_FOR_TASK, min((task + 1) * ROWS_FOR_TASK, c.batch * c.entries * c.active)):
+        copy_bytes(c.out + choice * c.outputs, work.products + work.rows[choice] * c.outputs, 4 * c.outputs)

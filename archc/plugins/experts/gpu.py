@@ -3,6 +3,7 @@
 A few pairs each read their expert for themselves. More are sorted by expert, and multiplied in tiles.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,24 +51,10 @@ def experts(
     (out,), (count, inner, width) = plan.outputs, up.shape
     routing = Routing(1 if order else ids.size, count, padded(count), weigh_input)
     up_matrix, down_matrix = Matrix.of(plan, up), Matrix.of(plan, down)
-    pairs, few = BATCH * TOKENS * ids.size, max(2 * ids.size, count // 4)
+    pairs = BATCH * TOKENS * ids.size
     wide = "bfloat16" if plan.dtype == "bfloat16" else "float32"  # float16 might overflow
     hidden, results = plan.scratch(plan.dtype, pairs * inner), plan.scratch(wide, pairs * width)
-    by_expert, counts = plan.scratch("int32", pairs), plan.scratch("int32", count)
-    plan.launch(_sort, (count,), by_expert, counts, ids, pairs, when=pairs > few, warps=8)
-
-    def launch(function: Any, matrix: Matrix, matrices: int, *arguments: Any) -> None:
-        many = 64 * count
-        for tile, when in (
-            (vector_tile(matrix), pairs <= few),
-            (matrix_tile(plan, matrix, 16, 64, matrices), (pairs > few) & (pairs <= many // 4)),
-            (matrix_tile(plan, matrix, 128, 256 // matrices, matrices), (pairs > few) & (pairs > many // 4)),
-        ):
-            tiles = pairs if tile.rows == 1 else pairs // tile.rows + pairs.at_most(count)
-            grid = (tiles * blocks(matrix.outputs, tile.outputs),)
-            shared = ids, shares, by_expert, counts, routing, matrix, tile
-            plan.launch(function, grid, *arguments, *shared, when=when, warps=tile.warps, stages=tile.stages)
-
+    launch = _sorted_launcher(plan, ids, shares, routing)
     if order:
         gather_inputs(plan, gathered := plan.scratch(x.dtype, pairs * width), x, order, pairs, ids, ids.size)
         x = gathered
@@ -78,6 +65,42 @@ def experts(
     launch(_down, down_matrix, 1, results, hidden, down, down_bias)
     channels = min(padded(width), 1024)
     plan.launch(_add, (BATCH * TOKENS, blocks(width, channels)), out, results, ids.size, width, channels)
+
+
+def expert_linear(plan: Planner, x: Buffer, ids: Buffer, weight: Buffer, order: Buffer | None) -> None:
+    (out,), (count, _, inputs), pairs = plan.outputs, weight.shape, BATCH * TOKENS * ids.size
+    repeat = ids.size * inputs // x.size
+    if order:
+        gather_inputs(plan, gathered := plan.scratch(x.dtype, pairs * inputs), x, order, pairs, ids, repeat)
+        x, repeat = gathered, 1
+    launch = _sorted_launcher(plan, ids, None, Routing(repeat, count, padded(count), weigh_input=False))
+    launch(_up, Matrix.of(plan, weight), 1, out, x, None, weight, None, None, _unchanged)
+
+
+def _sorted_launcher(plan: Planner, ids: Buffer, shares: Buffer | None, routing: Routing) -> Callable[..., None]:
+    """Sort the pairs, and return a function that launches a kernel over them with the tile that suits their number."""
+    count = routing.experts
+    pairs, few, many = BATCH * TOKENS * ids.size, max(2 * ids.size, count // 4), 64 * count
+    by_expert, counts = plan.scratch("int32", pairs), plan.scratch("int32", count)
+    plan.launch(_sort, (count,), by_expert, counts, ids, pairs, when=pairs > few, warps=8)
+
+    def launch(function: Any, matrix: Matrix, matrices: int, *arguments: Any) -> None:
+        for tile, when in (
+            (vector_tile(matrix), pairs <= few),
+            (matrix_tile(plan, matrix, 16, 64, matrices), (pairs > few) & (pairs <= many // 4)),
+            (matrix_tile(plan, matrix, 128, 256 // matrices, matrices), (pairs > few) & (pairs > many // 4)),
+        ):
+            tiles = pairs if tile.rows == 1 else pairs // tile.rows + pairs.at_most(count)
+            grid = (tiles * blocks(matrix.outputs, tile.outputs),)
+            shared = ids, shares, by_expert, counts, routing, matrix, tile
+            plan.launch(function, grid, *arguments, *shared, when=when, warps=tile.warps, stages=tile.stages)
+
+    return launch
+
+
+@triton.jit
+def _unchanged(x: tensor) -> tensor:
+    return x
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """Routed experts in standard ONNX: sort the tokens by expert into tiles, and fetch one expert for each tile."""
 
+from collections.abc import Callable
+
 from torch import fx
 
 from archc.codegen.onnx.control import stack
@@ -27,16 +29,9 @@ def experts(
     order: Matrix | None,
     hidden_order: Matrix | None,
 ) -> Tensor:
-    scope, (active,), (count, _, width) = x.scope, ids.shape, up.shape
-    tokens = x.dim(0) * x.dim(1)
-    pairs = tokens * active  # of a token and one of its experts
-    size = minimum(minimum(tokens, TILE), ceil_div(2 * pairs, count))
-    most = minimum(pairs, pairs // size + count)
-    places, ends = _sorted(ids.reshape(-1, 1), count, size)
-    pair_at = op("ScatterElements", scope.full(0, most * size, dtype="int64"), places, scope.arange(pairs))
+    (active,), (count, _, width) = ids.shape, up.shape
 
-    def run(tile: Tensor) -> Tensor:
-        expert, chosen = (ends <= tile).to("int64").reduce("Sum", None), pair_at.reshape(-1, size).take(tile)
+    def run(expert: Tensor, chosen: Tensor) -> Tensor:
         rows = x.reshape(-1, width).take(chosen // active)
         if weigh_input:
             rows = rows * shares.reshape(-1, 1).take(chosen)
@@ -45,17 +40,44 @@ def experts(
             product = times(vectors, matrix.take(expert))
             return product + bias.take(expert).load() if bias else product
 
-        def reordered(vectors: Tensor, orders: Matrix | None) -> Tensor:
-            return vectors.take(orders.values.take(expert), axis=1) if orders else vectors
-
-        rows = reordered(rows, order)
+        rows = _reordered(rows, order, expert)
         inputs = (project(rows, matrix, bias) for matrix, bias in ((gate, gate_bias), (up, up_bias)) if matrix)
         (hidden,) = tokenwise(tuple(inputs), activation)
-        return project(reordered(hidden, hidden_order), down, down_bias)
+        return project(_reordered(hidden, hidden_order, expert), down, down_bias)
 
-    results = stack(scope, ends.take(count - 1), most, run, scope.full(0, size, width)).reshape(-1, width)
-    results = results.take(places).reshape(x.dim(0), -1, active, width)
+    results = _by_expert(x, ids, count, width, run)
     return op("ReduceSum", results if weigh_input else results * shares[..., None], [2], keepdims=0)
+
+
+def expert_linear(x: Tensor, ids: Tensor, weight: Matrix, order: Matrix | None) -> Tensor:
+    count, outputs, inputs = weight.shape
+
+    def run(expert: Tensor, chosen: Tensor) -> Tensor:
+        rows = x.reshape(-1, inputs).take(chosen if len(x.shape) == 2 else chosen // ids.shape[0])
+        return times(_reordered(rows, order, expert), weight.take(expert))
+
+    return _by_expert(x, ids, count, outputs, run)
+
+
+def _by_expert(x: Tensor, ids: Tensor, count: int, width: int, run: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """[batch, tokens, active, width] from `run`, which gives the results of one expert for a tile of pairs."""
+    scope, (active,) = x.scope, ids.shape
+    tokens = x.dim(0) * x.dim(1)
+    pairs = tokens * active  # of a token and one of its experts
+    size = minimum(minimum(tokens, TILE), ceil_div(2 * pairs, count))
+    most = minimum(pairs, pairs // size + count)
+    places, ends = _sorted(ids.reshape(-1, 1), count, size)
+    pair_at = op("ScatterElements", scope.full(0, most * size, dtype="int64"), places, scope.arange(pairs))
+
+    def run_tile(tile: Tensor) -> Tensor:
+        return run((ends <= tile).to("int64").reduce("Sum", None), pair_at.reshape(-1, size).take(tile))
+
+    results = stack(scope, ends.take(count - 1), most, run_tile, scope.full(0, size, width)).reshape(-1, width)
+    return results.take(places).reshape(x.dim(0), -1, active, width)
+
+
+def _reordered(vectors: Tensor, orders: Matrix | None, expert: Tensor) -> Tensor:
+    return vectors.take(orders.values.take(expert), axis=1) if orders else vectors
 
 
 def _sorted(ids: Tensor, count: int, size: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from archc.ir.types import Weight
 from archc.options import Options
 from archc.runtime.runners.base import Arrays, Memory
 from archc.verification.reference.activations import integer_type, with_rounded_activations
+from archc.weights.branches import Branch
 from archc.weights.formats import plain_storage, quantized_as
 from archc.weights.source import Source
 
@@ -74,8 +75,16 @@ class _RoundedWeights(Source):
         }
 
     def read(self, weight: Weight, start: int, stop: int) -> Tensor:
+        if branch := self.branch(weight):
+            return branch.added_to(self.read(branch.base, start, stop), start, stop)
         rows = self.source.read(weight, start, stop)
-        return rows.to(self.dtypes.get(weight.name, rows.dtype))
+        return rows if self.is_replaced(weight) else rows.to(self.dtypes.get(weight.name, rows.dtype))
+
+    def branch(self, weight: Weight) -> Branch | None:
+        return self.source.branch(weight)
+
+    def is_replaced(self, weight: Weight) -> bool:
+        return self.source.is_replaced(weight)
 
 
 def _has_exact_weight(node: Any) -> bool:
