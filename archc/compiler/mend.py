@@ -67,7 +67,8 @@ class Mender:
 
     def _may_mend(self, report: Report) -> bool:
         """A failure that rounding does not explain is a fault, which a wider type could only hide."""
-        return self.rounds < ROUNDS and not (report.mismatches and not report.mismatches[0].remedy)
+        faults = [*report.mismatches[:1], *(mismatch for mismatch in report.mismatches if mismatch.weight)]
+        return self.rounds < ROUNDS and all(mismatch.remedy for mismatch in faults)
 
     def mended(self, report: Report, options: Options) -> Options:
         sensitive = list(_sensitive(report, options, NEARER if self.rounds else NEAR))
@@ -103,8 +104,11 @@ class Mender:
 
 
 def _drift(report: Report) -> float:
-    """The median error of the logits, over the most that is left unmended."""
-    return report.typical.get("logits", 0.0) / (DRIFT * min(report.tolerance.logits, TOLERANCES["bfloat16"].logits))
+    """The median error of the logits, over the most that is left unmended. One case may fail where most do not."""
+    failed = (mismatch.tolerance for mismatch in report.mismatches if mismatch.check == "logits")
+    return max([report.typical.get("logits", 0.0), *failed]) / (
+        DRIFT * min(report.tolerance.logits, TOLERANCES["bfloat16"].logits)
+    )
 
 
 def _sensitive(report: Report, options: Options, near: float) -> Iterator[BlockResult]:

@@ -21,6 +21,7 @@ from archc.options import Options
 from archc.passes import PASSES, run_passes
 from archc.progress import Progress
 from archc.runtime.runners.stages import joined
+from archc.verification.configs import record_config
 
 STEPS = ("lower", *(rewrite.__name__ for rewrite in PASSES))
 
@@ -54,6 +55,8 @@ class Writer:
         self.progress.expect(sum(sizes))
         whole = self.draft.folder
         text = write_tokenizer(self.subject, whole, self.chat_template, self.progress)
+        if self.subject.folder:
+            record_config(self.subject.folder, whole)
         if len(graphs) == 1:
             parts = [self._emit(graphs[0], whole, text)]
         else:

@@ -16,13 +16,14 @@ from archc.plugins.attend import attend_latent
 from archc.runtime.model import Model
 from archc.runtime.runners.base import Runner
 from archc.verification.foreign.repeats import Repeats
-from archc.verification.judge.findings import HEAD, LOGITS, REFERENCE, Findings, Measurement, errors_of
+from archc.verification.judge.findings import HEAD, LOGITS, REFERENCE, Findings, Measurement, errors_of, flip_rates
 from archc.verification.judge.locate import Locator
 from archc.verification.judge.quality import PIECE, Text, divergence
 from archc.verification.judge.tolerances import TOLERANCES, product_precision
 from archc.verification.plan.beacons import make_up
 from archc.verification.plan.budget import Coverage, plan
 from archc.verification.plan.cases import SHORT, Case, Cases
+from archc.verification.plan.chat import Chat
 from archc.verification.reference.eager import Reference, built_graph, far_graph, reference_graph
 from archc.verification.reference.replay import Replay
 from archc.verification.reference.rounded import Rounded
@@ -39,7 +40,8 @@ Status = Callable[[str], None]
 class Comparison:
     """`source` has the original weights. `options` and `cuts` are those that the graph under test was built with.
 
-    `sample` is some real text. Another tool's graph gets far into its context by `repeats`, if at all.
+    `sample` is some real text, and `chat` a conversation. Another tool's graph gets far into its context by
+    `repeats`, if at all.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Comparison:
         *,
         cuts: Sequence[int] = (),
         sample: Text | None = None,
+        chat: Chat | None = None,
         repeats: Sequence[Repeats] | None = None,
         status: Status = lambda _: None,
     ) -> None:
@@ -60,13 +63,15 @@ class Comparison:
         self.built = built_graph(spec, options, cuts)
         starts = None if repeats is None else [it.start for it in repeats]
         text = sample.tokens if sample else ()
-        self.plan = plan(self.reference.graph, list(spec.boundaries()), options, asked, text=text, starts=starts)
+        boundaries = list(spec.boundaries())
+        self.plan = plan(self.reference.graph, boundaries, options, asked, text=text, chat=chat, starts=starts)
         self.cases = {case.name: tracks_of(case, spec.vocab, asked.seed) for case in self.plan.cases}
         self.tracks = [track for tracks in self.cases.values() for track in tracks]
         for track, made_up in zip(self.cases.get("far", ()), repeats or (), strict=False):
             track.made_up = made_up
         self.divergence: Divergence | None = None
         self._over_max_kl: list[Mismatch] = []
+        self._notes: list[str] = []
 
     def check_taps(self, runner: Runner) -> None:
         """Every check of a graph of archc's that is opened with its taps."""
@@ -113,8 +118,15 @@ class Comparison:
         track = self.tracks[0]
         theirs, alone = logits_of(track.tokens, sorted(track.logits)), self._unaided(track)
         self.findings.logits(REFERENCE, alone, alone.expected, theirs, unreplayed=True)
-        if not self.options.quantize and (unflipped := _before(track.logits, track.first_flip)):
+        if unflipped := {} if self.options.quantize else _before(track.logits, track.first_flip):
             self.findings.logits("transformers", alone, unflipped, theirs, unreplayed=True)
+        if self.options.quantize:
+            self._notes.append("only the reference was compared with transformers, since the bundle is quantised")
+        elif len(unflipped) < len(track.logits):
+            self._notes.append(
+                f"only the reference was compared with transformers from position {track.first_flip:,} on, "
+                "where a choice of the bundle's flipped"
+            )
         if any(it.track is alone for it in self.findings.failures()):
             float32 = Options(max_context=self.options.max_context)
             graph = built_graph(self.spec, replace(float32, dtype=self.options.dtype), self.cuts)
@@ -130,24 +142,26 @@ class Comparison:
     def settle_doubts(self) -> None:
         """Where an error is over the table's tolerance, find out whether rounding alone causes the like."""
         for draw in range(DRAWS):
-            for track, position in self.findings.doubts(explained=not draw).items():
-                self.status("measuring the effect of rounding")
-                runner = Rounded(self.built, self.source, self.options, draw=draw, foreign=self.foreign)
+            if not (doubts := self.findings.doubts(explained=not draw)):
+                return
+            runner = Rounded(self.built, self.source, self.options, draw=draw, foreign=self.foreign)
+            for track, position in doubts.items():
                 self.findings.learn_rounding(self._probe(runner, track, position + 1, self._reference_for(track.case)))
 
     def report(self) -> Report:
         findings, locator = self.findings, self.locator
         counted, checks = findings.counted(), defaultdict(list)
-        for it in counted:
-            checks[it.check].append(it)
+        for measured in (*counted, *flip_rates(counted)):
+            checks[measured.check].append(measured)
         errors = {check: errors_of(alike) for check, alike in checks.items()}
+        widened = [measured for measured in counted if findings.limit(measured) > findings.tabled(measured)]
         longest = max(len(track.tokens) for track in self.tracks)
         span, jumps = -(-longest // COLUMNS), [track.start for track in self.cases.get("far", ())]
         return Report(
             model=self.spec.label or "model",
             precision=findings.precision(LOGITS),
             tolerance=TOLERANCES[findings.precision(LOGITS)],
-            widened={it.tensor: findings.limit(it) for it in counted if findings.limit(it) > findings.tabled(it)},
+            widened={measured.tensor: findings.limit(measured) for measured in sorted(widened, key=findings.limit)},
             cases={case.name: case.lengths for case in self.plan.cases},
             jumps=jumps,
             boundaries=self.plan.crossings,
@@ -160,6 +174,7 @@ class Comparison:
             blocks=locator.blocks(findings),
             span=span,
             divergence=self.divergence,
+            notes=self._notes,
         )
 
     @cached_property
@@ -196,10 +211,11 @@ class Comparison:
     ) -> None:
         """Run the cases on the runner, with one batch of the reference following them."""
         model = Model(runner, self.options.max_context)
+        doing = "measuring rounding in" if isinstance(runner, Rounded) else "verifying"
         replay = Replay(reference, [track for tracks in cases for track in tracks], findings, taps)
         for tracks in cases:
             for rows, state in calls(model, tracks, first := begin(model, tracks)):
-                self.status(f"verifying {tracks[0].case.name}: token {tracks[0].fed:,} of {len(tracks[0].tokens):,}")
+                self.status(f"{doing} {tracks[0].case.name}: token {tracks[0].fed:,} of {len(tracks[0].tokens):,}")
                 if len(cases) == 1 and not tracks[0].start and replay.backlog(max(map(len, rows))) > self.plan.capacity:
                     replay.catch_up()
                 record(model, tracks, rows, state, stride)
@@ -217,7 +233,8 @@ class Comparison:
     def _probe(self, runner: Rounded, track: Track, end: int, reference: Eager) -> list[Measurement]:
         """The errors that rounding alone causes on a track's tokens, at least up to position `end`."""
         tokens = track.tokens[: max(end - track.start, SHORT)]
-        case = replace(Cases((), len(tokens), self.plan.capacity).one_shot(), name="the effect of rounding")
+        case = Cases((), len(tokens), self.plan.capacity).one_shot()
+        case = replace(case, name=track.case.name, repeated=track.case.repeated)
         findings, probed = Findings(), Track(case, 0, tokens, track.start, track.made_up)
         self._follow(runner, reference, [[probed]], self.plan.stride, findings, self._taps or runner.signature.taps)
         return findings.measurements

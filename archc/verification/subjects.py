@@ -17,13 +17,16 @@ from archc.runtime.loading import follow, open_runner
 from archc.runtime.text.tokenizer import Codec
 from archc.sources import Name, reference, resolve
 from archc.verification.comparison import Comparison, Status
+from archc.verification.configs import check_config
 from archc.verification.foreign.host import ForeignRunner
 from archc.verification.foreign.repeats import farthest
-from archc.verification.judge.quality import checkpoint_encoder, read_text, sample_text
+from archc.verification.judge.quality import checkpoint_codec, read_text, sample_text
 from archc.verification.plan.budget import Coverage
+from archc.verification.plan.chat import sample_chat
 from archc.verification.reference.eager import reference_graph
 from archc.verification.reference.oracle import Transformers
 from archc.verification.report.report import Report
+from archc.verification.weights.audit import audit
 
 NO_TRITON = "on the CPU the plugins ran as their PyTorch definitions, so no Triton kernel was executed"
 
@@ -108,36 +111,40 @@ def _bundle(bundle: Bundle, weights: Name | None, adapter: Name | None, oracle: 
     options, checkpoint = bundle.options, weights or bundle.weights.checkpoint
     if isinstance(source, Checkpoint) and source.fingerprint() != bundle.weights.fingerprint:
         raise ArchcError(f"the weights in {checkpoint} are not those that {bundle.path} was built from")
+    notes = check_config(bundle, spec, source.path) if isinstance(source, Checkpoint) else []
     if oracle and not checkpoint:
         raise ArchcError(f"--against transformers needs a checkpoint, and {bundle.path} was built from a seed")
     transformers = Transformers(source) if oracle and isinstance(source, Checkpoint) else None
-    encode = Codec.of(bundle).encode if TOKENIZER in bundle.files else None
+    codec = Codec.of(bundle) if TOKENIZER in bundle.files else None
+    encode = codec.encode if codec else None
     text = read_text(request.text, encode, spec.vocab) if request.text else None
     request.status("hashing the bundle")
     bundle.check_hashes()
 
     runner = open_runner(bundle, taps=True, device=request.device)
-    sample, cuts = sample_text(encode, spec.vocab), _cuts(bundle, spec)
-    comparison = Comparison(spec, source, options, request.coverage, cuts=cuts, sample=sample, status=request.status)
+    sample, chat, cuts = sample_text(encode, spec.vocab), sample_chat(codec, spec.vocab), _cuts(bundle, spec)
+    comparison = Comparison(
+        spec, source, options, request.coverage, cuts=cuts, sample=sample, chat=chat, status=request.status
+    )
     comparison.check_taps(runner)
     del runner  # two at once may not fit in memory
     runner = open_runner(bundle, device=request.device)
     comparison.check_shipped(runner)
-    if request.quality or options.quantize:
+    if request.quality or options.quantize or options.cache_dtype == "float8":
         comparison.check_quality(runner, text, request.max_kl)
     del runner
     if transformers:
         comparison.check_oracle(transformers.logits)
     comparison.settle_doubts()
     report = replace(
-        comparison.report(),
+        comparison.report().with_audit(*audit(bundle, spec, source, cuts, request.status)),
         model=bundle.name,
         target=" ".join(filter(None, (options.target, options.quantize))),
         weights=f"fingerprint {bundle.weights.fingerprint}" if checkpoint else f"seed {bundle.weights.seed}",
     )
     if options.target == "torch" and (request.device or default_device()) == "cpu":
-        return replace(report, notes=[*report.notes, NO_TRITON])
-    return replace(report, kernels=list(bundle.details.get("plugins", ())))
+        return replace(report, notes=[*report.notes, *notes, NO_TRITON])
+    return replace(report, notes=[*report.notes, *notes], kernels=list(bundle.details.get("plugins", ())))
 
 
 def _cuts(bundle: Bundle, spec: Model) -> list[int]:
@@ -154,15 +161,18 @@ def _graph(path: Path, source: Name, request: Request) -> Report:
     if resolved.weights is None:
         raise ArchcError(f"--source needs a checkpoint folder or a hub id, and {source} has no weights")
     checkpoint = resolved.weights.open(resolved.model)
-    spec, asked, encode = checkpoint.model, request.coverage, checkpoint_encoder(resolved.weights.base.folder)
+    spec, asked, codec = checkpoint.model, request.coverage, checkpoint_codec(resolved.weights.base.folder)
+    encode = codec.encode if codec else None
     text = read_text(request.text, encode, spec.vocab) if request.text else None
     runner = ForeignRunner(path, spec, request.device)
     context = min(spec.context, spec.unchanged_up_to(), runner.max_context)
     options = Options(dtype=runner.dtype, cache_dtype=runner.dtype, max_context=context)
     graph = reference_graph(spec, options)
     repeats = farthest(graph, options.max_context, spec.vocab, asked.seed, quick=asked.quick) if runner.can_jump else []
-    sample = sample_text(encode, spec.vocab)
-    comparison = Comparison(spec, checkpoint, options, asked, sample=sample, repeats=repeats, status=request.status)
+    sample, chat = sample_text(encode, spec.vocab), sample_chat(codec, spec.vocab)
+    comparison = Comparison(
+        spec, checkpoint, options, asked, sample=sample, chat=chat, repeats=repeats, status=request.status
+    )
     comparison.check_logits(runner, all_logits=runner.all_logits)
     if request.quality:
         comparison.check_quality(runner, text, request.max_kl, all_logits=runner.all_logits)

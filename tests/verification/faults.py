@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import archc
 from archc import blocks as b
@@ -61,6 +62,7 @@ def layers(n):
         "moe": Layer(
             None, b.Moe(experts=16, active=3, width=64, score="sigmoid", router_bias=True, groups=4, top_groups=2)
         ),
+        "biased": Layer(None, b.Moe(experts=64, active=8, width=32, score="sigmoid", router_bias=True)),
         "hashed": Layer(None, b.Moe(experts=8, active=3, width=64, hashed=True)),
     }
 
@@ -71,6 +73,7 @@ class Fault:
     edit: Callable[[Any], None]
     check: str = "residual"  # that must be the first to fail
     position: int | None = None  # the first that can differ in a miniature, where that is known
+    trained: Callable[[dict], Any] | None = None  # gives the seeded weights what training gave a released model's
 
 
 def nodes(graph, op):
@@ -90,9 +93,9 @@ def argument(op, name, change):
     return edit
 
 
-def weight(name, change):
+def weight(name, change, scope=f"layers.{LAYER}."):
     def edit(graph):
-        (node,) = graph.find_nodes(op="get_attr", target=f"layers.{LAYER}.{name}")
+        (node,) = graph.find_nodes(op="get_attr", target=scope + name)
         old = node.meta["recipe"]
         node.meta["recipe"] = Computed(old.name, old.shape, old.role, lambda s, a, z: change(old.whole(s))[a:z])
 
@@ -140,6 +143,18 @@ def late(graph):
         user.replace_input_with(node, faded.node)
 
 
+def shared_offset(offset):
+    """GLM's routers have biases near 7 and 34."""
+    return lambda weights: weights[f"layers.{LAYER}.ffn.router_bias"].add_(offset)
+
+
+def massive_channel(weights):
+    """As large as SmolLM2's, beside blocks that add about 1 to each channel."""
+    weights["embedding"][:, 5] = 3e4
+
+
+NO_ROUTER_BIAS = weight("ffn.router_bias", torch.zeros_like)
+FIRST_EXPERTS = argument("choose", "scores", lambda a: a["scores"] * 0.0)
 FAULTS = {
     "zeroed attention": Fault("full", weight("mixer.out", torch.zeros_like), position=0),
     "zeroed feed-forward": Fault("full", weight("ffn.down", torch.zeros_like), position=0),
@@ -163,7 +178,13 @@ FAULTS = {
     "convolution taps reversed": Fault("gdn", weight("mixer.conv", lambda w: w.flip(0)), position=0),
     "dropped decay": Fault("gdn", argument("recur", "decay", lambda _: None), position=1),
     "swapped experts": Fault("moe", weight("ffn.experts.down", lambda w: w[[1, 0, *range(2, 16)]])),
-    "dropped router bias": Fault("moe", weight("ffn.router_bias", torch.zeros_like), "groups"),
+    "dropped router bias": Fault("moe", NO_ROUTER_BIAS, "groups"),
+    "dropped router bias near 7": Fault("moe", NO_ROUTER_BIAS, "groups", trained=shared_offset(7)),
+    "dropped router bias near 34": Fault("biased", NO_ROUTER_BIAS, "experts", trained=shared_offset(34)),
+    "every token to the first experts": Fault("biased", FIRST_EXPERTS, "experts", 0, shared_offset(34)),
+    "zeroed block beside a massive channel": Fault(
+        "full", weight("ffn.down", torch.zeros_like), position=0, trained=massive_channel
+    ),
     "expert groups ignored": Fault("moe", argument("choose", "among", lambda _: None), "experts"),
     "hash table off by one row": Fault("hashed", weight("ffn.table", lambda w: w.roll(1, 0)), "experts", 0),
 }
@@ -192,4 +213,7 @@ def build_with(edit, source, folder, **options):
 
 def plant(fault, folder, sizes=MINIATURE, **options):
     arch = source(folder, layers(sizes)[fault.layer], sizes.context)
+    if fault.trained:
+        fault.trained(weights := archc.module(arch, size="full").state_dict())
+        save_file(weights, options.setdefault("weights", folder / "weights.safetensors"))
     return build_with(fault.edit, arch, folder, size="full", **options)

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import archc
+from archc.bundle import Bundle
 from archc.testing import assert_verified
 from archc.verification.report.page import page
 from archc.verification.report.report import Block
@@ -183,6 +184,37 @@ def test_moved_weights_must_be_named_and_be_the_same(checkpoint, tmp_path, capsy
     save_file(tensors, moved / "model.safetensors")
     with pytest.raises(archc.ArchcError, match="are not those that"):
         archc.verify(bundle, weights=moved)
+
+
+def test_a_config_that_now_describes_another_model_is_refused(checkpoint, tmp_path):
+    file = shutil.copytree(checkpoint, tmp_path / "copy") / "config.json"
+    bundle, config = built(file.parent, tmp_path, set=["logit_cap=2"]), json.loads(file.read_text())
+    file.write_text(json.dumps(config | {"use_cache": False}, indent=4, sort_keys=True))
+    report = archc.verify(bundle, cases=["split"])
+    assert (report.passed, report.notes) == (True, [])
+
+    file.write_text(json.dumps(config | {"rms_norm_eps": 0.25}))
+    with pytest.raises(archc.ArchcError, match=r"config.json of .* has changed since(?s:.*)\+.*norm_eps = 0.25"):
+        archc.verify(bundle)
+
+    (bundle / "checkpoint.arch").unlink()  # as archc 0.2.0 left it, where this may be the work of --set
+    (bundle / "manifest.json").rename(tmp_path / "manifest.json")
+    replace(Bundle.read(tmp_path), path=bundle).save({})
+    report = archc.verify(bundle, cases=["split"])
+    assert report.passed
+    assert "config.json differs from model.arch" in report.summary()
+
+
+def test_what_transformers_was_not_compared_with_is_said(checkpoint, tmp_path):
+    report = archc.verify(built(checkpoint, tmp_path, quantize="int8"), against="transformers", cases=["split"])
+    assert "transformers" not in report.worst
+    assert "only the reference was compared with transformers" in report.summary()
+
+
+def test_a_float8_cache_has_a_quality_line(tmp_path):
+    report = archc.verify(tiny(tmp_path, cache_dtype="float8", max_context=40), cases=["split"])
+    assert 0 < report.divergence.kl < 0.01
+    assert "quality: KL" in report.summary()
 
 
 def test_against_transformers(checkpoint, tmp_path):

@@ -10,8 +10,11 @@ from archc import blocks as b
 from archc import grammar
 from archc.runtime.state.memory import HostMemory
 from archc.verification import subjects
+from archc.verification.judge.findings import Findings, Measurement
 from archc.verification.judge.tolerances import CEILINGS, SHIPPED, TOLERANCES
 from archc.verification.plan import budget
+from archc.verification.plan.cases import Case
+from archc.verification.tracks import Track
 from tests.building import ROOT
 from tests.zoo import DSA, GQA, MLP, model
 
@@ -127,6 +130,19 @@ def test_state_that_is_not_really_copied_or_cleared_fails(method, broken, case, 
     assert report.mismatches[0].layer == 1
 
 
+def test_many_flips_are_a_fault_however_near_each_tie(monkeypatch, verified):
+    def change(outputs, inputs, taps):
+        if taps:
+            experts = outputs["tap.layers.1.ffn.experts"]
+            experts[:, ::3] = (experts[:, ::3] + 1) % 6
+
+    for table in (TOLERANCES, CEILINGS):
+        monkeypatch.setitem(table, "bfloat16", table["bfloat16"]._replace(margin=1e6))
+    report = verified(dtype="bfloat16", change=change)
+    assert ("flips", 1) in {(mismatch.check, mismatch.layer) for mismatch in report.mismatches}
+    assert "experts" not in {mismatch.check for mismatch in report.mismatches}
+
+
 def nudged(share):
     """Move a vector by this share of its length."""
 
@@ -154,6 +170,26 @@ def test_a_few_sensitive_tokens_do_not_excuse_an_error_at_all_of_them(verified):
     report = verified(SHARP, "bfloat16", change=change, cases=())
     assert first(report)[:2] == ("residual", 1)
     assert report.mismatches[0].worst < CEILINGS["bfloat16"].layer
+
+
+def test_rounding_in_one_case_widens_no_other_cases_tolerance():
+    def measured(case, error):
+        track = Track(Case(case, ()), 0, np.zeros(4))
+        return Measurement("logits", "logits", track, np.arange(4), np.full(4, error), unreplayed=True)
+
+    findings = Findings()
+    findings.measurements += [measured("far", 0.005), measured("one-shot", 1e-6), measured("text", 0.002)]
+    findings.learn_rounding([measured("far", 0.005)])
+    assert [failure.case for failure in findings.failures()] == ["text"]
+    assert [track.case.name for track in findings.doubts(explained=False)] == ["text"]
+
+
+def test_a_drift_in_one_case_is_not_outvoted_by_the_others():
+    findings = Findings()
+    for case, tokens, error in (("one-shot", 525, 1e-6), ("text", 96, 0.1)):
+        track = Track(Case(case, ()), 0, np.zeros(tokens))
+        findings.measurements.append(Measurement("logits", "logits", track, np.arange(tokens), np.full(tokens, error)))
+    assert [failure.case for failure in findings.failures()] == ["text"]
 
 
 def test_one_wrong_token_in_one_case_fails(verified):

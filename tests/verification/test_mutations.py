@@ -1,14 +1,16 @@
 import json
 import shutil
+from dataclasses import replace
 from itertools import product
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import archc
 from archc.blocks.model import Layer
 from archc.sources import find_weights
-from tests.verification.faults import FAULTS, LAYER, MLP, RELEASED, build_with, plant, source
+from tests.verification.faults import FAULTS, LAYER, MLP, RELEASED, build_with, plant, source, weight
 
 PRECISIONS = {
     "float32": {"dtype": "float32"},
@@ -59,6 +61,26 @@ def test_a_fault_is_found_at_released_sizes_by_a_few_hundred_tokens(name, precis
     assert_found(archc.verify(bundle, tokens=48, cases=["split", "ragged", "far"]), FAULTS[name])
 
 
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    pairs([name for name, fault in FAULTS.items() if fault.trained], lambda _, precision: precision == "bfloat16"),
+)
+def test_what_training_gave_a_released_model_is_no_alarm(name, precision, tmp_path):
+    report = archc.verify(plant(replace(FAULTS[name], edit=lambda _: None), tmp_path, **PRECISIONS[precision]))
+    assert report.passed, report.summary()
+
+
+@pytest.mark.parametrize("setting", ["additive", "additive(normed_skip=true)", "hyper()"])
+def test_a_massive_channel_hides_nothing_however_the_stream_is_carried(setting, tmp_path):
+    arch, fault = source(tmp_path, Layer(None, MLP), context=16), FAULTS["zeroed block beside a massive channel"]
+    options = {"size": "full", "set": [f"residual={setting}"]}
+    fault.trained(tensors := archc.module(arch, **options).state_dict())
+    save_file(tensors, weights := tmp_path / "weights.safetensors")
+    report = archc.verify(build_with(fault.edit, arch, tmp_path, weights=weights, **options), cases=["split"])
+    assert_found(report, fault)
+    assert report.mismatches[0].error == pytest.approx(1, abs=0.02)
+
+
 @pytest.mark.parametrize("setting", ["layer_scalars=true", "residual=attention_residuals(block=1)", "residual=hyper()"])
 def test_what_else_changes_the_stream_does_not_hide_a_fault(setting, tmp_path):
     arch, fault = source(tmp_path, Layer(None, MLP), context=16), FAULTS["zeroed feed-forward"]
@@ -69,7 +91,7 @@ def test_what_else_changes_the_stream_does_not_hide_a_fault(setting, tmp_path):
     assert archc.verify(build_with(lambda _: None, arch, tmp_path, **options), cases=["split"]).passed
     report = archc.verify(build_with(fault.edit, arch, tmp_path, **options), cases=["split"])
     assert_found(report, fault)
-    assert 0.4 < report.mismatches[0].error <= 1  # 1% of the stream's size counts as the block's
+    assert report.mismatches[0].error == pytest.approx(1, abs=0.02)
 
 
 @pytest.fixture(scope="module")
@@ -97,10 +119,20 @@ def test_a_fault_is_found_in_a_trained_model(name, precision, smollm2, tmp_path)
     assert_found(archc.verify(bundle, tokens=48, cases=["text", "far"]), FAULTS[name])
 
 
+def test_the_chat_templates_own_tokens_are_fed(smollm2, tmp_path):
+    end_of_turn = torch.tensor([2])  # <|im_end|>
+    edit = weight("embedding", lambda table: table.index_fill(0, end_of_turn, 0), scope="")
+    bundle = build_with(edit, smollm2, tmp_path, target="onnxruntime")
+    report = archc.verify(bundle, tokens=12, cases=["text", "chat"])
+    assert {mismatch.case for mismatch in report.mismatches} == {"chat", "weights"}
+    assert (report.mismatches[0].check, report.mismatches[0].layer) == ("residual", 0)
+    assert "`embedding[2]` is not the source's: off by 1 " in report.summary()
+
+
 @pytest.mark.parametrize(
     "precision", [pytest.param(it, marks=() if it == "int4" else pytest.mark.sweep) for it in PRECISIONS]
 )
 def test_the_trained_model_passes_without_a_fault(precision, smollm2, tmp_path):
     bundle = archc.build(smollm2, tmp_path / "bundle", verify=False, **PRECISIONS[precision])
-    report = archc.verify(bundle, tokens=48, cases=["text", "far"])
+    report = archc.verify(bundle, tokens=48, cases=["text", "chat", "far"])
     assert report.passed, report.summary()

@@ -1,6 +1,6 @@
 """Judging a bundle's discrete choices, which are top-k entries, groups and experts, by the reference's scores."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,43 +12,77 @@ from archc.plugins.select import select
 from archc.plugins.select.definition import run_scores
 from archc.plugins.tokenwise.definition import eligible
 
+RESOLUTION = 2.0**-22  # scores are float32 in every build, so two that are this close, for their size, are tied
+REACH = 8  # a score competes if it is within this many times the distance from the cut that a quarter are within
+
 
 class Verdict(NamedTuple):
-    """Each is [batch, tokens]. Differences of scores are relative to the size of the scores."""
+    """Each is [batch, tokens]. Differences of scores are relative to the spread of the scores."""
 
     flipped: Tensor  # the choice is not the reference's
+    replaced: Tensor  # the share of its entries that are not the reference's, or 0 if they are tied with those
     regret: Tensor  # by how much the best score passed over beats the worst one chosen; inf if no scores allow it
     gap: Tensor  # by how much the reference's own choice won
 
 
-def judge(node: fx.Node, arguments: dict[str, Any], own: Tensor, theirs: Tensor) -> Verdict:
-    """`own` is what the node gave on these arguments. The order of a choice is free, and -1 is no entry."""
+def judge(
+    node: fx.Node, arguments: dict[str, Any], own: Tensor, theirs: Tensor, rows: Sequence[tuple[int, bool]]
+) -> Verdict:
+    """`own` is what the node gave on these arguments. The order of a choice is free, and -1 is no entry.
+
+    `rows` has the length of each leading row of the batch that is to be judged, and whether it repeats one token.
+    The scores of such a row may have no spread but rounding, so its differences are relative to the largest score.
+    """
     flipped = (own.sort().values != theirs.sort().values).flatten(2).any(-1)
     regret = torch.where(flipped, torch.inf, 0.0)  # stays so for a choice that has no scores, such as a hash
-    gap = torch.full_like(regret, torch.inf)
-    for row, tokens, scores in _scores(node, arguments):
-        peak = scores.nan_to_num(0.0, 0.0, 0.0).abs().amax(-1)
-        size = peak.maximum(peak.mean()).clamp_min(1e-30)  # a token's few scores may all be small by chance
+    gap, replaced = torch.full_like(regret, torch.inf), torch.zeros_like(regret)
+    for row, tokens, scores in _scores(node, arguments, [length for length, _ in rows]):
         mine, chosen = (ids[row, tokens].reshape(*scores.shape[:2], -1).long() for ids in (own, theirs))
-        regret[row, tokens] = (_regret(scores, chosen, (mine >= 0).sum(-1)) / size).amax(-1).clamp_min(0)
-        gap[row, tokens] = (-_regret(scores, mine, (mine >= 0).sum(-1)) / size).amin(-1)
-    return Verdict(flipped, regret, gap)
+        best, taken, count = _listed(scores, mine), _listed(scores, chosen), (mine >= 0).sum(-1)
+        valid = ((taken & (scores > -torch.inf)).sum(-1) == count) & ((chosen != -1).sum(-1) == count)
+        cut = scores.masked_fill(~best, torch.inf).amin(-1).nan_to_num(0.0, 0.0, 0.0)
+        size = scores.nan_to_num(0.0, 0.0, 0.0).abs().amax(-1) if rows[row][1] else _spread(scores, cut)
+        size = size.maximum(size.mean()).clamp_min(1e-30)  # a token's few scores may be close by chance
+        tie = RESOLUTION * cut.abs()
+        lost = (_regret(scores, taken).where(valid, torch.inf) - tie).clamp_min(0)
+        regret[row, tokens] = (lost / size).amax(-1)
+        gap[row, tokens] = ((-_regret(scores, best) - tie).clamp_min(0) / size).amin(-1)
+        replaced[row, tokens] = ((taken & ~best).sum(-1) * (lost > 0) / count.clamp_min(1)).mean(-1)
+    return Verdict(flipped, replaced, regret, gap)
 
 
-def _scores(node: fx.Node, arguments: dict[str, Any]) -> Iterator[tuple[int, Any, Tensor]]:
+def _scores(node: fx.Node, arguments: dict[str, Any], lengths: list[int]) -> Iterator[tuple[int, Any, Tensor]]:
     """(row, tokens, scores [tokens, lists, candidates]), with -inf for what cannot be chosen."""
     if node.target is select:
-        yield from run_scores(**{name: value for name, value in arguments.items() if name != "top"})
+        scoring = {name: value for name, value in arguments.items() if name != "top"}
+        yield from run_scores(**scoring | {name: arguments[name][: len(lengths)] for name in ("past", "lengths")})
     elif node.target is choose:
-        for row, scores in enumerate(eligible(arguments["scores"], arguments["among"], arguments["groups"])):
-            yield row, slice(None), scores[:, None]
+        scores = eligible(arguments["scores"], arguments["among"], arguments["groups"])
+        yield from ((row, slice(length), scores[row, :length, None]) for row, length in enumerate(lengths) if length)
 
 
-def _regret(scores: Tensor, chosen: Tensor, count: Tensor) -> Tensor:
-    """Negative for the best choice, and inf unless `chosen` is `count` distinct, visible candidates."""
-    candidates = scores.shape[-1]
+def _spread(scores: Tensor, cut: Tensor) -> Tensor:
+    """Half the range of the scores that compete. `cut` is the worst one that is rightly chosen.
+
+    An offset that they share cannot change a choice, so it does not count. Nor does a score so far from the cut that
+    it is always chosen or never. Equal scores count once, since a ReLU or an empty cache makes many.
+    """
+    ordered = scores.sort().values
+    counts = ordered.isfinite() & (ordered.diff(prepend=torch.full_like(cut[..., None], -torch.inf)) != 0)
+    distances = (ordered - cut[..., None]).abs().masked_fill(~counts, torch.inf)
+    quarter = (counts.sum(-1, keepdim=True) // 4).clamp_min(2).clamp_max(scores.shape[-1] - 1)
+    apart = ~counts | (distances > REACH * distances.sort().values.gather(-1, quarter))
+    highest, lowest = ordered.masked_fill(apart, -torch.inf).amax(-1), ordered.masked_fill(apart, torch.inf).amin(-1)
+    return ((highest - lowest) / 2).clamp_min(0)
+
+
+def _listed(scores: Tensor, ids: Tensor) -> Tensor:
+    """Whether each candidate is among the ids."""
     listed = functional.pad(torch.zeros_like(scores, dtype=torch.bool), (1, 1))
-    listed = listed.scatter(-1, chosen.clamp(-1, candidates) + 1, True)[..., 1:-1]
-    valid = ((listed & (scores > -torch.inf)).sum(-1) == count) & ((chosen != -1).sum(-1) == count)
+    return listed.scatter(-1, ids.clamp(-1, scores.shape[-1]) + 1, True)[..., 1:-1]
+
+
+def _regret(scores: Tensor, listed: Tensor) -> Tensor:
+    """Negative for the best choice."""
     regret = scores.masked_fill(listed, -torch.inf).amax(-1) - scores.masked_fill(~listed, torch.inf).amin(-1)
-    return regret.nan_to_num(torch.inf, torch.inf, -torch.inf).where(valid, torch.inf)
+    return regret.nan_to_num(torch.inf, torch.inf, -torch.inf)

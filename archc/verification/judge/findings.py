@@ -7,12 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from archc.verification.judge.tolerances import CEILINGS, HEADROOM, SHIPPED, TOLERANCES, Tolerance
+from archc.verification.judge.tolerances import (
+    CEILINGS,
+    FEWEST_CHOICES,
+    FLIP_RATES,
+    HEADROOM,
+    SHIPPED,
+    TOLERANCES,
+    Tolerance,
+)
 from archc.verification.tracks import Logits, Track
 
 # Tensors besides the taps and the state: the head's own result, the whole model's, and the reference's.
 HEAD, LOGITS, REFERENCE = "head", "logits", "reference"
 RESIDUAL = "residual"  # a check, and the end of its taps' names
+FLIPS = "flips"  # the check of how many of a row's choices differ
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray, size: np.ndarray | None = None) -> np.ndarray:
@@ -39,6 +48,7 @@ class Measurement:
     positions: np.ndarray
     errors: np.ndarray
     flipped: np.ndarray | None = None  # for a choice, whose errors are regrets
+    replaced: np.ndarray | None = None  # and the share of its entries that differ, ties aside
     unreplayed: bool = False  # the two runs each made their own choices
     typical: float = field(default=-1.0, kw_only=True)  # the median error, which stays when some are picked out
     # Of a block's output in a track that also goes end to end: each token's error over its error in that run.
@@ -49,8 +59,22 @@ class Measurement:
             object.__setattr__(self, "typical", float(np.median(self.errors)))
 
     def where(self, kept: np.ndarray) -> "Measurement":
-        flipped = None if self.flipped is None else self.flipped[kept]
-        return replace(self, positions=self.positions[kept], errors=self.errors[kept], flipped=flipped)
+        arrays = {name: getattr(self, name) for name in ("positions", "errors", "flipped", "replaced")}
+        return replace(self, **{name: array[kept] for name, array in arrays.items() if array is not None})
+
+    @property
+    def case(self) -> str:
+        return self.track.case.name
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        """Measurements with the same key are judged together."""
+        return self.check, self.tensor, self.case
+
+    @property
+    def quantity(self) -> tuple[str, bool]:
+        """Errors of the same quantity can be compared. A choice has two: its regrets, and its rate of flips."""
+        return self.tensor, self.check == FLIPS
 
     @property
     def drift(self) -> bool:
@@ -66,104 +90,144 @@ class Rounding(NamedTuple):
 
 
 def errors_of(measurements: Iterable[Measurement]) -> np.ndarray:
-    return np.concatenate([np.zeros(0), *(it.errors for it in measurements)])
+    return np.concatenate([np.zeros(0), *(measurement.errors for measurement in measurements)])
 
 
 class Findings:
-    """`precisions` names the row of the tolerances for each tensor that is not held to that of `dtype`."""
+    """`precisions` names the row of the tolerances for each tensor that is not held to that of `dtype`.
+
+    Each case is judged by its own measurements alone, so its verdict is the same whichever others run.
+    """
 
     def __init__(self, dtype: str = "float32", precisions: Mapping[str, str] | None = None) -> None:
         self.dtype, self.precisions = dtype, {REFERENCE: "float32", **(precisions or {})}
         self.measurements: list[Measurement] = []
-        self._rounding: dict[str, Rounding] = defaultdict(Rounding)  # by tensor
+        self._rounding: dict[tuple[str, bool], dict[str, Rounding]] = defaultdict(dict)  # by quantity, then by case
 
     def logits(self, check: str, track: Track, actual: Logits, expected: Logits, *, unreplayed: bool = False) -> None:
         positions = sorted(actual)
         errors = np.array([relative_error(actual[at], expected[at]) for at in positions])
         tensor = check if check in (HEAD, REFERENCE) else LOGITS
-        self.measurements.append(Measurement(check, tensor, track, np.array(positions), errors, None, unreplayed))
+        self.measurements.append(Measurement(check, tensor, track, np.array(positions), errors, unreplayed=unreplayed))
 
     def learn_rounding(self, probe: list[Measurement]) -> None:
-        """`probe` measured a runner that has no fault but rounding."""
-        for it in probe:
-            typical, worst = self._rounding[it.tensor]
-            self._rounding[it.tensor] = Rounding(max(typical, it.typical), float(it.errors.max(initial=worst)))
+        """`probe` measured a runner that has no fault but rounding. It counts only for the cases that it ran."""
+        for measured in (*probe, *flip_rates(probe)):
+            cases = self._rounding[measured.quantity]
+            typical, worst = cases.get(measured.case, Rounding())
+            cases[measured.case] = Rounding(max(typical, measured.typical), float(measured.errors.max(initial=worst)))
 
     def precision(self, tensor: str) -> str:
         return self.precisions.get(tensor, self.dtype)
 
-    def tabled(self, it: Measurement) -> float:
-        return self._entry(TOLERANCES, it)
+    def tabled(self, measured: Measurement) -> float:
+        return self._entry(TOLERANCES, measured)
 
-    def ceiling(self, it: Measurement) -> float:
-        return self._entry(CEILINGS, it)
+    def ceiling(self, measured: Measurement) -> float:
+        return self._entry(CEILINGS, measured)
 
-    def limit(self, it: Measurement) -> float:
-        return min(max(self.tabled(it), self._explained(it)), self.ceiling(it))
+    def limit(self, measured: Measurement) -> float:
+        rounding = self._rounding[measured.quantity].get(measured.case, Rounding())
+        return min(max(self.tabled(measured), self._explained(measured, rounding)), self.ceiling(measured))
 
-    def is_rounding(self, it: Measurement) -> bool:
-        """Whether rounding alone was seen to cause errors like these. They fail all the same."""
-        return it.check != "shipped" and it.errors.max() <= self._explained(it)
+    def is_rounding(self, failure: Measurement) -> bool:
+        """Whether rounding alone was seen to cause errors like these, in any case. They fail all the same."""
+        seen = self._rounding[failure.quantity].values()
+        return failure.check != "shipped" and any(failure.errors.max() <= self._explained(failure, x) for x in seen)
 
     def counted(self) -> list[Measurement]:
         """The measurements, less what a flipped choice may explain in runs that could not replay one.
 
         Where such a row first parts at a near-tie, the rest of it proves nothing. Two runs that agree closely
-        elsewhere can only have parted at a tie as close. Nothing excuses most of a check's logits being off, nor
-        any that is not finite.
+        elsewhere can only have parted at a tie as close. Nothing excuses logits that are not finite, nor most of a
+        case's being off, unless it repeats one token and with it the tie.
         """
         margins = {}
-        for (check, tensor), alike in _by_check(it for it in self.measurements if it.unreplayed).items():
+        for key, alike in _grouped(measured for measured in self.measurements if measured.unreplayed).items():
             typical = float(np.median(errors_of(alike)))
-            if typical <= self.limit(alike[0]):
-                margins[check] = min(max(HEADROOM * typical, 1e-6), TOLERANCES[self.precision(tensor)].margin)
-        return [self._excusing(it, margins[it.check]) if it.check in margins else it for it in self.measurements]
+            if typical <= self.limit(alike[0]) or alike[0].track.case.repeated:
+                widest = TOLERANCES[self.precision(alike[0].tensor)].margin
+                margins[key] = min(max(HEADROOM * typical, 1e-6), widest)
+        return [
+            self._excusing(measured, margins[measured.key]) if measured.key in margins else measured
+            for measured in self.measurements
+        ]
 
     def failures(self) -> list[Measurement]:
-        """What is over its limit. A drift has to be so at most tokens, since deep models amplify a few."""
+        """What is over its limit. A drift has to be so at most of a case's tokens, since deep models amplify a few."""
         failures = []
-        for alike in _by_check(self.counted()).values():
-            errors, limit = errors_of(alike), self.limit(alike[0])
-            if not (alike[0].drift and np.isfinite(errors).all() and np.median(errors) <= limit):
-                failures += [it.where(it.errors > limit) for it in alike if (it.errors > limit).any()]
+        for alike in _grouped([*self.counted(), *flip_rates(self.measurements)]).values():
+            if alike[0].drift:
+                errors = errors_of(alike)
+                if np.isfinite(errors).all() and np.median(errors) <= self.limit(alike[0]):
+                    continue
+            over = ((measured, measured.errors > self.limit(measured)) for measured in alike)
+            failures += [measured.where(off) for measured, off in over if off.any()]
         return failures
 
     def doubts(self, *, explained: bool) -> dict[Track, int]:
-        """The tracks with each tensor's worst failure that rounding has yet to explain, and the last such position.
+        """The tracks on which to measure rounding, each with the last position that matters.
 
-        Those over the ceiling fail whatever their cause, and count only if they are to be `explained`.
+        Each case needs its own for a failure under the ceiling. One over the ceiling fails whatever its cause, so
+        only each tensor's worst counts, and only if it is to be `explained`.
         """
-        worst: dict[str, tuple[float, Track, int]] = {}
-        for it in self.failures():
-            error, position = it.errors.max(), it.positions[it.errors.argmax()]
-            open_question = not self.is_rounding(it) and (explained or error <= self.ceiling(it))
-            if open_question and it.check not in (REFERENCE, "shipped") and worst.get(it.tensor, (0.0,))[0] < error:
-                worst[it.tensor] = error, it.track, int(position)
-        return {track: position for _, track, position in sorted(worst.values(), key=lambda it: it[2])}
+        worst: dict[tuple[object, str | None], Measurement] = {}
+        for failure in self.failures():
+            may_pass = failure.errors.max() <= self.ceiling(failure)
+            if failure.check not in (REFERENCE, "shipped") and (
+                may_pass or (explained and not self.is_rounding(failure))
+            ):
+                key = failure.quantity, failure.case if may_pass else None
+                worst[key] = max(worst.get(key, failure), failure, key=lambda measured: measured.errors.max())
+        ends: dict[Track, int] = {}
+        for (_, case), failure in worst.items():
+            last = failure.positions[-1 if case or failure.check == FLIPS else failure.errors.argmax()]
+            ends[failure.track] = max(ends.get(failure.track, 0), int(last))
+        return ends
 
-    def _explained(self, it: Measurement) -> float:
+    def _explained(self, measured: Measurement, rounding: Rounding) -> float:
         """A few ill-conditioned tokens do not explain an error at most of a row's."""
-        typical, worst = (HEADROOM * error for error in self._rounding[it.tensor])
-        return worst if it.typical <= max(self.tabled(it), typical) else typical
+        typical, worst = (HEADROOM * error for error in rounding)
+        return worst if measured.typical <= max(self.tabled(measured), typical) else typical
 
-    def _entry(self, table: dict[str, Tolerance], it: Measurement) -> float:
-        if it.check == "shipped":
+    def _entry(self, table: dict[str, Tolerance], measured: Measurement) -> float:
+        if measured.check == "shipped":
             return SHIPPED[self.dtype]
-        row = table[self.precision(it.tensor)]
-        if it.tensor in (LOGITS, REFERENCE):
+        if measured.check == FLIPS:
+            return FLIP_RATES[self.precision(measured.tensor)]
+        row = table[self.precision(measured.tensor)]
+        if measured.tensor in (LOGITS, REFERENCE):
             return row.logits
-        return row.layer if it.flipped is None else row.margin
+        return row.layer if measured.flipped is None else row.margin
 
-    def _excusing(self, it: Measurement, margin: float) -> Measurement:
-        off = it.errors > self.limit(it)
+    def _excusing(self, measured: Measurement, margin: float) -> Measurement:
+        off, positions = measured.errors > self.limit(measured), measured.positions
         first = int(off.argmax())
-        since = range(it.positions[first - 1] + 1 if first else it.track.start, it.positions[first] + 1)
-        tied = any(it.track.gaps.get(at, np.inf) <= margin for at in since)
-        return it.where(~off | np.isinf(it.errors)) if tied else it
+        since = range(positions[first - 1] + 1 if first else measured.track.start, positions[first] + 1)
+        tied = any(measured.track.gaps.get(at, np.inf) <= margin for at in since)
+        return measured.where(~off | np.isinf(measured.errors)) if tied else measured
 
 
-def _by_check(measurements: Iterable[Measurement]) -> dict[tuple[str, str], list[Measurement]]:
-    checks = defaultdict(list)
-    for it in measurements:
-        checks[it.check, it.tensor].append(it)
-    return checks
+def flip_rates(measurements: Iterable[Measurement]) -> list[Measurement]:
+    """For each choice in each row, the share of its entries that were not the reference's, at the tokens that had any.
+
+    A row that repeats one token repeats its near-ties too, so it is left out.
+    """
+    rows = defaultdict(list)
+    for measured in measurements:
+        if measured.replaced is not None and not measured.track.case.repeated:
+            rows[measured.tensor, measured.track].append((measured.positions, measured.replaced))
+    rates = []
+    for (tensor, track), calls in rows.items():
+        positions, replaced = map(np.concatenate, zip(*calls, strict=True))
+        if len(flips := positions[replaced > 0]):
+            rate = replaced.sum() / max(len(replaced), FEWEST_CHOICES)
+            rates.append(Measurement(FLIPS, tensor, track, flips, np.full(len(flips), rate)))
+    return rates
+
+
+def _grouped(measurements: Iterable[Measurement]) -> dict[tuple[str, str, str], list[Measurement]]:
+    groups = defaultdict(list)
+    for measured in measurements:
+        groups[measured.key].append(measured)
+    return groups

@@ -16,6 +16,7 @@ from archc.plugins.attend import attend
 from archc.plugins.cache import append
 from archc.plugins.linear import linear
 from archc.verification.judge.findings import (
+    FLIPS,
     HEAD,
     LOGITS,
     REFERENCE,
@@ -69,7 +70,7 @@ class Locator:
             layer = self._layer(it)
             return (
                 np.inf if layer is None else layer,
-                it.check == "state",
+                it.check in ("state", FLIPS),
                 order[self._nodes[it.tensor]],
                 it.positions[0],
             )

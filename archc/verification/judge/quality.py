@@ -35,9 +35,13 @@ class Text:
         return [np.array([*opening, *body[at : at + step]][:length]) for at in range(0, len(body), step)]
 
 
-def checkpoint_encoder(folder: Path) -> Encode | None:
+def checkpoint_codec(folder: Path) -> Codec | None:
     tokenizer, settings = text_files.read_text(folder)
-    return None if tokenizer is None else Codec(tokenizer, settings).encode
+    return None if tokenizer is None else Codec(tokenizer, settings)
+
+
+def checkpoint_encoder(folder: Path) -> Encode | None:
+    return codec.encode if (codec := checkpoint_codec(folder)) else None
 
 
 def sample_text(encode: Encode | None, vocab: int) -> Text | None:

@@ -7,7 +7,7 @@ from archc.options import Options
 
 class Tolerance(NamedTuple):
     layer: float  # a token's error in one block, or in the head, over the size of that block's own update
-    margin: float  # how much worse a chosen score may be than one passed over, over the size of the scores
+    margin: float  # how much worse a chosen score may be than one passed over, over the spread of the scores
     logits: float  # a token's error after the whole model, over the size of its logits
 
 
@@ -34,6 +34,14 @@ CEILINGS = {
 # A bundle's logits without taps against its own with them, by the build's dtype. These never widen. They leave room
 # only for the last block and the head, whose products for one token and for many may round differently.
 SHIPPED = {"float32": 1e-4, "float16": 0.003, "bfloat16": 0.03, "int8": 0.03}
+
+# The share of a row's chosen entries that may differ from the reference's, however near each tie. These never widen.
+FLIP_RATES = {"float32": 0.03, "float16": 0.03, "bfloat16": 0.05, "int8": 0.05, "float8": 0.2}
+FEWEST_CHOICES = 96  # a shorter row counts as this long, so that a flip or two by chance is no high rate
+
+# A stored row's distance from the source's, over its norm, by the type that it is stored in. The two are the same
+# bits unless arithmetic made them, which another processor may round the other way. So this is about one step.
+WEIGHTS = {"float32": 1e-5, "float16": 0.001, "bfloat16": 0.008, "int32": 0.0}
 
 
 def coarsest(*dtypes: str) -> str:

@@ -14,6 +14,7 @@ from archc.ir.op import traits_of
 from archc.ir.types import Type
 from archc.options import Options
 from archc.verification.plan.cases import FAR, LONGEST_CALL, Case, Cases, crosses, far, length_past
+from archc.verification.plan.chat import Chat
 from archc.verification.report.report import Crossing
 from archc.weights.recipes import Original
 
@@ -70,6 +71,7 @@ def plan(
     asked: Coverage,
     *,
     text: Sequence[int] = (),
+    chat: Chat | None = None,
     starts: Sequence[int] | None = None,
 ) -> Plan:
     """`text` has the tokens of some real text. `starts` are the only positions that can be jumped to, if not all."""
@@ -87,6 +89,8 @@ def plan(
                 break
     if text:
         cases.append(kinds.text(text))
+    if chat:
+        cases.append(kinds.chat(chat))
     if starts := _starts(boundaries, _longest(cases), limit, middle=not bounded) if starts is None else starts:
         cases.append(far(starts))
     (vocab,) = signature(graph).outputs["logits"].shape

@@ -9,6 +9,7 @@ import numpy as np
 
 from archc.blocks.base import Boundary
 from archc.runtime.runners.base import Runner
+from archc.verification.plan.chat import Chat
 
 SHORT = 96  # tokens in a case that need not reach every boundary
 FAR = 8  # tokens in a row that starts from a made-up state
@@ -98,6 +99,10 @@ class Cases:
         """Real text, on which a trained model has outliers that random tokens do not bring out."""
         kept = tuple(tokens[: min(self.length, SHORT)])
         return Case("text", self._calls([len(kept)]), end_to_end=True, text=kept)
+
+    def chat(self, chat: Chat) -> Case:
+        kept = chat.shortened(min(self.length, SHORT))
+        return Case("chat", self._calls([len(kept)]), end_to_end=True, text=kept)
 
     def _edges(self) -> list[int]:
         crossed = [it.tokens for it in self.boundaries if it.abrupt and crosses(self.length, it)]

@@ -21,7 +21,7 @@ from archc.verification.judge.choices import judge
 from archc.verification.judge.findings import RESIDUAL, Findings, Measurement, own_part, relative_error
 from archc.verification.tracks import Track
 
-STREAM_SHARE = 0.01  # of the residual's size counts as update, since adding to it rounds too
+STREAM_ROUNDING = 2.0**-20  # of each element of the residual, which is float32 in every build, is lost in adding to it
 
 
 class Replay:
@@ -87,11 +87,13 @@ class Replay:
             return self._follow_choice(name, node, arguments, own, theirs)
         if name.endswith(RESIDUAL):
             return self._follow_residual(name, node, arguments, own, theirs)
-        return self._follow("part", name, own, theirs, own.flatten(2).norm(dim=-1))
+        return self._follow("part", name, own, theirs, own)
 
-    def _follow(self, check: str, name: str, own: Tensor, theirs: Tensor, size: Tensor) -> Tensor:
-        actual, expected, sizes = theirs.flatten(2).numpy(), own.flatten(2).numpy(), size.numpy()
-        errors = relative_error(actual, expected, sizes)
+    def _follow(self, check: str, name: str, own: Tensor, theirs: Tensor, update: Tensor, lost: float = 0) -> Tensor:
+        """Errors are over the norm of `update`. The share `lost` of each element is left out of its own error alone."""
+        actual, expected = theirs.flatten(2).numpy(), own.flatten(2).numpy()
+        sizes, excess = update.flatten(2).norm(dim=-1).numpy(), (theirs - own).abs_().sub_(own.abs(), alpha=lost)
+        errors = relative_error(excess.clamp_min_(0).flatten(2).numpy(), np.zeros(1, np.float32), sizes)
         for track, here, positions in self._spans():
             parts = None
             if track in (end_to_end := self.rows[len(self.tracks) :]):
@@ -104,8 +106,7 @@ class Replay:
         self, name: str, node: fx.Node, arguments: dict[str, Any], own: Tensor, theirs: Tensor
     ) -> Tensor:
         update = own if self._residual is None else own - _carried(self._residual, node, arguments)
-        size = update.flatten(2).norm(dim=-1) + STREAM_SHARE * own.flatten(2).norm(dim=-1)
-        followed = self._follow(RESIDUAL, name, own, theirs, size)
+        followed = self._follow(RESIDUAL, name, own, theirs, update, STREAM_ROUNDING)
         # With attention residuals, a sum that the head reads is finished, and the next block begins a new one.
         self._residual = None if any(user.target is pick for user in node.users) else followed
         return followed
@@ -113,15 +114,20 @@ class Replay:
     def _follow_choice(
         self, name: str, node: fx.Node, arguments: dict[str, Any], own: Tensor, theirs: Tensor
     ) -> Tensor:
-        verdict = judge(node, arguments, own, theirs)
+        rows = [(track.fed - track.replayed, track.case.repeated) for track in self.tracks]
+        verdict = judge(node, arguments, own, theirs, rows)
         for track, here, positions in self._spans():
             for at, gap in zip(positions.tolist(), verdict.gap[here].tolist(), strict=True):
                 track.gaps[at] = min(gap, track.gaps.get(at, gap))
             if name in self.taps:
-                regrets, flipped = verdict.regret[here].numpy(), verdict.flipped[here].numpy()
+                regrets, flipped, replaced = (
+                    x[here].numpy() for x in (verdict.regret, verdict.flipped, verdict.replaced)
+                )
                 track.first_flip = min([track.first_flip, *positions[flipped][:1]])
                 check = name.rpartition(".")[2]
-                self.findings.measurements.append(Measurement(check, name, track, positions, regrets, flipped))
+                self.findings.measurements.append(
+                    Measurement(check, name, track, positions, regrets, flipped, replaced)
+                )
         # A row that goes end to end may rank otherwise, but can follow whatever its track's own row can.
         usable = verdict.regret.isfinite()[[self.tracks.index(track) for track in self.rows]]
         return theirs.where(usable.view(*usable.shape, *[1] * (own.ndim - 2)), own)
@@ -137,7 +143,8 @@ def _carried(before: Tensor, residual: Any, arguments: dict[str, Any]) -> Tensor
     """What the node `residual` would be if its block had added nothing to the residual `before`."""
     if residual.target is binary and arguments["fn"] == "mul":  # by a layer's scalar
         return before * arguments["y"]
-    if residual.target is binary and residual.kwargs["x"].target is mix:  # hyper-connections mix the streams first
+    skip = residual.kwargs["x"] if residual.target is binary else None
+    if skip and (skip.target is mix or skip.kwargs.get("fn") == "mul"):  # the stream is mixed, scaled or normed first
         return arguments["x"]
     return before
 

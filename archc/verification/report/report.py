@@ -2,8 +2,8 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
-from math import isfinite
+from dataclasses import asdict, dataclass, field, replace
+from math import inf, isfinite
 from shlex import join
 from typing import Any
 
@@ -17,6 +17,8 @@ CHECKS = {
     "selection": "the top-k selection",
     "groups": "the choice of expert groups",
     "experts": "the choice of experts",
+    "flips": "the share of choices that flipped",
+    "weights": "a stored weight",
     "state": "an entry written to the cache",
     "head": "the head's output",
     "logits": "the logits, end to end",
@@ -52,6 +54,7 @@ class Mismatch:
     tokens: int = 0  # that failed, this one included
     worst: float = 0.0
     remedy: str | None = None  # the flag that would do, if rounding alone causes such errors
+    weight: str | None = None  # its name and first wrong row, for the check `weights`, whose `tokens` count rows
 
     def __str__(self) -> str:
         if self.check == "quality":
@@ -64,6 +67,8 @@ class Mismatch:
         else:
             size = "NaN or infinite"
         blocks = f"; in {' or '.join(map(str, self.blocks))}" if self.blocks else ""
+        if self.weight:
+            return f"{where}`{self.weight}` is not the source's: {size}, in {self.tokens:,} of its rows{blocks}"
         return (
             f"{where}position {self.position}: {CHECKS[self.check]}: {size}, "
             f"at {self.tokens:,} of the tokens of case {self.case}, row {self.row}{blocks}"
@@ -124,6 +129,20 @@ class Divergence:
         return f"{fact}; on {self.positions:,} " + (f"tokens of {self.text}" if self.text else "random tokens")
 
 
+@dataclass(frozen=True)
+class Audit:
+    """How much of a bundle's weights was read back and held to the source."""
+
+    rows: int
+    unread: list[str]  # tensors that this release would not write so
+
+    def __str__(self) -> str:
+        fact = f"{self.rows:,} rows read back and held to the source"
+        if self.unread:
+            return f"{fact}, but not {len(self.unread):,} tensors of an unknown kind, such as `{self.unread[0]}`"
+        return f"all {fact}"
+
+
 @dataclass(kw_only=True)
 class Report:
     model: str  # the bundle's name
@@ -142,6 +161,7 @@ class Report:
     blocks: list[BlockResult]
     span: int
     divergence: Divergence | None = None
+    audit: Audit | None = None
     target: str = ""
     weights: str = ""  # their fingerprint, or their seed
     archc: str = __version__
@@ -161,8 +181,13 @@ class Report:
     def unreached(self) -> list[Crossing]:
         return [boundary for boundary in self.boundaries if boundary.missed]
 
+    def with_audit(self, audit: Audit, mismatches: list[Mismatch]) -> "Report":
+        """A layer's wrong weights come after what they did to its output."""
+        merged = sorted([*self.mismatches, *mismatches], key=lambda found: inf if found.layer is None else found.layer)
+        return replace(self, audit=audit, mismatches=merged)
+
     def reproduce(self, mismatch: Mismatch) -> str:
-        words = self.command if mismatch.check == "quality" else [*self.command, "--case", mismatch.case]
+        words = [*self.command, "--case", mismatch.case] if mismatch.case in self.cases else self.command
         if mismatch.case == "far" and "--against" in words:  # transformers cannot run that case
             at = words.index("--against")
             words = words[:at] + words[at + 2 :]
@@ -188,6 +213,7 @@ class Report:
             "crossed": ", ".join(str(it) for it in self.boundaries if not (it.missed or it.jumped)),
             "jumped": self.jumps and self._jumps(),
             "not reached": ", ".join(map(str, self.unreached)),
+            "weights": self.audit and str(self.audit),
             "worst errors": ", ".join(f"{check} {error:.2g}" for check, error in self.worst.items()),
             "tolerances": ", ".join(f"{name} {limit:g}" for name, limit in self.tolerance._asdict().items()),
             "widened": self.widened and self._widenings(),
@@ -236,7 +262,7 @@ class Report:
     def junit(self) -> str:
         """A test for each case, and a skipped one for each boundary that was not reached."""
         tests = []
-        for name in dict.fromkeys([*self.cases, *(it.case for it in self.mismatches)]):
+        for name in dict.fromkeys([*self.cases, *["weights"] * bool(self.audit), *(it.case for it in self.mismatches)]):
             if mismatches := [it for it in self.mismatches if it.case == name]:
                 details = "\n".join([*map(str, mismatches), f"reproduce: {self.reproduce(mismatches[0])}"])
                 tests.append(Test(name, "failure", str(mismatches[0]), details))
