@@ -77,6 +77,7 @@ class Checkpoint(Source):
         matrices = (self._placed[name] for name, weight in weights.items() if weight.role == "matrix")
         unpacked = sum(bool(placed.coded) and not placed.format for placed in matrices)
         self.notes = [f"{unpacked:,} of the quantised weights cannot stay packed, and are dequantised"] * (unpacked > 0)
+        self.notes += inventory.notes
         stored = self._placed["embedding"].tensors[0].entry.dtype
         self.dtype = str(FLOATS.get(stored, torch.bfloat16)).removeprefix("torch.")
 

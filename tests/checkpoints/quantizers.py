@@ -39,8 +39,8 @@ def gptq(module, outputs, inputs, *, bits=4, group=32, version=1, seed=lambda mo
     return packed | {"scales": scales.T, "g_idx": index.int(), "bias": torch.zeros(outputs)}, values
 
 
-def awq(module, outputs, inputs, *, group=32):
-    codes, zeros, scales, _, values = integer_matrix(outputs, inputs, 4, group, torch.half)
+def awq(module, outputs, inputs, *, group=32, **kind):
+    codes, zeros, scales, _, values = integer_matrix(outputs, inputs, 4, group, torch.half, **kind)
     order = [0, 2, 4, 6, 1, 3, 5, 7]
     return {"qweight": words(codes.T, 4, order), "qzeros": words(zeros.T, 4, order), "scales": scales.T}, values
 
@@ -70,6 +70,26 @@ def nvfp4(module, outputs, inputs):
     scales, shared = (torch.rand(outputs, inputs // 16) * 448).to(torch.float8_e4m3fn), (torch.rand(()) + 1) / 8000
     tensors = {"weight": (codes[:, ::2] + 16 * codes[:, 1::2]).byte(), "weight_scale": scales, "weight_scale_2": shared}
     return tensors, E2M1[codes] * scales.float().repeat_interleave(16, 1) * shared
+
+
+def mxfp8(module, outputs, inputs, *, name="weight_scale"):
+    """One group of each matrix is all zeros, and has the least exponent, as ModelOpt gives it."""
+    codes = (torch.randn(outputs, inputs) * 100).clamp(-448, 448)
+    exponents = torch.randint(115, 118, (outputs, inputs // 32))
+    codes[0, :32] = exponents[0, 0] = 0
+    codes = codes.to(torch.float8_e4m3fn)
+    values = codes.float() * 2.0 ** (exponents.repeat_interleave(32, 1) - 127)
+    return {"weight": codes, name: exponents.byte()}, values
+
+
+def rounded_gptq(module, outputs, inputs, *, version=1, group=32):
+    """Normal weights, each rounded to the nearest of 16 levels between its group's least and greatest."""
+    weights = torch.randn(outputs, inputs // group, group) * inputs**-0.5
+    scales = ((weights.amax(2) - weights.amin(2)) / 15).half()
+    zeros = (-weights.amin(2) / scales).round()
+    codes = (weights / scales[..., None] + zeros[..., None]).round().clamp(0, 15)
+    packed = {"qweight": words(codes.flatten(1), 4).T, "qzeros": words(zeros.T - int(version == 1), 4)}
+    return packed | {"scales": scales.T}, ((codes - zeros[..., None]) * scales[..., None]).flatten(1)
 
 
 def mxfp4_blocks(experts, outputs, inputs):

@@ -103,6 +103,59 @@ def test_reads_files_as_editors_save_them(encoding, tmp_path):
     assert import_config(path).model == import_config(DATA / "tiny" / "llama3.json").model
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("model_name", "unsloth/Qwen3-30B-A3B-moe"),
+        ("modification_notice", "Fine-tuned from Qwen; the attention weights are unchanged."),
+        ("baseModel", "owner/name"),
+        ("created_at", "2026-03-01"),
+        ("tags", ["chat", "french"]),
+        ("license", None),
+        ("disclaimer", "Use this at your own risk."),
+        ("paper", "https://example.org/1"),
+        ("training_info", {"dataset": "own", "trained_by": "A. Lab"}),
+    ],
+)
+def test_a_description_is_ignored_and_named(key, value, tmp_path):
+    imported = import_config(write_config(tmp_path, tiny("llama3", **{key: value})))
+    assert imported.model == import_config(DATA / "tiny" / "llama3.json").model
+    assert imported.notes == [f"ignored as descriptions of the model: `{key}`"]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("activation_name", "relu"),
+        ("nonlinearity_name", "gelu"),
+        ("norm_type", "a layer norm before each part"),
+        ("positionEncodingName", "fire"),
+        ("flavour", "parallel"),
+        ("flavour", "v2"),
+        ("wiring", "attention and mlp side by side"),
+        ("lora_source", "owner/name"),
+        ("model_name", 3),
+        ("skip_from", 4),
+        ("draft_model", True),
+        ("training_info", {"logit_scale": 2}),
+        ("tags", ["chat", 1]),
+        ("unheard_of", None),
+    ],
+)
+def test_what_may_name_a_mechanism_is_refused(key, value, tmp_path):
+    with pytest.raises(ArchcError, match=f"does not implement `{key}`"):
+        import_config(write_config(tmp_path, tiny("llama3", **{key: value})))
+
+
+@pytest.mark.parametrize("key", ["hidden_size", "vocab_size", "rms_norm_eps"])
+def test_a_wrapper_may_repeat_a_setting_but_not_contradict_it(key, tmp_path):
+    own = K3["text_config"][key]
+    repeated = import_config(write_config(tmp_path, K3 | {key: own}))
+    assert repeated.model == import_config(DATA / "kimi_k3" / "config.json").model
+    with pytest.raises(ArchcError, match=f"`{key}` disagrees with `text_config.{key}`"):
+        import_config(write_config(tmp_path, K3 | {key: 2 * own}))
+
+
 def test_says_what_it_skipped_and_the_precision():
     imported = import_config(DATA / "kimi_k3" / "config.json")
     assert (imported.skipped, imported.dtype) == (["the vision tower"], "bfloat16")

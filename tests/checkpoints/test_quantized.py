@@ -28,6 +28,7 @@ SIZES = {"num_hidden_layers": 1, "hidden_size": 160, "intermediate_size": 96}  #
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm", "zero_point": True}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+MXFP8 = NVFP4 | {"quant_algo": "MXFP8"}
 
 
 def compressed(format="pack-quantized", **weights):
@@ -63,6 +64,7 @@ VARIANTS = {
         {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
     ),
     "fp4-float8-g16-global": (q.nvfp4, NVFP4),
+    "fp8-bfloat16-g32": (q.mxfp8, MXFP8),
 }
 
 
@@ -97,6 +99,12 @@ def test_is_read_exactly_and_stays_packed(variant, original, tmp_path):
             assert torch.equal(recipe.read(source, *span), recipe.read(expected, *span))
     assert storages(optimized(packed)) == {variant.split()[0]}
     assert_same_logits(packed, plain, tmp_path / "bundle")
+
+
+@pytest.mark.sweep
+def test_mxfp8_runs_in_the_native_kernels(original, tmp_path):
+    packed, plain = q.quantize_checkpoint(original, tmp_path, q.mxfp8, MXFP8)
+    assert_same_logits(packed, plain, tmp_path / "bundle", target="onnxruntime")
 
 
 def test_projections_in_one_order_share_a_gather_and_a_product(original, tmp_path):

@@ -52,6 +52,16 @@ def test_the_rest_are_refused_with_the_name_of_what_is_missing(released):
             import_config(row["path"])
 
 
+@pytest.mark.parametrize(
+    "name", ["TokenRhythm--NeoHorse-1-9B", "ornith-ai--Ornith-1.5-35B-A3B", "nvidia--MiniMax-M3-NVFP4"]
+)
+def test_what_tuning_and_quantising_add_leaves_the_model_as_it_is(name, shared, tmp_path):
+    config = json.loads((path := shared / "models" / "released-more" / f"{name}.json").read_text())
+    added = {"modification_notice", "quantization_config", *["hidden_size"] * ("text_config" in config)}
+    plain = write_config(tmp_path, {key: value for key, value in config.items() if key not in added})
+    assert import_config(path).model == import_config(plain).model
+
+
 @pytest.mark.parametrize("size", ["Flash", "Pro"])
 def test_sglangs_spelling_of_deepseek_v4_is_the_same_model(size, shared):
     names = f"sgl-project--DeepSeek-V4-{size}-FP8.json", f"deepseek-ai--DeepSeek-V4-{size}.json"

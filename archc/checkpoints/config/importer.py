@@ -7,8 +7,11 @@ from pathlib import Path
 from archc.blocks.base import Block
 from archc.blocks.model import Model
 from archc.checkpoints.config.keys import Keys, read_json
+from archc.checkpoints.config.leftovers import dismiss_leftovers
 from archc.checkpoints.families import FAMILIES, WRAPPERS
 from archc.checkpoints.families.family import Family
+from archc.checkpoints.quantized.configs import read_quantization
+from archc.checkpoints.quantized.gptq_configs import with_side_file
 from archc.checkpoints.quantized.schemes import Quantization
 from archc.checkpoints.tensors.shards import entries
 from archc.errors import ArchcError
@@ -75,18 +78,22 @@ def _import(outer: Keys, path: Path) -> Imported:
     model = replace(family.build(text), label=name.removesuffix("_text"), tied=_tied(family, outer, text, path.parent))
 
     dtype, quantization = "float32", Quantization()
+    beside = path.name == CONFIG
     for keys in (outer, text):
-        dtype = keys.choice(("dtype", "torch_dtype"), {**{it: it for it in DTYPES}, None: dtype})
-        for key in ("quantization_config", "compression_config"):
-            quantization.read(keys.section(key))
+        dtype = keys.choice(("dtype", "torch_dtype"), {**{name: name for name in DTYPES}, None: dtype})
+        for section in map(keys.section, ("quantization_config", "compression_config")):
+            if beside and section.values.get("quant_method") == "gptq" and (side := path.parent / GPTQ_CONFIG).exists():
+                with_side_file(section, Keys(read_json(side, MOST_BYTES), f"{GPTQ_CONFIG}: "))
+            read_quantization(section, quantization)
         _dismiss_general(keys)
-    if path.name == CONFIG:
+    if beside:
         _read_beside(path.parent, outer, quantization)
     heads = max(text.size(key) for key in PREDICTION_COUNTS)
     text.ignore("mtp_*", "use_mtp", "*_for_mtp_*")
     skipped = [f"the {medium} tower" for medium in ("vision", "audio") if f"{medium}_config" in outer]
     skipped += ["the multi-token prediction heads"] * bool(heads)
 
+    dismiss_leftovers(outer, text)
     if unread := list(outer.unread()):
         names = ", ".join(f"`{key}`" for key in unread[:20])
         raise ArchcError(f"archc does not implement {names} for `{name}`; delete a key only if it cannot change logits")
@@ -105,7 +112,7 @@ def _read_beside(folder: Path, outer: Keys, quantization: Quantization) -> None:
         if (folder / name).exists():
             keys = Keys({"quant_method": method} | read_json(folder / name, MOST_BYTES), f"{name}: ")
             keys.notes = outer.notes
-            quantization.read(keys)
+            read_quantization(keys, quantization)
             if unread := list(keys.unread()):
                 raise ArchcError(f"archc does not implement {', '.join(f'`{key}`' for key in unread[:20])}")
 

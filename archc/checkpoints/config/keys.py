@@ -143,6 +143,9 @@ class Keys:
         """Keys, with `*` for any text, that cannot change the logits of text."""
         self._read.update(key for key in self.values if any(fnmatchcase(key, pattern) for pattern in patterns))
 
+    def has_read(self, key: str) -> bool:
+        return key in self._read
+
     def unread(self) -> Iterator[str]:
         yield from (self.prefix + key for key in self.values if key not in self._read)
         for section in self._sections.values():

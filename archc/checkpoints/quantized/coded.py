@@ -52,29 +52,39 @@ class Coded(Stored):
         """The format in which `quantized` gives it, if one holds it exactly."""
         (_, width), code, inputs = self.scheme.block, self.scheme.code, self.shape[-1]
         group = next((size for size in GROUPS if width % size == 0 or width >= inputs), None)
-        uneven = self.group_index and not torch.equal(self._groups().sort().values, torch.arange(inputs) // width)
+        uneven = self.group_index and not torch.equal(self.groups().sort().values, torch.arange(inputs) // width)
         if group is None or uneven:
             return None
         usual = code == "fp8" and group == CODES[code][1]  # its float32 scales are few, and hold any other type's
         scale = "float32" if usual else HELD_AS.get(self.scales.dtype, "bfloat16")
-        zeros = self._zeros(0, prod(self.shape[:-1]))
-        if zeros is not None and zeros.max() > torch.iinfo(torch.int8).max:
+        if max(self.zero_range) > torch.iinfo(torch.int8).max:
             return None
-        return Format(code, scale, group, zeros is not None and bool(zeros.any()), self.global_scale is not None)
+        return Format(code, scale, group, any(self.zero_range), self.global_scale is not None)
+
+    @cached_property
+    def zero_range(self) -> tuple[int, int]:
+        """The least and the greatest zero point, counted from the middle of the codes' range."""
+        zeros = self._zeros(0, prod(self.shape[:-1]))
+        return (0, 0) if zeros is None else (int(zeros.min()), int(zeros.max()))
 
     def order(self) -> Tensor:
         """The inputs, sorted by group."""
-        return self._groups().argsort(stable=True)
+        return self.groups().argsort(stable=True)
 
     @cached_property
     def scattered(self) -> bool:
-        return self.group_index is not None and bool((self._groups().diff() < 0).any())
+        return self.group_index is not None and bool((self.groups().diff() < 0).any())
+
+    def steps(self, start: int, stop: int) -> Tensor:
+        """Rows before they are scaled."""
+        values = levels(self._codes(start, stop), self.scheme.code)
+        if (zeros := self._zeros(start, stop)) is not None:
+            values -= zeros.index_select(1, self.groups())
+        return values
 
     def rows(self, width: int, start: int, stop: int, columns: range | None = None) -> Tensor:
-        groups, values = self._groups(), levels(self._codes(start, stop), self.scheme.code)
-        if (zeros := self._zeros(start, stop)) is not None:
-            values -= zeros.index_select(1, groups)
-        values *= self._scales(start, stop).index_select(1, groups)
+        values = self.steps(start, stop)
+        values *= self._scales(start, stop).index_select(1, self.groups())
         if (shared := self._global_scales(start, stop)) is not None:
             values *= shared
         return some_columns(values, columns)
@@ -105,7 +115,7 @@ class Coded(Stored):
     def transposed(self, matrix: int, columns: range | None) -> Quantized:
         """Some columns of one matrix of a stack, as the rows [1, columns, rows] of a matrix in the format `fp8`."""
         span = matrix * self.shape[-2], (matrix + 1) * self.shape[-2]
-        scales = self._scales(*span)[:: FORMATS["fp8"].group].index_select(1, self._groups())
+        scales = self._scales(*span)[:: FORMATS["fp8"].group].index_select(1, self.groups())
         return Quantized("fp8", self._codes(*span), scales).map_rows(lambda it: some_columns(it, columns).T[None])
 
     @property
@@ -116,7 +126,8 @@ class Coded(Stored):
         """The signed integers in each row of words."""
         return unpack_nibbles(words) - 8 if self._bits == 4 else (as_bytes(words) ^ 0x80).view(torch.int8)
 
-    def _groups(self) -> Tensor:
+    def groups(self) -> Tensor:
+        """The group of each input."""
         if self.group_index is None:
             return torch.arange(self.shape[-1]) // self.scheme.block[1]
         groups, count = Stored(self.group_index).flat().long(), grid(self.shape, self.scheme.block)[-1]

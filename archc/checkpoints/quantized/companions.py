@@ -3,8 +3,9 @@
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+from archc.checkpoints.quantized.agreement import disagreement
 from archc.checkpoints.quantized.coded import SCALES, Awq, Coded, Gptq, GptqV2, grid
-from archc.checkpoints.quantized.schemes import NVFP4, UNDECLARED, Quantization, Scheme
+from archc.checkpoints.quantized.schemes import UNDECLARED, Quantization, Scheme
 from archc.checkpoints.tensors.shards import Entry
 from archc.checkpoints.tensors.stored import FLOATS, INTEGERS, Stored
 from archc.errors import ArchcError
@@ -51,54 +52,56 @@ def open_coded(
 ) -> Coded:
     """The matrices of this shape whose codes are `entry`. `take` claims the first of some names that is there."""
     module = name.removesuffix(".weight").removesuffix("_blocks")
-    names = {part: [it.format(name=name, module=module) for it in spellings] for part, spellings in SPELLINGS.items()}
+    names = {part: [form.format(name=name, module=module) for form in forms] for part, forms in SPELLINGS.items()}
     scales, zeros, group_index, global_scale, stated = map(take, names.values())
     if scales is None:
-        spellings = ", ".join(f"`{it}`" for it in names["scales"][:4])
+        spellings = ", ".join(f"`{spelling}`" for spelling in names["scales"][:4])
         raise ArchcError(f"`{entry.name}` is stored as {entry.dtype}, but its scales are missing (one of {spellings})")
     reader = PACKINGS.get(quantization.packing) if entry.name.endswith(".qweight") else Coded
     if reader is None:
         raise ArchcError(f"`{entry.name}` needs a `quantization_config` that says whether it is GPTQ or AWQ")
     _require(scales, SCALES, [scales.shape], entry)
-    scheme, shapes = _scheme(entry, scales, shape, reader, quantization.schemes or UNDECLARED)
+    schemes, shapes = _schemes(entry, scales, shape, reader, quantization.schemes or UNDECLARED)
 
-    if zeros and scheme.code.startswith("fp"):
+    if zeros and schemes[0].code.startswith("fp"):
         raise ArchcError(f"`{zeros.name}` is a zero point of floating-point codes, which archc does not implement")
     if zeros:
         unpacked = zeros.dtype == "I8" and reader is Coded
         _require(zeros, ["I8" if unpacked else "I32"], shapes.scales if unpacked else shapes.packed_zeros, entry)
-    elif scheme.asymmetric:
-        raise ArchcError(f"`{entry.name}` is asymmetric, but its zero points are missing")
     if group_index:
         _require(group_index, INTEGERS, [shape[-1:]], entry)
     if global_scale:
         _require(global_scale, FLOATS, [(), (1,), shape[:-2]], entry)
-    if scheme.block == NVFP4.block and scheme.code == NVFP4.code:
-        _require(scales, ["F8_E4M3"], shapes.scales, entry)
-        if not global_scale:
-            raise ArchcError(f"`{entry.name}` is NVFP4, but its global scale is missing (`{names['global_scale'][0]}`)")
     if stated:
         _require(stated, INTEGERS, [(len(shape),)], entry)
         if (sizes := Stored(stated).flat().tolist()) != list(shape):
             raise ArchcError(f"`{stated.name}` is {sizes}, but the model needs {list(shape)}")
     divides = bool(global_scale and global_scale.name.endswith("_global_scale"))
-    return reader(entry, shape, scheme, scales, zeros, group_index, global_scale, divides)
+    problems = []
+    for scheme in schemes:
+        matrix = reader(entry, shape, scheme, scales, zeros, group_index, global_scale, divides)
+        if not (problem := disagreement(matrix)):
+            return matrix
+        problems.append(problem)
+    raise ArchcError(problems[0])
 
 
-def _scheme(
+def _schemes(
     entry: Entry, scales: Entry, shape: Shape, reader: type[Coded], declared: Collection[Scheme]
-) -> tuple[Scheme, Shapes]:
+) -> tuple[list[Scheme], Shapes]:
+    """Those that give the codes and the scales these shapes. They all read the tensors in the same way."""
     codes = ("int4", "int8") if _is_words(entry) else HOLDS[entry.dtype]
-    fitting = {it: _shapes(entry, shape, it, reader) for it in sorted(declared) if it.code in codes}
+    of_codes = sorted((scheme for scheme in declared if scheme.code in codes), key=str)
+    fitting = {scheme: _shapes(entry, shape, scheme, reader) for scheme in of_codes}
     if not fitting:
         raise ArchcError(f"`{entry.name}` is stored as {entry.dtype}, but the config declares no such quantisation")
-    _require(entry, [entry.dtype], [it.codes for it in fitting.values()], None)
-    fitting = {scheme: it for scheme, it in fitting.items() if entry.shape == it.codes}
-    _require(scales, SCALES, [shape for it in fitting.values() for shape in it.scales], entry)
-    fitting = {scheme: it for scheme, it in fitting.items() if scales.shape in it.scales}
-    if len({(it.code, *map(min, it.block, shape[-2:])) for it in fitting}) > 1:
+    _require(entry, [entry.dtype], [shapes.codes for shapes in fitting.values()], None)
+    fitting = {scheme: shapes for scheme, shapes in fitting.items() if entry.shape == shapes.codes}
+    _require(scales, SCALES, [shape for shapes in fitting.values() for shape in shapes.scales], entry)
+    schemes = [scheme for scheme, shapes in fitting.items() if scales.shape in shapes.scales]
+    if len({(scheme.code, *map(min, scheme.block, shape[-2:])) for scheme in schemes}) > 1:
         raise ArchcError(f"`{scales.name}` fits more than one of the block sizes that the config declares")
-    return min(fitting.items(), key=lambda item: item[0].asymmetric)
+    return schemes, fitting[schemes[0]]
 
 
 def _shapes(entry: Entry, shape: Shape, scheme: Scheme, reader: type[Coded]) -> Shapes:

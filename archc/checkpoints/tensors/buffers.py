@@ -10,8 +10,9 @@ from torch import Tensor
 from archc.blocks import Lightning, Mla, Ngrams
 from archc.blocks.mixers.attention import Attention
 from archc.blocks.model import MOST_LAYERS, Model
+from archc.checkpoints.quantized.agreement import remarks, shifted_zero_points
 from archc.checkpoints.quantized.coded import Coded
-from archc.checkpoints.tensors.inventory import Inventory
+from archc.checkpoints.tensors.inventory import Inventory, bare
 
 ROUNDING = 2**-7, 1e-6  # the relative and absolute error of a table that has been stored in 16 bits
 TOWERS = {
@@ -45,7 +46,10 @@ def account_for_the_rest(inventory: Inventory, model: Model, prediction_layers: 
 
 
 def _account_for_quantization(inventory: Inventory) -> None:
-    coded = [name for name, stored in inventory.claimed.items() if isinstance(stored, Coded)]
+    coded = {name: stored for name, stored in inventory.claimed.items() if isinstance(stored, Coded)}
+    if problem := shifted_zero_points(list(coded.values())):
+        inventory.report(problem)
+    inventory.notes += remarks(coded, inventory.quantization, set(map(bare, inventory.quantization.excluded)))
     if coded or inventory.quantization.cache:
         for reason, pattern in UNUSED_SCALES.items():
             inventory.skip(pattern, reason)

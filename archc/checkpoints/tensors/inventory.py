@@ -34,6 +34,7 @@ class Inventory:
         self.claimed: dict[str, Stored] = {}
         self.skipped: Counter[str] = Counter()
         self.problems: dict[str, None] = {}  # an ordered set
+        self.notes: list[str] = []
         self._entries = {bare(name): entry for name, entry in entries.items()}
 
     def __contains__(self, name: str) -> bool:
