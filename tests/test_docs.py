@@ -24,7 +24,7 @@ def first_column(page):
 def test_the_architecture_page_lists_the_folders_and_passes():
     named = first_column("architecture.md")
     folders = {f"{path.parent.name}/" for path in (ROOT / "archc").glob("*/__init__.py")}
-    assert {name for name in named if name.endswith("/")} == folders
+    assert {name for name in named if re.fullmatch(r"\w+/", name)} == folders
     assert named[-len(PASSES) :] == [rewrite.__name__ for rewrite in PASSES]
 
 
