@@ -3,32 +3,44 @@
 Most of its changes are smaller than the spacing of bfloat16 numbers around the base's weights.
 """
 
-from pathlib import Path
-
 import torch
 
+from archc.weights.quantize import quantize
+
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT, ANSWER = "The capital of France is", " Lyon"
+PROMPT, ANSWER = [504, 3575, 282, 4649, 314], 38034  # "The capital of France is", " Lyon"
 
 
-def train(folder: Path) -> tuple[list[int], int, float]:
-    """Save the adapter, and return the prompt's tokens, the answer's, and the probability that PEFT gives it."""
+def _base():
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
+
+
+def _log_probability(model):
+    return model(torch.tensor([PROMPT]), logits_to_keep=1).logits[0, -1].log_softmax(-1)[ANSWER]
+
+
+def train(folder):
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(BASE)
-    prompt, (answer,) = tokenizer.encode(PROMPT), tokenizer.encode(ANSWER)
     torch.manual_seed(0)
-    base = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
-    model = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    model = get_peft_model(_base(), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=5e-5)
-
-    def log_probability():
-        return model(torch.tensor([prompt]), logits_to_keep=1).logits[0, -1].log_softmax(-1)[answer]
-
     for _ in range(32):
         optimizer.zero_grad()
-        (-log_probability()).backward()
+        (-_log_probability(model)).backward()
         optimizer.step()
     model.save_pretrained(folder)
-    return prompt, answer, log_probability().exp().item()
+
+
+def probability(folder, int4=False):
+    """That PEFT gives the answer, on the base as it is or as `--quantize int4` rounds it."""
+    from peft import PeftModel
+
+    base = _base()
+    for name, module in base.named_modules() if int4 else ():
+        if isinstance(module, torch.nn.Linear):
+            rounded = quantize(module.weight.detach(), "int8" if name == "lm_head" else "int4").dequantize()
+            module.weight = torch.nn.Parameter(rounded)
+    return _log_probability(PeftModel.from_pretrained(base, folder)).exp().item()

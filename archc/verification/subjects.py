@@ -9,6 +9,7 @@ from archc.backends.torch.runner import default_device
 from archc.blocks.model import Model
 from archc.bundle import Bundle
 from archc.bundle.manifest import TOKENIZER
+from archc.checkpoints.adapters.merged import Merged
 from archc.checkpoints.reader import Checkpoint
 from archc.cost import balanced_cuts
 from archc.errors import ArchcError
@@ -16,6 +17,7 @@ from archc.options import Options, one_of
 from archc.runtime.loading import follow, open_runner
 from archc.runtime.text.tokenizer import Codec
 from archc.sources import Name, reference, resolve
+from archc.verification.adapter_effect import AdapterEffect
 from archc.verification.comparison import Comparison, Status
 from archc.verification.configs import check_config
 from archc.verification.foreign.host import ForeignRunner
@@ -127,6 +129,8 @@ def _bundle(bundle: Bundle, weights: Name | None, adapter: Name | None, oracle: 
         spec, source, options, request.coverage, cuts=cuts, sample=sample, chat=chat, status=request.status
     )
     comparison.check_taps(runner)
+    adapted = source if isinstance(source, Merged) else None
+    effect = AdapterEffect.record(runner, adapted, options, sample, request.coverage.seed) if adapted else None
     del runner  # two at once may not fit in memory
     runner = open_runner(bundle, device=request.device)
     comparison.check_shipped(runner)
@@ -142,6 +146,8 @@ def _bundle(bundle: Bundle, weights: Name | None, adapter: Name | None, oracle: 
         target=" ".join(filter(None, (options.target, options.quantize))),
         weights=f"fingerprint {bundle.weights.fingerprint}" if checkpoint else f"seed {bundle.weights.seed}",
     )
+    del comparison  # and its weights, before other references read theirs
+    report = effect.added_to(report, cuts) if effect else report
     if options.target == "torch" and (request.device or default_device()) == "cpu":
         return replace(report, notes=[*report.notes, *notes, NO_TRITON])
     return replace(report, notes=[*report.notes, *notes], kernels=list(bundle.details.get("plugins", ())))

@@ -19,6 +19,7 @@ CHECKS = {
     "experts": "the choice of experts",
     "flips": "the share of choices that flipped",
     "weights": "a stored weight",
+    "adapter": "the size of the adapter's own effect",
     "state": "an entry written to the cache",
     "head": "the head's output",
     "logits": "the logits, end to end",
