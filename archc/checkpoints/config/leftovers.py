@@ -18,16 +18,16 @@ def _any_of(words: str) -> re.Pattern[str]:
 # A word for a part of a model, or for something that is done to one. Under such a key, even text may choose a variant.
 MECHANISM = _any_of(r"""
     act activation adapter alibi arch architecture att(ention|n)? bias block cache causal conv \w*elu\d* embed\w*
-    expert ffn fn func(tion)? gat(e|ed|ing) \w*glu gqa head impl\w* kernel kv layer linear logit \w*lora mamba mask
-    mix\w* ml[ap] mode moe \w*norm\w* order parallel pattern pos position\w* post pre proj\w* quant\w* residual
-    \w*rope rota\w+ rout\w+ scal\w+ scor\w+ sigmoid silu sliding softmax spars\w+ ssm steer\w* style swish tanh type
-    variant weight window yarn
+    expert ffn fn func(tion)? gat(e|ed|ing) \w*glu gqa head impl(ementation)? index(er)? kernel kv layer linear logit
+    \w*lora mamba mask mix(er|ing)? ml[ap] mode moe ngram \w*norm\w* order parallel pattern pos position\w* post pre
+    proj(ection|ector)? quant(ization)? residual \w*rope rota\w+ rout\w+ scal\w+ scor\w+ shar(e|ed|ing) sigmoid silu
+    sliding softmax spars\w+ ssm steer\w* style swish tanh type variant weight window yarn
 """)
 # The last word of a key that tells a reader what a model is, or where it came from.
 DESCRIPTIVE = _any_of(r"""
     at author by citation comment commit contact copyright creator dataset date description email framework from
-    hash homepage id info language library licen[cs]e metadata model name note notice organi[sz]ation origin
-    repo(sitory)? revision source tag title trainer url version
+    homepage id info language library licen[cs]e metadata model name note notice organi[sz]ation origin repo(sitory)?
+    revision source tag title trainer url version
 """)
 PROSE = re.compile(r"\S+(\s+\S+){3}|https?://")  # four words or an address: no code tests a setting for such a value
 DEEPEST = 4  # of objects and lists within a description
@@ -51,7 +51,7 @@ def dismiss_leftovers(outer: Keys, text: Keys) -> None:
 
 
 def _describes(key: str, value: Any, depth: int = 0) -> bool:
-    words = _words(key)
+    words = _words(key.removesuffix("_or_path"))  # as in `base_model_name_or_path`
     if not words or depth > DEEPEST or any(map(MECHANISM.fullmatch, words)):
         return False
     descriptive = bool(DESCRIPTIVE.fullmatch(words[-1]))
