@@ -1,1 +1,1 @@
-"""Loading and running bundles. Imports neither torch nor numba, but for stages under torchrun."""
+"""Loading and running bundles. It needs no compiler, and torch only under torchrun or to choose tokens on a GPU."""

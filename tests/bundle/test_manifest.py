@@ -43,15 +43,15 @@ def test_another_process_builds_the_same_bytes(original, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda it: flip(it / "model.onnx"), "model.onnx does not match its hash"),
-        (lambda it: (it / "weights-00000.bin").write_bytes(b"x"), "weights-00000.bin has 1 bytes"),
-        (lambda it: (it / "weights-00000.bin").unlink(), "weights-00000.bin is missing"),
-        (lambda it: (it / "manifest.json").unlink(), "is not a bundle"),
-        (lambda it: (it / "manifest.json").write_text('{"format": 1, "na'), "manifest.json is damaged"),
-        (lambda it: (it / "manifest.json").write_text("[]"), "manifest.json is damaged"),
-        (lambda it: edit_manifest(it, signature={}), "manifest.json is damaged"),
-        (lambda it: edit_manifest(it, name="other"), "manifest.json is damaged"),
-        (lambda it: edit_manifest(it, format=3), "has bundle format 3.*newer archc"),
+        (lambda folder: flip(folder / "model.onnx"), "model.onnx does not match its hash"),
+        (lambda folder: (folder / "weights-00000.bin").write_bytes(b"x"), "weights-00000.bin has 1 bytes"),
+        (lambda folder: (folder / "weights-00000.bin").unlink(), "weights-00000.bin is missing"),
+        (lambda folder: (folder / "manifest.json").unlink(), "is not a bundle"),
+        (lambda folder: (folder / "manifest.json").write_text('{"format": 1, "na'), "manifest.json is damaged"),
+        (lambda folder: (folder / "manifest.json").write_text("[]"), "manifest.json is damaged"),
+        (lambda folder: edit_manifest(folder, signature={}), "manifest.json is damaged"),
+        (lambda folder: edit_manifest(folder, name="other"), "manifest.json is damaged"),
+        (lambda folder: edit_manifest(folder, format=3), "has bundle format 3.*newer archc"),
     ],
 )
 def test_loading_refuses_damage(bundle, damage, message):

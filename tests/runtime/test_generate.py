@@ -104,7 +104,7 @@ def test_a_content_list_is_its_text(model):
         ({"prompt": [5, 6]}, "message"),
         ({"prompt": [user([{"type": "image_url"}])]}, "image_url"),
     ],
-    ids=lambda it: str(it)[:30],
+    ids=lambda value: str(value)[:30],
 )
 def test_bad_requests_are_refused_before_any_text(model, options, named):
     with pytest.raises(archc.ArchcError, match=named):
@@ -130,7 +130,7 @@ def test_run_reads_a_file_or_standard_input(model, tmp_path, monkeypatch, capsys
         assert cli(capsys, *run, *flags) == expected
     document = json.loads(expected[1])
     assert document["ids"] == list(model.generate_ids(model.tokenize("é\nb"), 6))
-    assert [it["top"][0][0] for it in document["logprobs"]] == document["ids"]
+    assert [token["top"][0][0] for token in document["logprobs"]] == document["ids"]
     file.write_bytes(b"\xff\xfe")
     assert "is not UTF-8" in cli(capsys, *run, "--prompt-file", file)[2]
 

@@ -75,7 +75,7 @@ def test_reads_writes_copies_and_erasures_agree_with_plain_arrays(place, monkeyp
         memory = DeviceMemory(FakeDriver().gpu(monkeypatch), TENSORS, 5, block=2 if "blocks" in place else None)
     random, plain = (
         np.random.default_rng(0),
-        {name: np.zeros((5, *it), np.uint8) for name, it in memory.layouts.items()},
+        {name: np.zeros((5, *layout), np.uint8) for name, layout in memory.layouts.items()},
     )
     for _ in range(300):
         name, (row, other) = random.choice(list(TENSORS)), random.choice(5, 2, replace=False).tolist()

@@ -90,7 +90,7 @@ def test_any_traffic_gives_each_job_its_own_answer(model, memory):
     assert (sum(job.cached for job in jobs) > 0) == (memory > 0)
     assert sorted(scheduler.cache.idle) == [0, 1, 2]
     kept = sum(map(scheduler.cache.state.nbytes, scheduler.cache.idle[:-1]))
-    snapshots = {id(it): it.nbytes for held in scheduler.cache._snapshots for it in held.values()}
+    snapshots = {id(kept): kept.nbytes for held in scheduler.cache._snapshots for kept in held.values()}
     assert kept + sum(snapshots.values()) <= memory
     assert (scheduler.cache._by_age.keys(), scheduler.cache._snapshot_bytes) == (
         snapshots.keys(),

@@ -39,7 +39,7 @@ class PrefixCache:
         first_idle, state = self.idle[0], self.state
         held = [row for row in range(state.batch) if self.budget and state.length(row)] or [first_idle]
         shared = {row: common_length(state.tokens(row), prefix) for row in held}
-        # A prompt that continues a row's conversation takes that row. One that branches off leaves it whole.
+        # A prompt that continues a row's conversation takes that row. One that branches off copies the shared prefix.
         continues = {row: row in self._idle_bytes and 0 < self._turn_ends[row] <= shared[row] for row in held}
         source = max(held, key=lambda row: (self._resumable(row, shared[row]), continues[row]))
         row = source if continues[source] else first_idle

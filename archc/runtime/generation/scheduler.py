@@ -72,6 +72,7 @@ class Scheduler:
             turn_end = len(prompt) if job.prompt.turn_end is None else job.prompt.turn_end
             row, shared = self.cache.take(reusable, min(turn_end, len(prompt) - 1))
             job.cached = self.cache.state.length(row)
+            # Snapshots are taken where a later prompt is likely to part from this one.
             marks = {job.cached, turn_end, len(prompt)} - {0}
             for mark in (shared, job.prompt.last_message, len(prompt) - 1):
                 if not any(0 <= mark - other < SNAPSHOT_GAP for other in marks):
@@ -133,15 +134,13 @@ class Scheduler:
         return pieces
 
     def _chunks(self, budget: int) -> dict[Running, np.ndarray]:
-        """The next tokens of the prompts. The oldest prompt is sure of half the budget; then short ones go first."""
-        wanted = {}
+        """The next tokens of the prompts. The oldest gets up to half the budget first, and then short ones go first."""
+        wanted, most_scored = {}, max(MOST_LOGITS // self.model.vocab, 1)
         for answer in self.running:
             if answer.last is None:
                 past = self._past(answer)
                 count = min([len(answer.prompt), *(mark for mark in answer.marks if mark > past)]) - past
-                wanted[answer] = (
-                    min(count, max(MOST_LOGITS // self.model.vocab, 1)) if answer.job.score_prompt else count
-                )
+                wanted[answer] = min(count, most_scored) if answer.job.score_prompt else count
         given, left = dict.fromkeys(wanted, 0), budget
         shortest_first = sorted(wanted, key=lambda answer: len(answer.prompt) - self._past(answer))
         turns = [(oldest, budget // 2) for oldest in list(wanted)[:1]] + [(answer, budget) for answer in shortest_first]
@@ -174,9 +173,8 @@ class Scheduler:
         """A piece for each of a job's logits, up to the first token that was not guessed. Jobs choose together."""
         added, going, at = {answer: list[Piece]() for answer in due}, list(due), 0
         while going:
-            tokens = self.model.chooser.choose(
-                [answer.job.sampler for answer in going], [due[answer][at] for answer in going]
-            )
+            samplers, logits = [answer.job.sampler for answer in going], [due[answer][at] for answer in going]
+            tokens = self.model.chooser.choose(samplers, logits)
             choosing, going = going, []
             for answer, token in zip(choosing, tokens, strict=True):
                 added[answer].append(piece := _extended(answer.job, token))

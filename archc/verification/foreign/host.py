@@ -84,8 +84,8 @@ class ForeignRunner(Runner):
             for it in inputs
             if (key := _state(it.name))
         )
-        slots = [it.shape[-2] for it in inputs if re.search(r"\.keys?$", it.name) and len(it.shape) == 4]
-        self.max_context = max(slots) if slots and all(isinstance(n, int) for n in slots) else self.spec.context
+        sizes = [it.shape[-2] for it in inputs if re.search(r"\.keys?$", it.name) and len(it.shape) == 4]
+        self.max_context = max(sizes) if sizes and all(isinstance(n, int) for n in sizes) else self.spec.context
 
     def allocate(self, batch: int) -> RowMemory:
         return RowMemory([{} for _ in range(batch)])
