@@ -125,8 +125,8 @@ def in_windows(
     `most` rows, and gives arrays of `placement`. Idle rows between the call's own go along with no tokens, unless
     another call is cheaper.
     """
-    slots, given = slots_of(inputs).tolist(), {name: it for name, it in inputs.items() if name != SLOTS}
-    tokens = max(it.shape[1] for it in given.values() if it.ndim > 1)
+    slots, given = slots_of(inputs).tolist(), {name: array for name, array in inputs.items() if name != SLOTS}
+    tokens = max(array.shape[1] for array in given.values() if array.ndim > 1)
     windows: list[tuple[int, list[int]]] = []  # the first row of each, and its rows of the call
     for index, slot in enumerate(slots):
         fits = windows and (most is None or slot < windows[-1][0] + most)
@@ -140,8 +140,8 @@ def in_windows(
     parts = []
     for first, members in windows:
         places = [slots[index] - first for index in members]
-        spread = {name: np.zeros((places[-1] + 1, *it.shape[1:]), it.dtype) for name, it in given.items()}
+        spread = {name: np.zeros((places[-1] + 1, *array.shape[1:]), array.dtype) for name, array in given.items()}
         for name, array in spread.items():
             array[places] = given[name][members]
-        parts.append({name: it[places] for name, it in run(spread, first).items()})
+        parts.append({name: array[places] for name, array in run(spread, first).items()})
     return {name: placement.concatenate([part[name] for part in parts]) for name in parts[0]}
