@@ -155,7 +155,15 @@ async def _stream(writer: Writer, deltas: AsyncIterator[Json], record: Record) -
         return
 
 
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold the request's body, in cycles that would keep it until the next full garbage collection."""
+    while error:
+        error.__traceback__, error = None, error.__context__
+
+
 async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, ArchcError | ClientDisconnect):
+        _drop_tracebacks(error)
     match error:
         case RequestError():
             return response_for(error)
