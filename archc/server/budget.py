@@ -5,6 +5,7 @@ many costly requests there are, they wait for each other and the rest do not wai
 """
 
 import asyncio
+import ctypes
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -85,6 +86,12 @@ def overspent(refusal: RequestError) -> BaseException:
     return Stopped(refusal) if _CURRENT.get() else refusal
 
 
+def _return_memory() -> None:
+    """glibc keeps what a thread has freed, so every thread would stay as large as its costliest request."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
 class Preparer:
     def __init__(self) -> None:
         self._lanes = [(lane, ThreadPoolExecutor(lane.threads, "prepare")) for lane in (QUICK, SLOW)]
@@ -99,6 +106,8 @@ class Preparer:
             finally:
                 budget.abandon()
                 attempt.cancel()
+                if lane is SLOW:
+                    threads.submit(_return_memory)
             if departure.done():
                 raise ClientDisconnect
             if not isinstance(result := attempt.result(), Stopped):
