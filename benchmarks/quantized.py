@@ -99,11 +99,11 @@ def write_checkpoint(folder: Path, kind: Kind, layers: int, vocab: int) -> Path:
     return folder
 
 
-def _bytes(folder: Path) -> int:
+def bundle_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def _decode(model: Any) -> float:
+def decode_speed(model: Any) -> float:
     bench = Bench(model, WORK)
     bench.fill(lambda _: None)
     return [bench.speed(phase) for phase in bench.phases().values()][-1]
@@ -128,9 +128,9 @@ def main() -> None:
                 rounded = build(checkpoint / "config.json", Path(scratch, kind.dtype), size="full", quantize="int4")
                 baselines[kind.dtype] = archc.load(rounded, threads=options.threads)
             model = archc.load(bundle, threads=options.threads)
-            rounds = [(_decode(model), _decode(baselines[kind.dtype])) for _ in range(options.rounds)]
+            rounds = [(decode_speed(model), decode_speed(baselines[kind.dtype])) for _ in range(options.rounds)]
             ours, theirs = map(median, zip(*rounds, strict=True))
-            size, ratio = _bytes(bundle) / _bytes(checkpoint), median(a / b for a, b in rounds)
+            size, ratio = bundle_bytes(bundle) / bundle_bytes(checkpoint), median(a / b for a, b in rounds)
             print(f"| {name} | {kind.dtype} | {size:.3f} | {ours:.0f} | {theirs:.0f} | {ratio:.2f} |", flush=True)
     print(f"\nload average {os.getloadavg()[0]:.1f}")
 

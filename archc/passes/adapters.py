@@ -16,13 +16,13 @@ from archc.ir.op import traits_of
 from archc.ir.value import Value
 from archc.passes.context import Context
 from archc.plugins.experts import expert_linear, experts
-from archc.plugins.linear import linear
+from archc.plugins.linear import adapted_linear, linear
 from archc.plugins.tokenwise import embed
 from archc.weights.branches import Branch
 from archc.weights.recipes import Computed, Original, Recipe, Stacked
 from archc.weights.source import Source
 
-FEW_ROWS = 40  # of a float32 matrix that the CPU multiplies as it is; any other is padded to whole panels
+FUSED_RANKS = range(4, 33)  # that the CPU's `adapted_linear` takes; higher ones fill the panels of a plain product
 SHIFT = 2**-0.382  # any number that is far from every simple fraction
 
 
@@ -51,10 +51,15 @@ def branch_adapters(graph: fx.Graph, context: Context) -> None:
     siblings = defaultdict(list)
     for node in list(graph.nodes):
         if node.target is linear and node.kwargs["weight"] in branches:
-            place, grouped = node.meta["place"], len(node.meta["type"].shape) > 1
-            siblings[node if grouped else node.kwargs["x"], place.layer, place.wide].append(node)
+            branch, place = branches[node.kwargs["weight"]], node.meta["place"]
+            grouped = len(branch.base.shape) > 2
+            fuses = context.options.target == "onnxruntime" and not on_gpu and branch.rank in FUSED_RANKS
+            if fuses and not grouped and source.order(branch.base) is None:
+                _fuse_projection(recorder, node, branch)
+            else:
+                siblings[node if grouped else node.kwargs["x"], place.layer, place.wide].append(node)
     for nodes in siblings.values():
-        _branch_projections(recorder, nodes, [branches[node.kwargs["weight"]] for node in nodes], on_gpu)
+        _branch_projections(recorder, nodes, [branches[node.kwargs["weight"]] for node in nodes])
     for node in graph.find_nodes(op="call_function", target=embed):
         if branch := branches.get(node.kwargs["table"]):
             _branch_lookup(recorder, node, branch)
@@ -100,7 +105,19 @@ def _is_rounded_again(node: fx.Node) -> bool:
     )
 
 
-def _branch_projections(recorder: GraphRecorder, nodes: list[fx.Node], branches: list[Branch], on_gpu: bool) -> None:
+def _fuse_projection(recorder: GraphRecorder, node: fx.Node, branch: Branch) -> None:
+    with recorder.before(node):
+        right, left = recorder.recipe(_right(branch)), recorder.recipe(_transposed(_left(branch)))
+        sizes, ranks = branch.base.shape[:1], (branch.rank,)
+        total = adapted_linear(**recorder.arguments(node), right=right, left=left, sizes=sizes, ranks=ranks)
+        node.replace_all_uses_with(_with_gains(recorder, total, branch).node)
+
+
+def _with_gains(recorder: GraphRecorder, total: Value, branch: Branch) -> Value:
+    return total * recorder.recipe(_gains(branch)) if branch.gains else total
+
+
+def _branch_projections(recorder: GraphRecorder, nodes: list[fx.Node], branches: list[Branch]) -> None:
     """Projections of one value share one product with all their A, of whose result each B reads its own part.
 
     Each B is padded with zeros to the whole of that result, so `merge_projections` makes one product of them too.
@@ -108,28 +125,22 @@ def _branch_projections(recorder: GraphRecorder, nodes: list[fx.Node], branches:
     rights = tuple(map(_right, branches))
     ranks = list(accumulate((branch.rank for branch in branches), initial=0))
     right = rights[0] if len(rights) == 1 else Stacked.of(rights)
-    if not on_gpu and ranks[-1] <= FEW_ROWS:
-        right = replace(right, role="exact")
     with recorder.before(nodes[0]):
         reduced = linear(recorder.arguments(nodes[0])["x"], recorder.recipe(right))
     for node, branch, before in zip(nodes, branches, ranks, strict=False):
         with recorder.before(node):
             left = _left(branch, before, ranks[-1] - before - branch.rank)
             total = linear(**recorder.arguments(node)) + linear(reduced, recorder.recipe(left))
-            node.replace_all_uses_with((total * recorder.recipe(_gains(branch)) if branch.gains else total).node)
+            node.replace_all_uses_with(_with_gains(recorder, total, branch).node)
 
 
 def _branch_lookup(recorder: GraphRecorder, node: fx.Node, branch: Branch) -> None:
     """A row of B A is that row of B, times A."""
     assert not branch.gains, "DoRA is refused for embeddings"
-    right, given = _right(branch), recorder.arguments(node)
-
-    def transposed(source: Source, start: int, stop: int) -> Tensor:
-        return right.whole(source).T[start:stop]
-
+    given = recorder.arguments(node)
     with recorder.before(node):
         reduced = embed(given["ids"], recorder.recipe(_left(branch)))
-        change = linear(reduced, recorder.recipe(Computed(right.name, right.shape[::-1], "dense", transposed)))
+        change = linear(reduced, recorder.recipe(_transposed(_right(branch))))
         node.replace_all_uses_with((embed(**given) + change).node)
 
 
@@ -179,6 +190,13 @@ def _right(branch: Branch) -> Recipe:
         return branch.factors(start, stop)[1] if stack else branch.factors(0, 1)[1][start:stop]
 
     return Computed(f"{branch.base.name}_lora_a", (*stack, branch.rank, inputs), "dense", read)
+
+
+def _transposed(factor: Recipe) -> Recipe:
+    def read(source: Source, start: int, stop: int) -> Tensor:
+        return factor.whole(source).T[start:stop]
+
+    return Computed(factor.name, factor.shape[::-1], factor.role, read)
 
 
 def _gains(branch: Branch) -> Recipe:

@@ -160,8 +160,17 @@ def test_experts_with_scattered_groups_stay_packed(target, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_verifies_when_light_and_when_quantised(kind, tmp_path):
     lightly_tuned(tmp_path, **{"target_modules": ["q_proj", "v_proj"]} | KINDS[kind])
-    assert_verified(build(tmp_path, target="onnxruntime"), quick=True)
-    assert_verified(build(tmp_path, quantize="int4"), quick=True)
+    assert_verified(build(tmp_path), quick=True)
+    assert_verified(build(tmp_path, target="torch", quantize="int4"), quick=True, device="cpu")
+
+
+@sweep
+@pytest.mark.parametrize("kind", [ROUTED, "rsLoRA and patterns", "fused projections", "latent attention", "the ends"])
+def test_the_cpu_kernels_match_peft(kind, tmp_path):
+    expected = write_adapter(tmp_path, **KINDS[kind])
+    bundle = build(tmp_path, target="onnxruntime", dtype="float32")
+    assert_close(logits(archc.load(bundle), IDS), expected)
+    assert_verified(bundle, quick=True)
 
 
 @sweep

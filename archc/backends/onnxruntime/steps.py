@@ -14,7 +14,7 @@ from archc.codegen.cpu.launch import Absent, Field, Launch, Packed, Result, Scra
 from archc.ir.op import Op
 from archc.ir.types import Type
 from archc.ir.value import Value
-from archc.plugins.linear import linear
+from archc.plugins.linear import adapted_linear, linear
 
 LAYERS_IN_NODE = 4  # every tap of a node is an output, and so has memory of its own until the node ends
 
@@ -146,7 +146,7 @@ def _step_words(steps: list[Step], numbers: dict[int, int]) -> list[list[int]]:
     """Idle threads fetch the next plain product's matrix, unless experts would push it out of their caches first."""
     words, coming = [], descriptor.Matrix()
     for step in reversed(steps):
-        if step.operator is linear and step.matrices:
+        if step.operator in (linear, adapted_linear) and step.matrices:
             coming = descriptor.Matrix(numbers[id(step.inputs[1])], *step.matrices[0])
         elif len(step.matrices) > 1:
             coming = descriptor.Matrix()

@@ -14,6 +14,19 @@ def linear(x: Value, weight: Value) -> Type:
     return x.type.shaped(*weight.shape[:-1])
 
 
+@Traits(per_token=True, matrix="weight", multiplies=("x",))
+def adapted_linear(
+    x: Value, weight: Value, right: Value, left: Value, sizes: tuple[int, ...], ranks: tuple[int, ...]
+) -> Type:
+    """`linear` plus an adapter's branches, as one node. Only the CPU has a kernel for it.
+
+    The outputs are runs of these `sizes`, and each run adds B A x with factors of its own rank, which may be 0. `right`
+    [sum of the ranks, inputs] has each A in turn, and `left` [highest rank, outputs] has each B transposed.
+    """
+    assert right.shape == (sum(ranks), *x.shape) and left.shape == (max(ranks), sum(sizes)), (right.type, left.type)
+    return linear.infer(x, weight)  # type: ignore[return-value]
+
+
 @Traits(per_token=True)
 def reorder(x: Value, order: Value) -> Type:
     """x [..., inputs] with its last axis in the `order` [..., inputs], a weight, that a matrix's columns are in."""

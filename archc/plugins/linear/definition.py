@@ -16,5 +16,12 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([x @ weight[start : start + rows].T for start in range(0, len(weight), rows)], -1)
 
 
+def adapted_linear(
+    x: Tensor, weight: Tensor, right: Tensor, left: Tensor, sizes: tuple[int, ...], ranks: tuple[int, ...]
+) -> Tensor:
+    runs = zip(linear(x, right).split(list(ranks), -1), left[:].split(list(sizes), -1), ranks, strict=True)
+    return linear(x, weight) + torch.cat([reduced @ factor[:rank] for reduced, factor, rank in runs], -1)
+
+
 def reorder(x: Tensor, order: Tensor) -> Tensor:
     return x.gather(-1, order[:].long().expand_as(x))
