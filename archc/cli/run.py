@@ -107,7 +107,7 @@ def run(
 
 
 def _chat(codec: "Codec", generate: Callable[..., "Answer[str]"], messages: list[dict[str, str]]) -> None:
-    from archc.runtime.text.reply import Reply, opened_by, prompt_end
+    from archc.runtime.text.reply import Reasoning, prompt_end
 
     with suppress(ImportError):
         import readline  # noqa: F401, since importing it gives `input` line editing and lines of any length
@@ -126,8 +126,11 @@ def _chat(codec: "Codec", generate: Callable[..., "Answer[str]"], messages: list
         except ArchcError as error:  # the conversation stays as it was
             complain(str(error))
             continue
-        reply = Reply(opened_by(prompt_end(codec, answer.prompt_ids)))
-        messages = [*turn, {"role": "assistant", "content": ""} | dict(reply.feed(text, last=True))]
+        reply = Reasoning.after(codec, codec.template(), prompt_end(codec, answer.prompt_ids)).reply()
+        message = {"role": "assistant", "content": ""}
+        for field, part in reply.feed(text, last=True):
+            message[field] = message.get(field, "") + part
+        messages = [*turn, message]
 
 
 def _print(answer: "Answer[Any]") -> str:

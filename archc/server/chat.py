@@ -1,149 +1,179 @@
 """`/v1/chat/completions`: a conversation, whose answer may be reasoning, text, JSON or tool calls."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import partial
 from secrets import randbelow
 
 from archc.runtime.generation.job import Job, Piece
 from archc.runtime.generation.prompts import chat_prompt
-from archc.runtime.text.reply import Markup, Reply, check_thinking, closed_by, opened_by, own_markup, prompt_end
-from archc.runtime.text.tokenizer import REPLACEMENT, Codec
+from archc.runtime.text.reply import CONTENT, HARMONY, REASONING, Reasoning, Reply, check_thinking, prompt_end
+from archc.runtime.text.tokenizer import REPLACEMENT
 from archc.server.chat_request import ChatRequest, Tool
-from archc.server.conversation import messages_of, options_of, with_own_tools
+from archc.server.conversation import messages_of, options_of, with_tools
 from archc.server.schemas import RequestError, blaming
 from archc.server.service import Choice, Exchange, Json, Service, finite
-from archc.server.tools.call_format import OWN_FORMAT, CallFormat, Schemas, call_id
-from archc.server.tools.grammar import Grammar, check_width, is_composed
-from archc.server.tools.learning import learn
+from archc.server.tools.call_format import HARMONY_FORMAT, OWN_FORMAT, CallFormat, Schemas
+from archc.server.tools.grammar import Allowed, grammar_of
+from archc.server.tools.harmony import harmony_grammar, split_harmony_calls
+from archc.server.tools.learning import support_of
+from archc.server.tools.reading import split_calls
+from archc.server.tools.schema import COMBINATIONS, check_width
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Toolbox:
     """The tools that an answer may call."""
 
     format: CallFormat
     schemas: Schemas
     earlier: int  # calls in the conversation so far
+    several: bool
+    follows_text: bool  # not if the text is JSON, whose strings may hold anything
+
+    def read(self, text: str) -> tuple[str, list[Json]]:
+        """The text that is no call, and the calls as a stream has them."""
+        format, calls = self.format, []
+        rest, found = split_harmony_calls(text) if format is HARMONY_FORMAT else split_calls(text, format, self.schemas)
+        for index, call in enumerate(found if self.several else found[:1]):
+            id = format.call_id(call.name, self.earlier + index if format.named_ids else randbelow(10**9))
+            calls.append({"index": index, "id": id, "type": "function", "function": call._asdict()})
+        return rest, calls
 
 
 def chat(service: Service, body: bytes) -> Exchange:
     request, model = ChatRequest.parse(body), service.model
-    tools = [it.model_dump(exclude_none=True) for it in request.tools]
-    template = model.codec.template(tools=bool(tools))
-    messages, options = messages_of(request, template), options_of(request, template)
-    earlier = sum(len(it.tool_calls or ()) for it in request.messages)
-    format = OWN_FORMAT
-    if tools or earlier or any(it.role == "tool" for it in request.messages):
-        if learnt := _call_format(model.codec):
-            format, options["tools"] = learnt, tools or None
-        else:
-            messages = with_own_tools(messages, tools)
-    prompt = chat_prompt(model.codec, messages, options, model.max_context)
-
-    schemas = _schemas(request)
-    toolbox = Toolbox(format, schemas, earlier) if schemas else None
-    end = prompt_end(model.codec, prompt.ids)
-    reasoning = opened_by(end)
-    with blaming("reasoning_effort" if request.reasoning_effort == "none" else "enable_thinking"):
-        check_thinking(model.codec, template, end, options.get("enable_thinking"))
-    markup = reasoning or (None if closed_by(end) else own_markup(model.codec, template))
-    grammar = _grammar(request, toolbox, markup, reasoning=reasoning is not None)
     if request.top_logprobs and not request.logprobs:
         raise RequestError("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
+    schemas, tools = _schemas(request), [tool.model_dump(exclude_none=True) for tool in request.tools]
+    template = model.codec.template(tools=bool(tools))
+    messages, options, format = messages_of(request, template), options_of(request, template), OWN_FORMAT
+    earlier = sum(len(message.tool_calls or ()) for message in request.messages)
+    if tools or earlier or any(message.role == "tool" for message in request.messages):
+        support = support_of(model.codec)
+        messages, tool_options = with_tools(messages, tools, support, model.codec.markers)
+        options, format = options | tool_options, support.format
+    prompt = chat_prompt(model.codec, messages, options, model.max_context)
+    reasoning = Reasoning.after(model.codec, template, end := prompt_end(model.codec, prompt.ids))
+    with blaming("reasoning_effort" if request.reasoning_effort == "none" else "enable_thinking"):
+        check_thinking(model.codec, template, end, options.get("enable_thinking"))
+
     logprobs = (request.top_logprobs or 0) if request.logprobs else None
     max_tokens = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
-    jobs = service.jobs(request, prompt, max_tokens, logprobs, continues=False, grammar=grammar)
-    choices = [ChatChoice(job, service, reasoning, toolbox) for job in jobs]
+    new_jobs = partial(service.jobs, request, prompt, max_tokens, logprobs, continues=False)
+    allowed, wanted = _allowed(request, schemas), request.response_format.json_schema
+    try:
+        jobs = new_jobs(grammar=_grammar(allowed, reasoning, format))
+    except RequestError as error:
+        if error.status != 400 or wanted is None or wanted.strict:
+            raise
+        jobs = new_jobs(grammar=_grammar(replace(allowed, strict_json=False), reasoning, format))
+
+    toolbox = Toolbox(
+        format=format, schemas=schemas, earlier=earlier, several=allowed.several, follows_text=allowed.json is None
+    )
+    choices = []
+    for job in jobs:
+        job.reply = reasoning.reply(format.triggers(schemas) if schemas else (), job.stops)
+        choices.append(ChatChoice(job, service, job.reply, toolbox))
     return Exchange(service, request, choices, ("chat.completion", "chat.completion.chunk"))
-
-
-@lru_cache(maxsize=8)
-def _call_format(codec: Codec) -> CallFormat | None:
-    return learn(codec.template(tools=True), [text for id in codec.text.stop_ids if (text := codec.decode([id]))])
 
 
 def _schemas(request: ChatRequest) -> Schemas:
     """Of the tools that `tool_choice` allows."""
     schemas = {}
-    for function in (it.function for it in request.tools):
-        match schema := {"type": "object", "properties": {}, "required": []} | (function.parameters or {}):
-            case {"type": "object", "properties": dict(), "required": list()} if function.name not in schemas:
-                # A model should not invent arguments, though JSON Schema would allow it.
-                schemas[function.name] = {"additionalProperties": is_composed(schema)} | schema
-            case _:
-                raise RequestError(f"the tool `{function.name}` is given twice, or takes no JSON object", "tools")
+    for function in (tool.function for tool in request.tools):
+        schema = function.parameters or {"properties": {}}
+        types = given if isinstance(given := schema.get("type", "object"), list) else [given]
+        if function.name in schemas or "object" not in types:
+            raise RequestError(f"the tool `{function.name}` is given twice, or takes no JSON object", "tools")
+        schemas[function.name] = schema | {"type": "object"}
     if isinstance(choice := request.tool_choice, Tool):
-        schemas = {name: it for name, it in schemas.items() if name == choice.function.name}
+        schemas = {name: schema for name, schema in schemas.items() if name == choice.function.name}
     if not schemas and choice not in ("auto", "none"):
         raise RequestError("`tool_choice` asks for a tool that is not in `tools`", "tool_choice")
     return {} if choice == "none" else schemas
 
 
-def _grammar(
-    request: ChatRequest, toolbox: Toolbox | None, markup: Markup | None, *, reasoning: bool
-) -> tuple[str, str] | None:
-    answers, wanted = [], request.response_format
-    grammar = Grammar(strict=wanted.type == "json_schema" or any(it.function.strict for it in request.tools))
+def _allowed(request: ChatRequest, schemas: Schemas) -> Allowed:
+    wanted, json = request.response_format, None
     if (wanted.type == "json_schema") != (wanted.json_schema is not None):
         raise RequestError("`response_format` has `json_schema` if and only if that is its type", "response_format")
-    if wanted.json_schema:
-        check_width(wanted.json_schema.definition, "response_format")
-    if wanted.type != "text" and (toolbox is None or request.tool_choice == "auto"):
-        answers.append(grammar.json(wanted.json_schema.definition if wanted.json_schema else {"type": "object"}))
-    if toolbox:
-        for schema in toolbox.schemas.values():
-            check_width(schema, "tools")
-        optional = request.tool_choice == "auto" and not answers
-        several = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
-        # The free text before optional calls takes in any reasoning that the model begins by itself.
-        inner, markup = (markup, None) if optional and not reasoning else (None, markup)
-        answers.append(grammar.calls(toolbox.format, toolbox.schemas, several=several, optional=optional, markup=inner))
-    if not answers:
+    must_call = request.tool_choice not in ("auto", "none")
+    if wanted.type != "text" and not must_call:
+        json = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
+        check_width(json, "response_format")
+    strict = {tool.function.name for tool in request.tools if tool.function.strict} & schemas.keys()
+    for schema in schemas.values() if must_call or strict or json is not None else ():
+        check_width(schema, "tools")
+    return Allowed(
+        text=json is None and not must_call,
+        json=json,
+        tools={name: (_closed if must_call or name in strict else _free)(schema) for name, schema in schemas.items()},
+        strict_tools=strict,
+        several=request.parallel_tool_calls and not isinstance(request.tool_choice, Tool),
+    )
+
+
+def _closed(schema: Json) -> Json:
+    """A model should not invent arguments beside those that a tool lists, though JSON Schema would allow it."""
+    properties, required = schema.get("properties"), schema.get("required")
+    if not isinstance(properties, dict) or schema.keys() & {"additionalProperties", "patternProperties", *COMBINATIONS}:
+        return schema
+    names = [name for name in required if isinstance(name, str)] if isinstance(required, list) else []
+    unlisted: Json = {name: {} for name in names if name not in properties}
+    return schema | {"properties": properties | unlisted, "additionalProperties": False}
+
+
+def _free(schema: Json) -> Json:
+    """Any arguments, for a tool that is in a grammar only because the request constrains something else."""
+    names = schema["properties"] if isinstance(schema.get("properties"), dict) else ()
+    return {"type": "object", "properties": {name: {} for name in names}}
+
+
+def _grammar(allowed: Allowed, reasoning: Reasoning, format: CallFormat) -> tuple[str, str] | None:
+    """Its source and the parameter that asks for it, if any does."""
+    if allowed.text and not allowed.strict_tools:
         return None
-    return grammar.source(answers, markup, reasoning=reasoning), "tools" if toolbox else "response_format"
+    source = harmony_grammar(allowed) if HARMONY in reasoning.markups else grammar_of(allowed, reasoning, format)
+    return source, "tools" if allowed.json is None or allowed.strict_tools else "response_format"
 
 
 class ChatChoice(Choice):
-    def __init__(self, job: Job, service: Service, reasoning: Markup | None, toolbox: Toolbox | None) -> None:
+    def __init__(self, job: Job, service: Service, reply: Reply, toolbox: Toolbox) -> None:
         super().__init__(job)
-        self._service, self._toolbox, self._begun = service, toolbox, False
-        self._reply = Reply(reasoning, toolbox.format.trigger if toolbox else None)
+        self._service, self._reply, self._toolbox = service, reply, toolbox
+        self._begun = self._has_text = False
 
     def add(self, piece: Piece) -> Json:
-        delta: Json = {} if self._begun else {"role": "assistant", "content": ""}
-        self._begun = True
-        for field, text in self._reply.feed(piece.text, last=piece.finish is not None):
-            delta[field] = delta.get(field, "") + text
-        choice = {"delta": delta, "logprobs": self._logprobs(piece)}
-        if piece.finish and self._reply.calls:
-            if calls := self._calls():
-                delta["tool_calls"] = calls
-                return choice | {"finish_reason": "tool_calls"}
-            delta["content"] = delta.get("content", "") + self._reply.calls  # cut short, so not a call
-        return choice
+        delta: Json = {} if self._begun else {"role": "assistant", CONTENT: ""}
+        self._begun, self._has_text = True, self._has_text or bool(piece.text)
+        text, calls = self._end() if piece.finish else ("", [])
+        parts = {REASONING: piece.reasoning, CONTENT: piece.text + text, "tool_calls": calls}
+        choice = {
+            "delta": delta | {key: part for key, part in parts.items() if part},
+            "logprobs": self._logprobs(piece),
+        }
+        return choice | {"finish_reason": "tool_calls"} if calls and piece.finish == "stop" else choice
 
     def whole(self, deltas: Sequence[Json]) -> Json:
-        parts = [it["delta"] for it in deltas]
-        message: Json = {"role": "assistant", "content": "".join(it.get("content", "") for it in parts)}
-        if reasoning := "".join(it.get("reasoning_content", "") for it in parts):
-            message["reasoning_content"] = reasoning
+        parts = [delta["delta"] for delta in deltas]
+        message: Json = {"role": "assistant", CONTENT: "".join(part.get(CONTENT, "") for part in parts)}
+        if reasoning := "".join(part.get(REASONING, "") for part in parts):
+            message[REASONING] = reasoning
         if calls := parts[-1].get("tool_calls"):
-            unnumbered = [{key: it for key, it in call.items() if key != "index"} for call in calls]
-            message |= {"content": message["content"] or None, "tool_calls": unnumbered}
-        logprobs = deltas[0]["logprobs"] and {"content": [item for it in deltas for item in it["logprobs"]["content"]]}
-        return {"message": message, "logprobs": logprobs}
+            unnumbered = [{key: value for key, value in call.items() if key != "index"} for call in calls]
+            message |= {CONTENT: message[CONTENT] or None, "tool_calls": unnumbered}
+        entries = deltas[0]["logprobs"] and [entry for delta in deltas for entry in delta["logprobs"]["content"]]
+        return {"message": message, "logprobs": None if entries is None else {"content": entries}}
 
-    def _calls(self) -> list[Json]:
-        toolbox, calls = self._toolbox, []
-        assert toolbox
-        for index, (name, arguments) in enumerate(toolbox.format.parse(self._reply.calls, toolbox.schemas) or ()):
-            number = toolbox.earlier + index if toolbox.format.named_ids else randbelow(10**9)
-            function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
-            id = call_id(toolbox.format, name, str(number))
-            calls.append({"index": index, "id": id, "type": "function", "function": function})
-        return calls
+    def _end(self) -> tuple[str, list[Json]]:
+        """The text and the calls in what was held back."""
+        held, toolbox = self._reply.calls, self._toolbox
+        if not held or (self._has_text and not toolbox.follows_text and toolbox.format is not HARMONY_FORMAT):
+            return held, []
+        text, calls = toolbox.read(held)
+        return text.lstrip() if calls and not self._has_text else text, calls
 
     def _logprobs(self, piece: Piece) -> Json | None:
         if self.job.sampler.settings.logprobs is None:

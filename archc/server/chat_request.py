@@ -26,7 +26,7 @@ class Schema(Strict):
     name: str = ""
     description: str = ""
     definition: dict[str, Any] = Field({}, alias="schema")
-    strict: bool = True  # the schema is enforced either way
+    strict: bool = True  # if false, a schema that cannot be enforced holds the answer only to its shape
 
 
 class ResponseFormat(Strict):

@@ -1,31 +1,40 @@
 """A chat request as the messages and options of a chat template."""
 
 import json
-from itertools import groupby
+from collections.abc import Iterator
+from itertools import groupby, takewhile
 from typing import Any
 
-from archc.runtime.text.chat import ChatTemplate, join_parts
-from archc.server.chat_request import ChatRequest
+from pydantic_core import from_json
+
+from archc.runtime.text.chat import REASONING_KEYS, ChatTemplate, ExactNumber, join_parts, to_json
+from archc.runtime.text.literal import Markers, Verbatim
+from archc.server.chat_request import ChatRequest, Message
 from archc.server.schemas import RequestError, blaming
 from archc.server.service import Json
-from archc.server.tools.call_format import OWN_FORMAT
+from archc.server.tools.call_format import HARMONY_FORMAT
+from archc.server.tools.learning import ToolSupport
 
-OWN_PROMPT = f"""You can call these tools, each described by a JSON schema:
-%s
+INSTRUCTING = ("system", "developer")
+TOOLS_PROMPT = """You can call these tools, each described by a JSON schema:
+{tools}
 
 To call a tool, reply with:
-{OWN_FORMAT.opening}TOOL_NAME{OWN_FORMAT.after_name}{{"ARGUMENT": "VALUE"}}{OWN_FORMAT.closing}"""
+{example}"""
 
 
 def messages_of(request: ChatRequest, template: ChatTemplate) -> list[Json]:
-    """Templates expect some content in every message, and a call's arguments as an object."""
-    messages: list[Json] = [{"content": ""} | it.model_dump(exclude_none=True) for it in request.messages]
-    for given, message in zip(request.messages, messages, strict=True):
-        if given.role == "developer" and "developer" not in template.source:
-            message["role"] = "system"
-        for call in message.get("tool_calls", ()):
-            call["function"]["arguments"] = _arguments(call["function"]["arguments"])
-    return messages
+    """A developer message that follows the system message joins it, and so do later ones that have no place."""
+    messages = [_message(given) for given in request.messages]
+    leading = list(takewhile(_instructs, messages))
+    later = [message for message in messages[len(leading) :] if _instructs(message)]
+    if (later or leading[1:]) and not template.takes_later_instructions:
+        messages = [_joined(leading + later), *(message for message in messages if not _instructs(message))]
+    elif leading[1:] and any(message["role"] == "developer" for message in leading):
+        messages[: len(leading)] = [_joined(leading)]
+    if "developer" in template.source:
+        return messages
+    return [message | {"role": "system"} if _instructs(message) else message for message in messages]
 
 
 def options_of(request: ChatRequest, template: ChatTemplate) -> Json:
@@ -45,39 +54,120 @@ def options_of(request: ChatRequest, template: ChatTemplate) -> Json:
     return options
 
 
-def with_own_tools(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """For a template that knows no tools: describe them in the system message, and write calls and results as text."""
-    plain: list[Json] = []
-    for are_results, group in groupby(messages, lambda it: it["role"] == "tool"):
-        if are_results:
-            results = "\n".join(f"<tool_response>\n{_text(it)}\n</tool_response>" for it in group)
-            plain.append({"role": "user", "content": results})
-        else:
-            plain += [_with_calls_as_text(it) if it.get("tool_calls") else it for it in group]
-    if not tools:
-        return plain
-    description = OWN_PROMPT % "\n".join(json.dumps(it["function"], ensure_ascii=False) for it in tools)
-    if plain[0]["role"] == "system":
-        description = f"{_text(plain.pop(0))}\n\n{description}"
-    return [{"role": "system", "content": description}, *plain]
+def with_tools(
+    messages: list[Json], tools: list[Json], support: ToolSupport, markers: Markers
+) -> tuple[list[Json], Json]:
+    """The messages and further options, with whatever the template leaves out written as text."""
+    if support.format.between is None:
+        messages = list(_one_call_each(messages))
+    if support.format is HARMONY_FORMAT:  # its template needs descriptions, and has one place for all before a call
+        tools = [tool | {"function": tool["function"] | {"description": _description(tool)}} for tool in tools]
+        messages = [_preamble_as_reasoning(message) for message in messages]
+    if not support.writes_calls:
+        messages = [_calls_as_text(message, support, markers) for message in messages]
+    if not support.writes_results:
+        messages = list(_results_as_text(messages, markers))
+    if support.describes_tools or not tools:
+        return messages, {"tools": tools or None} if support.describes_tools else {}
+    text = TOOLS_PROMPT.format(
+        tools="\n".join(to_json(markers.literal(tool["function"])) for tool in tools),
+        example=support.format.write([("TOOL_NAME", {"ARGUMENT": "VALUE"})]),
+    )
+    system = list(takewhile(_instructs, messages))
+    return [_joined([*system, {"role": "system", "content": text}]), *messages[len(system) :]], {}
 
 
-def _with_calls_as_text(message: Json) -> Json:
-    functions, format = [it["function"] for it in message["tool_calls"]], OWN_FORMAT
-    calls = [it["name"] + format.after_name + json.dumps(it["arguments"], ensure_ascii=False) for it in functions]
-    written = "\n".join(format.opening + it + format.closing for it in calls)
-    return message | {"content": f"{_text(message)}\n{written}".lstrip(), "tool_calls": None}
-
-
-def _text(message: Json) -> str:
-    return join_parts(content) if isinstance(content := message["content"], list) else content
+def _message(given: Message) -> Json:
+    """Templates expect content in a message that has no calls, and a call's arguments as an object."""
+    message = given.model_dump(exclude_none=True)
+    if isinstance(given.content, list):
+        message["content"] = [
+            {"type": "text", "text": part.get("refusal")} if part.get("type") == "refusal" else part
+            for part in given.content
+        ]
+    elif not given.content and isinstance(message.get("refusal"), str):
+        message["content"] = message["refusal"]
+    if not given.tool_calls:
+        message.pop("tool_calls", None)
+        return {"content": ""} | message
+    for call in message["tool_calls"]:
+        call.setdefault("type", "function")
+        call["function"]["arguments"] = _arguments(call["function"]["arguments"])
+    return message
 
 
 def _arguments(given: str | Json) -> Any:
+    """Arguments that are no JSON object become the text of one, so that the model sees its mistake."""
     try:
-        arguments = json.loads(given or "{}") if isinstance(given, str) else given
-    except (ValueError, RecursionError):
+        arguments = json.loads(given or "{}", parse_float=_number) if isinstance(given, str) else given
+        from_json(
+            given if isinstance(given, str) and given else "{}"
+        )  # this one refuses deep nests and half characters
+    except (ValueError, ArithmeticError, RecursionError):
         arguments = None
-    if not isinstance(arguments, dict):
-        raise RequestError("the `arguments` of a tool call must be a JSON object", "messages")
-    return arguments
+    return arguments if isinstance(arguments, dict) else {"arguments": given}
+
+
+def _number(text: str) -> float | ExactNumber:
+    return rounded if ExactNumber(repr(rounded := float(text))) == ExactNumber(text) else ExactNumber(text)
+
+
+def _one_call_each(messages: list[Json]) -> Iterator[Json]:
+    """For a format that has one call to a turn: each further call gets its own, after the result of the one before."""
+    waiting: list[Json] = []  # turns whose results have not come yet
+    for message in messages:
+        if message["role"] == "tool":
+            answered = [turn for turn in waiting if turn["tool_calls"][0].get("id") == message.get("tool_call_id")]
+            for turn in (answered or waiting)[:1]:
+                waiting.remove(turn)
+                yield turn
+            yield message
+            continue
+        yield from waiting
+        if calls := message.get("tool_calls"):
+            further = [{"role": "assistant", "tool_calls": [call]} for call in calls[1:]]
+            waiting = [message | {"tool_calls": calls[:1]}, *further]
+        else:
+            waiting = []
+            yield message
+    yield from waiting
+
+
+def _preamble_as_reasoning(message: Json) -> Json:
+    reasoning = [message[key] for key in REASONING_KEYS if message.get(key)]
+    if not (message.get("tool_calls") and reasoning and (preamble := _text(message))):
+        return message
+    return message | dict.fromkeys(REASONING_KEYS, f"{reasoning[0]}\n\n{preamble}") | {"content": ""}
+
+
+def _calls_as_text(message: Json, support: ToolSupport, markers: Markers) -> Json:
+    if not message.get("tool_calls"):
+        return message
+    functions = [markers.literal(call["function"]) for call in message["tool_calls"]]
+    written = support.format.write([(function["name"], function["arguments"]) for function in functions])
+    return message | {"content": f"{_text(message)}\n{written}".lstrip(), "tool_calls": None}
+
+
+def _results_as_text(messages: list[Json], markers: Markers) -> Iterator[Json]:
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{markers.literal(_text(result))}\n</tool_response>" for result in group)
+            yield {"role": "user", "content": Verbatim("\n".join(results))}
+        else:
+            yield from group
+
+
+def _instructs(message: Json) -> bool:
+    return message["role"] in INSTRUCTING
+
+
+def _joined(instructions: list[Json]) -> Json:
+    return instructions[0] | {"role": "system", "content": "\n\n".join(map(_text, instructions))}
+
+
+def _description(tool: Json) -> str:
+    return tool["function"].get("description", "")
+
+
+def _text(message: Json) -> str:
+    return join_parts(content) if isinstance(content := message.get("content", ""), list) else content

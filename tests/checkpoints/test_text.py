@@ -75,8 +75,9 @@ def assert_as_transformers(folder):
     for prompt in PROMPTS:
         assert ours.encode(prompt) == theirs(prompt).input_ids
         for options in ({}, {"tools": [WEATHER], "enable_thinking": True}):
-            expected = theirs.apply_chat_template([user(prompt)], add_generation_prompt=True, **options).input_ids
-            assert ours.encode_rendered(ours.render([user(prompt)], **options)) == expected
+            messages = [{"role": "system", "content": prompt}, user(" a <b> é <")]  # a user's markers stay text
+            expected = theirs.apply_chat_template(messages, add_generation_prompt=True, **options).input_ids
+            assert ours.encode_rendered(ours.render(messages, **options)) == expected
             assert ours.decode(expected) == theirs.decode(expected)
 
 

@@ -142,14 +142,15 @@ def test_run_keeps_the_json_of_an_answer_that_fills_the_context(model, monkeypat
     assert (status, json.loads(output)["ids"]) == (2, [7, 8, 9]) and "the context is full" in errors
 
 
-def test_run_holds_a_chat_on_a_terminal(model, monkeypatch, capsys):
+def test_run_holds_a_chat_on_a_terminal(model, monkeypatch, capsys, tmp_path):
+    (reasoning := tmp_path / "reasoning.jinja").write_text(TEMPLATE + "{# <think> #}")
     terminal = io.StringIO("one\n\n" + "long" * 99 + "\ntwo\n")
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", terminal)
     jobs = script(
         monkeypatch, [*model.tokenize("<think>hm</think>A", raw=True), END, *model.tokenize("B", raw=True), END]
     )
-    status, output, errors = cli(capsys, "run", model.bundle.path)
+    status, output, errors = cli(capsys, "run", model.bundle.path, "--chat-template", reasoning)
     assert (status, output) == (0, "> <think>hm</think>A\n> > > B\n> \n") and "the context is full" in errors
     assert model.codec.decode(jobs[-1].prompt.ids) == "<s>user: one</s>assistant: A</s>user: two</s>bot:"
     assert jobs[-1].cached == len(model.tokenize("one")) - len("bot:")

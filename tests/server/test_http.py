@@ -47,10 +47,6 @@ def tool(**function):
         ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "image_url"),
         ({"messages": [user("long " * 9000)]}, "maximum context length"),
         ({"messages": [user("\udcff")]}, "the body"),
-        (
-            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "["}}]}]},
-            "arguments",
-        ),
         ({"max_tokens": -1}, "max_tokens"),
         ({"max_tokens": "4"}, "max_tokens"),
         ({"temperature": float("nan")}, "temperature"),
@@ -70,7 +66,7 @@ def tool(**function):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": "any"}, "`tool_choice` is not valid: Input should be 'none'"),
         (tool(parameters={"type": "string"}), "tool `f`"),
-        (tool(parameters={"properties": {"a": {"$ref": "#/$defs/absent"}}}), "`tools`"),
+        (tool(parameters={"properties": {"a": {"$ref": "#/$defs/absent"}}}, strict=True), "`tools`"),
     ],
     ids=lambda it: str(it)[:40],
 )

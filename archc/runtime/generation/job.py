@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from archc.runtime.generation.sampling import Sampler, Token
+from archc.runtime.text.reply import CONTENT, REASONING, Reply
 from archc.runtime.text.tokenizer import Detokenizer, Scanner
 
 
@@ -32,6 +33,7 @@ class Job:
     stop_ids: Collection[int] = ()
     detokenizer: Detokenizer | None = None  # without one, the answer has no text
     stops: Sequence[str] = ()
+    reply: Reply | None = None  # parts the text of a chat, and finds stop strings in place of `stops`
     score_prompt: bool = False
 
     cancelled: bool = False  # any thread may set this
@@ -56,6 +58,12 @@ class Job:
         if self.detokenizer is None:
             return Piece(self, token, is_stop, "", finish)
         new = ("" if is_stop else self.detokenizer.add(token.id)) + (self.detokenizer.flush() if finish else "")
+        if self.reply:
+            parts = {CONTENT: "", REASONING: ""}
+            for name, text in self.reply.feed(new, last=finish is not None):
+                parts[name] += text
+            finish = "stop" if self.reply.stopped else finish
+            return Piece(self, token, is_stop, parts[CONTENT], finish, reasoning=parts[REASONING])
         text, stop = self._scanner.feed(new, last=finish is not None)
         return Piece(self, token, is_stop, text, "stop" if stop else finish)
 
@@ -70,3 +78,4 @@ class Piece:
     text: str = ""  # lags behind the tokens while it might be the start of a character or of a stop string
     finish: str | None = None
     error: Exception | None = None
+    reasoning: str = ""  # only a job that has a `reply` tells it from the text

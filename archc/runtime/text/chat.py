@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from datetime import datetime
+from decimal import Decimal
 from functools import cached_property
 from itertools import groupby
 from os import PathLike
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import Template, meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from archc.arguments import wrong
 from archc.errors import ArchcError, describe
@@ -25,6 +26,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates and
 SWITCHES = ("add_generation_prompt", "enable_thinking")  # a template that lacks one may already do as it says
 # The `plain` filter puts this on both sides of its text. It is random, so that no message can hold it.
 PLAIN = f"\0{secrets.token_hex(16)}\0"
+_NUMBER = secrets.token_hex(16)  # `json` can write an exact number only as a string, whose quotes this marks
 # Called after each piece that a template writes. A server sets it, and raises from it to end a rendering early.
 WHILE_RENDERING = ContextVar[Callable[[], None]]("while_rendering", default=lambda: None)
 
@@ -57,6 +59,16 @@ class ChatTemplate:
                 )
 
     @cached_property
+    def takes_later_instructions(self) -> bool:
+        """Whether a system message may come after the first turn. Many templates would refuse it, or drop one."""
+        roles = ("system", "user", "assistant", "system", "user")
+        try:
+            prompt = self._render([{"role": role, "content": f"probe {at}"} for at, role in enumerate(roles)], {})
+        except ArchcError:
+            return False
+        return "probe 0" in prompt and "probe 3" in prompt
+
+    @cached_property
     def compiled(self) -> Template:
         try:
             return _SANDBOX.from_string(self.source)
@@ -67,7 +79,8 @@ class ChatTemplate:
         template, defaults = self.compiled, {"tools": None, "documents": None, "add_generation_prompt": True}
         pieces, check = [], WHILE_RENDERING.get()
         try:
-            for piece in template.generate({**self.variables, **defaults, **options, "messages": messages}):
+            # Kimi K2's template changes lists of its own, so the sandbox allows that, and gets copies of ours.
+            for piece in template.generate(_copied({**self.variables, **defaults, **options, "messages": messages})):
                 pieces.append(piece)
                 check()
             return "".join(pieces)
@@ -83,7 +96,23 @@ class ChatTemplate:
         if isinstance(parts := message.get("content"), list):
             text = join_parts(parts)
             message["content"] = parts if self._takes_parts else text
+        if "content" not in message and message.get("tool_calls"):
+            message["content"] = self._no_content
         return message
+
+    @cached_property
+    def _no_content(self) -> str | None:
+        """The content of a message that only calls. Most templates need a string, but some make it one more turn."""
+
+        def probe(content: str | None) -> str:
+            call = {"id": "0" * 9, "type": "function", "function": {"name": "probe", "arguments": {}}}
+            answer = {"role": "assistant", "content": content, "tool_calls": [call]}
+            return self._render([{"role": "user", "content": "probe"}, answer], {})
+
+        try:
+            return None if len(probe(None)) < len(probe("")) else ""
+        except ArchcError:
+            return ""
 
     @cached_property
     def _takes_parts(self) -> bool:
@@ -135,14 +164,37 @@ def _in_call_order(messages: Messages) -> list[Mapping[str, Any]]:
     return ordered
 
 
+class ExactNumber(Decimal):
+    """A number in a call's arguments that a float would round."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    def marked(number: Any) -> str:
+        if not isinstance(number, ExactNumber):
+            raise TypeError(f"a {type(number).__name__} cannot be written as JSON")
+        return f"{_NUMBER}{number}{_NUMBER}"
+
+    text = json.dumps(value, ensure_ascii=ensure_ascii, default=marked, **options)
+    return text.replace(f'"{_NUMBER}', "").replace(f'{_NUMBER}"', "")
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if isinstance(value, list) else value
+
+
 def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-_SANDBOX = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+_SANDBOX = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
 _SANDBOX.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
 _SANDBOX.filters.update(
-    tojson=lambda value, ensure_ascii=False, **options: json.dumps(value, ensure_ascii=ensure_ascii, **options),
+    tojson=to_json,
     from_json=lambda value: json.loads(value or "{}") if isinstance(value, str) else value,
     plain=lambda value: f"{PLAIN}{value}{PLAIN}",
     in_call_order=_in_call_order,

@@ -12,9 +12,11 @@ from tokenizers.decoders import DecodeStream
 
 from archc.bundle.manifest import TOKENIZER, Bundle, Text
 from archc.errors import ArchcError
-from archc.runtime.text.chat import PLAIN, ChatTemplate, Messages
+from archc.runtime.text.chat import PLAIN, REASONING_KEYS, ChatTemplate, Messages
+from archc.runtime.text.literal import GUARD, Markers
 
 REPLACEMENT = "\ufffd"  # stands for bytes that are not UTF-8
+TRUSTED_ROLES = ("system", "developer", "assistant")  # their messages may hold markers, such as those of reasoning
 
 
 def open_tokenizer(path: Path, content: bytes | None = None) -> Tokenizer:
@@ -65,6 +67,13 @@ class Codec:
         return self.template(tools=options.get("tools") is not None)
 
     def render(self, messages: Messages, /, **options: Any) -> str:
+        """The prompt, for `encode_rendered`. What users and tools wrote is guarded, so that it stays text."""
+        try:
+            options |= {key: self.markers.literal(options[key]) for key in ("tools", "documents") if key in options}
+            if isinstance(messages, Sequence) and not isinstance(messages, str | bytes):
+                messages = [self._guarded(message) for message in messages]
+        except RecursionError:
+            raise ArchcError("the conversation's data is nested too deeply") from None
         return self.template_for(options).render(messages, **options)
 
     def encode(self, text: str) -> list[int]:
@@ -73,18 +82,24 @@ class Codec:
 
     def encode_rendered(self, prompt: str) -> list[int]:
         """What a chat template wrote. It has supplied every special token itself."""
-        pieces = enumerate(prompt.split(PLAIN))
-        return [id for index, piece in pieces for id in _ids(self._plain if index % 2 else self.tokenizer, piece)]
+        ids = []
+        for index, piece in enumerate(prompt.split(PLAIN)):
+            text = self.markers.literal(piece) if index % 2 else piece
+            ids += _ids(self.markers.tokenizer if GUARD in text else self.tokenizer, text)
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False)
 
     @cached_property
-    def _plain(self) -> Tokenizer:
-        """The tokenizer, reading the spelling of a special token as ordinary text."""
-        tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
-        tokenizer.encode_special_tokens = True
-        return tokenizer
+    def markers(self) -> Markers:
+        return Markers(self.tokenizer, f"{self.text.chat_template}{self.text.tool_template}")
+
+    def _guarded(self, message: Any) -> Any:
+        if not (isinstance(message, Mapping) and message.get("role") in TRUSTED_ROLES):
+            return self.markers.literal(message)
+        trusted = ("content", *REASONING_KEYS)
+        return {key: value if key in trusted else self.markers.literal(value) for key, value in message.items()}
 
 
 def _ids(tokenizer: Tokenizer, text: str, *, around: bool = False) -> list[int]:
@@ -99,17 +114,15 @@ class Detokenizer:
     """Turns tokens into text as soon as its characters are whole. `after` decides whether it starts with a space."""
 
     def __init__(self, codec: Codec, after: Sequence[int] = ()) -> None:
-        context = list(after[-8:])
         self._codec, self._pending = codec, list[int]()
-        whole = not codec.decode(context).endswith(REPLACEMENT)
-        self._stream = DecodeStream(context if whole else [], skip_special_tokens=False)
+        self._stream = self._stream_after(list(after[-1:]))
 
     def add(self, id: int) -> str:
         self._pending.append(id)
         try:
             piece = self._stream.step(self._codec.tokenizer, id)
         except Exception:  # a stray byte has changed how the tokens before it decode; there is no narrower type
-            self._stream = DecodeStream(skip_special_tokens=False)
+            self._stream = self._stream_after([id])
             return self.flush()
         if piece:
             self._pending.clear()
@@ -119,6 +132,12 @@ class Detokenizer:
         """What was held back, such as half a character."""
         pending, self._pending = self._pending, []
         return self._codec.decode(pending)
+
+    def _stream_after(self, context: list[int]) -> DecodeStream:
+        """A token that is not whole text by itself, such as a byte, cannot be the context. A full stop stands in."""
+        if context and (not (text := self._codec.decode(context)) or REPLACEMENT in text):
+            context = self._codec.encode_rendered(".")
+        return DecodeStream(context, skip_special_tokens=False)
 
 
 class Scanner:

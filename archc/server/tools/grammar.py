@@ -1,165 +1,184 @@
-"""What an answer may be, as a grammar in llguidance's dialect of Lark."""
+"""What an answer may be: its reasoning, and then text, JSON or calls."""
 
-import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
-from archc.runtime.text.reply import Markup
-from archc.server.schemas import MOST_PROPERTIES, RequestError
-from archc.server.tools.call_format import DIGITS, KEY, CallFormat, Schemas, alternatives, listed, types_of
+from archc.runtime.text.reply import Reasoning
+from archc.server.tools.call_format import (
+    HEAD,
+    HEADS,
+    KEY,
+    OWN_FORMAT,
+    PYTHON_TAG,
+    CallFormat,
+    Schemas,
+    escaped,
+    pattern,
+)
+from archc.server.tools.rules import MARGIN, Rules, either, quoted
+from archc.server.tools.schema import InexactError, Plain, types_of
+from archc.server.tools.values import BARE_KEY, Values, unenforceable
 
-# With free whitespace, a model that the grammar keeps from what it wanted to write can pad without end.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-STRING_LIMITS = ("pattern", "format", "minLength", "maxLength")
-SECTIONS = ("$defs", "definitions")
-PLAIN_REFERENCE = re.compile(r"#/(\$defs|definitions)/([^/%~]+)")
+
+@dataclass(frozen=True, kw_only=True)
+class Allowed:
+    """The forms that a request allows its answer."""
+
+    text: bool = False  # any, which calls may follow
+    json: dict[str, Any] | None = None  # the schema of an answer in JSON
+    strict_json: bool = True
+    tools: Schemas = field(default_factory=dict)
+    strict_tools: Collection[str] = ()
+    several: bool = True  # calls
+
+    def json_rule(self, rules: Rules) -> str:
+        assert self.json is not None
+        if self.strict_json:
+            return rules.json(self.json, indented=True)
+        return Values(rules, self.json, strict=False).value(self.json)
+
+    def values(self, rules: Rules, name: str, format: CallFormat) -> Values:
+        strict = name in self.strict_tools
+        return Values(rules, self.tools[name], strict=strict, python=bool(format.tags), quote=format.quote)
 
 
-class Grammar:
-    """Each method adds rules, and returns the expression that matches its part."""
-
-    def __init__(self, *, strict: bool = True) -> None:
-        """Unless `strict`, a keyword of a schema that cannot be enforced is passed over, and not refused."""
-        self._strict = strict
-        self._rules = [r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/"]
-
-    def source(self, answers: Sequence[str], markup: Markup | None = None, *, reasoning: bool = False) -> str:
-        """One of `answers`. With `markup`, reasoning may come first, and must end if the prompt has begun it."""
-        start = f"({' | '.join(answers)})"
-        if markup:
-            lead = _quoted(markup.answer_starts[0]) if markup.answer_starts else "SPACE?"
-            thought = f"{self._until(markup.end)} {lead}"
-            start = f"{thought} {start}" if reasoning else f"({_quoted(markup.start)} {thought})? {start}"
-        return "\n".join([f"start: {start}", *self._rules])
-
-    def json(self, schema: Any) -> str:
-        options = LAYOUT | {"lenient": not self._strict, "coerce_one_of": not self._strict}
-        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
-
-    def calls(
-        self, format: CallFormat, schemas: Schemas, *, several: bool, optional: bool, markup: Markup | None = None
-    ) -> str:
-        """Calls of these tools. If they are `optional`, any text may come before them, or in their place.
-
-        That text may open with reasoning in `markup`, inside which the trigger starts no call.
-        """
-        index = len(self._rules)
-        self._rules.append("")  # filled in below, since it refers to itself
-
-        def ending(closing: str, between: str | None) -> str:
-            more = f" | {_fixed(between)} rule{index}" if several and between is not None else ""
-            return f"({_fixed(closing)}{more})"
-
-        options = []
-        for name, schema in schemas.items():
-            arguments = self._tagged(format, schema) if format.tags else self.json(schema)
-            if arguments:
-                end = ending(format.closing, format.between)
-                options.append(f"{_quoted(name)} {_fixed(format.after_name)} {arguments} {end}")
-            if format.tags and not (arguments and schema.get("required")):
-                options.append(f"{_quoted(name)} {ending(format.bare_closing, format.bare_between)}")
-        self._rules[index] = f"rule{index}: {' | '.join(options)}"
-        if not optional:
-            return f"{_fixed(format.opening)} rule{index}"
+def grammar_of(allowed: Allowed, reasoning: Reasoning, format: CallFormat = OWN_FORMAT) -> str:
+    rules, answers = Rules(), []
+    markup = reasoning.markups[0] if reasoning.markups and reasoning.stage != "over" else None
+    may_reason = markup is not None and reasoning.stage == "possible"
+    if allowed.json is not None:
+        answers.append(allowed.json_rule(rules))
+    if allowed.text:
         lead = "TEXT"
-        if markup:
-            unfinished = rf"/\s*/ {_quoted(markup.start)} (~(TEXT {_quoted(markup.end)} TEXT))"
-            self._rules.append(f"{(lead := 'NOT_REASONING')}: TEXT & ~({unfinished})")
-        return f"TEXT | {self._until(format.trigger, lead)} {_fixed(format.opening[len(format.trigger) :])} rule{index}"
-
-    def _tagged(self, format: CallFormat, schema: dict[str, Any]) -> str:
-        """At least one argument, in the schema's order. Built from the last back, as those from each on."""
-        if is_composed(schema):
-            raise RequestError("this model needs each tool's arguments listed in its `properties`", "tools")
-        first = rest = ""
-        required = {key for key in schema.get("required", ()) if isinstance(key, str)}
-        for key, value in reversed(schema.get("properties", {}).items()):
-            argument = self._rule(f"{_quoted(key)} ({self._value(format, key, value, schema)})")
-            optional = key not in required
-            first = self._rule(f"{argument} {rest}" + (f" | {first}" if optional and first else ""))
-            rest = self._rule(f"({_fixed(format.separator)} {argument}){'?' * optional} {rest}")
-        return first
-
-    def _value(self, format: CallFormat, key: str, schema: Any, root: dict[str, Any]) -> str:
-        schema = schema if isinstance(schema, dict) else {}
-        plain = alternatives(schema, root)
-        types, options = types_of(plain), []
-        tags = {type: tuple(it.replace(KEY, key) for it in format.tags[type]) for type in types}
-        if "string" in types:
-            before, after = tags.pop("string")
-            strings = [it for it in plain if "string" in types_of([it])]
-            if all(listed(it) is not None for it in strings):
-                words = [word for it in strings for word in listed(it) or () if isinstance(word, str)]
-                options += [_quoted(before + word + after) for word in words]
-            elif self._strict and any(limit in it for it in strings for limit in STRING_LIMITS):
-                raise RequestError(
-                    f"this model writes strings bare, so the limits on `{key}` cannot be enforced; turn `strict` off",
-                    "tools",
-                )
-            else:
-                options.append(f"{_quoted(before)} {self._until(after)}")
-        for before, after in dict.fromkeys(tags.values()):
-            alike = [type for type in tags if tags[type] == (before, after)]
-            narrowed = schema if alike == types else {"allOf": [schema, {"type": alike}]}
-            options.append(f"{_quoted(before)} {self.json(narrowed | _definitions_for(schema, root))} {_quoted(after)}")
-        if not options:
-            raise RequestError(f"the schema of `{key}` allows no value", "tools")
-        return " | ".join(options)
-
-    def _until(self, marker: str, text: str = "TEXT") -> str:
-        return self._rule(f"{text} {_quoted(marker)}", "[lazy]")
-
-    def _rule(self, expression: str, attributes: str = "") -> str:
-        name = f"rule{len(self._rules)}"
-        self._rules.append(f"{name}{attributes}: {expression}")
-        return name
+        if markup and may_reason:  # free text takes in the reasoning, inside which a trigger starts no call
+            unfinished = rf"/\s*/ {quoted(markup.start)} {rules.without(markup.end)}"
+            lead, markup = rules.terminal(f"TEXT & ~({unfinished})"), None
+        answers += ["TEXT", _Calls(rules, allowed, format).after_text(lead)]
+    elif allowed.tools:
+        answers.append(_Calls(rules, allowed, format).at_once())
+    space = r"/[ \n]{1,2}/?" if not allowed.text and (markup or allowed.tools) else ""
+    if markup is None:
+        return rules.source(f"{space} {either(answers)}")
+    thought = f"{rules.until(quoted(markup.end))} {quoted(markup.answer_start) if markup.answer_start else space}"
+    start = f"{space} ({quoted(markup.start)} {thought})?" if may_reason else thought
+    return rules.source(f"{start} {either(answers)}")
 
 
-def is_composed(schema: dict[str, Any]) -> bool:
-    return any(keyword in schema for keyword in ("$ref", "allOf", "anyOf", "oneOf"))
+class _Calls:
+    def __init__(self, rules: Rules, allowed: Allowed, format: CallFormat) -> None:
+        self._rules, self._allowed, self._format = rules, allowed, format
+        self._from_name = rules.name()
+        # A name's closing quote is part of a trigger that has the name, so the two are always one terminal.
+        self._name_end = '"' * format.is_one_object
+        self._after_names = {name: rules.rule(self._after_name(name)) for name in allowed.tools}
+        ways = [f"{quoted(name + self._name_end)} {rest}" for name, rest in self._after_names.items()]
+        rules.define(self._from_name, either(ways))
+        self._trigger = format.trigger or PYTHON_TAG
+        rest = format.opening.removeprefix(self._trigger)
+        self._after_trigger = f"/{self._leading_to_name(rest)}/ {self._from_name}" if rest else self._from_name
+
+    def at_once(self) -> str:
+        return f"{quoted(self._trigger)}{'' if self._format.trigger else '?'} {self._after_trigger}"
+
+    def after_text(self, text: str) -> str:
+        rules = self._rules
+        ways = [f"{rules.until(quoted(self._trigger), text)} {self._after_trigger}"]
+        if not self._format.trigger:
+            for name, after_name in self._after_names.items():
+                heads = either([quoted(head + name + self._name_end) for head in HEADS])
+                ways.append(f"{rules.until(heads, text)} {after_name}")
+        return either(ways)
+
+    def _leading_to_name(self, fixed: str) -> str:
+        if not self._format.is_one_object:
+            return pattern(fixed)
+        return f"{pattern(fixed.removesuffix(HEAD))}(?:{'|'.join(map(escaped, HEADS))})"
+
+    def _ending(self, closing: str, between: str | None, lead: str = "") -> str:
+        ways = [f"/{lead}{pattern(closing)}{MARGIN}/"]
+        if self._allowed.several and between is not None:
+            ways.append(f"/{lead}{self._leading_to_name(between)}/ {self._from_name}")
+        return self._rules.rule(either(ways))
+
+    def _after_name(self, name: str) -> str:
+        format, schema = self._format, self._allowed.tools[name]
+        values = self._allowed.values(self._rules, name, format)
+        after_name = f"/{pattern(format.after_name.removeprefix(self._name_end))}/"
+        if not format.tags:
+            lead = r"\n?" * format.is_one_object  # the end of an indented object
+            return f"{after_name} {values.value(schema)} {self._ending(format.closing, format.between, lead)}"
+        ways = []
+        try:
+            for plain in values.alternatives(schema):
+                arguments, may_be_empty = self._tagged(values, plain)
+                ways += [f"{after_name} {arguments}"] * bool(arguments)
+                ways += [self._ending(format.bare_closing, format.bare_between)] * may_be_empty
+        except InexactError as error:
+            raise unenforceable(error) from None
+        return either(ways)
+
+    def _tagged(self, values: Values, plain: Plain) -> tuple[str, bool]:
+        format = self._format
+        if "enum" in plain:
+            values.resolver.pass_over("enum")
+
+        def member(key: str | None, schema: Any) -> str:
+            if key is not None:
+                return f"{quoted(key)} {self._tagged_value(values, key, schema)}"
+            if KEY in "".join(format.tags["string"]):
+                return ""  # a grammar cannot repeat a key that it does not know
+            return f"{values.other_key(plain, BARE_KEY, quoted)} {self._tagged_value(values, KEY, schema)}"
+
+        # The whitespace that ends a value's closing tag goes with whatever follows.
+        after = format.tags["string"][1]
+        lead = pattern(after[len(after.rstrip()) :]) if after.strip() else ""
+        separator = f"/{spaced}/" if (spaced := lead + pattern(format.separator)) else ""
+        return values.members(plain, member, separator, self._ending(format.closing, format.between, lead))
+
+    def _tagged_value(self, values: Values, key: str, schema: Any) -> str:
+        format, ways = self._format, []
+
+        def tagged(type: str, value: str) -> str:
+            before, after = (tag.replace(KEY, key) for tag in format.tags["number" if type == "integer" else type])
+            return f"{_exactly(before)} {value} {_exactly(after.rstrip() or after)}"
+
+        try:
+            for plain in values.alternatives(schema):
+                for type in types_of(plain):
+                    if type == "string":
+                        ways += self._bare_strings(values, key, plain)
+                    elif options := values.typed(plain, type):
+                        ways.append(tagged(type, either(options)))
+                    if type == "string" and format.tags["string"][1] == "'":  # Python has either quote
+                        ways.append(tagged("number", either(values.typed(plain, type))))
+        except InexactError:
+            if format.quote or len({format.tags["array"], format.tags["object"], format.tags["number"]}) > 1:
+                raise
+            values.resolver.exact = False
+            types = {type for plain in values.alternatives(schema) for type in types_of(plain)}
+            values.resolver.exact = True
+            if "string" in types:
+                raise
+            ways = [tagged("number", values.value(schema))]  # what is no string is JSON, which llguidance enforces
+        return self._rules.rule(either(ways))
+
+    def _bare_strings(self, values: Values, key: str, plain: Plain) -> list[str]:
+        rules = self._rules
+        before, after = (tag.replace(KEY, key) for tag in self._format.tags["string"])
+        after, tag = after.rstrip() or after, after.strip() or after
+        if "enum" in plain:
+            return [f"{_exactly(before)} {quoted(word + after)}" for word in values.listed(plain, "string")]
+        for keyword in sorted(plain.keys() & {"pattern", "format"}):
+            values.resolver.pass_over(keyword)
+        text = f"/(?s:.){values.repeats(plain)}/"
+        if tag == "'":  # the template does not escape it, so it ends the string only where the call goes on
+            unended = rules.terminal(rf"{text} & ~(TEXT /'\s*[,)]/ TEXT)")
+            return [f"{_exactly(before)} {rules.terminal(f'{unended} {quoted(tag)}')}"]
+        if values.count(plain, "Length") == (0, None):
+            return [f"{_exactly(before)} {rules.until(quoted(tag))}"]
+        return [f"{_exactly(before)} {rules.terminal(f'{rules.without(tag, text)} {quoted(after)}')}"]
 
 
-def check_width(schema: dict[str, Any], param: str) -> None:
-    """Refuse an object with more than `MOST_PROPERTIES`. `param` is the request's parameter that has the schema."""
-    for part in _objects_in(schema):
-        for names in (part.get("properties"), part.get("required")):
-            if isinstance(names, dict | list) and len(names) > MOST_PROPERTIES:
-                raise RequestError(
-                    f"an object in `{param}` has {len(names):,} properties, and the limit is {MOST_PROPERTIES:,}", param
-                )
-
-
-def _definitions_for(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
-    """Those of `root` that a part of it refers to. With all of them in every part, a grammar would be quadratic."""
-    sections = {name: root[name] for name in SECTIONS if isinstance(root.get(name), dict)}
-    pending, needed = [schema], {name: dict[str, Any]() for name in sections}
-    while pending:
-        for reference in (it["$ref"] for it in _objects_in(pending.pop()) if isinstance(it.get("$ref"), str)):
-            if not (match := PLAIN_REFERENCE.fullmatch(reference)):
-                return sections  # llguidance will find what it names
-            section, name = match.groups()
-            if name in sections.get(section, ()) and name not in needed[section]:
-                needed[section][name] = sections[section][name]
-                pending.append(needed[section][name])
-    return needed
-
-
-def _objects_in(value: Any) -> Iterator[dict[str, Any]]:
-    """Every JSON object at any depth of a value."""
-    pending = [value]
-    while pending:
-        match pending.pop():
-            case dict(found):
-                yield found
-                pending += found.values()
-            case list(items):
-                pending += items
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _fixed(text: str) -> str:
-    return " /[0-9]{1,9}/ ".join(map(_quoted, DIGITS.split(text)))
+def _exactly(text: str) -> str:
+    return quoted(text) if text else ""

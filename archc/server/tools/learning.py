@@ -5,13 +5,15 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from archc.errors import ArchcError
 from archc.runtime.text.chat import PLAIN, ChatTemplate
-from archc.runtime.text.reply import MARKUPS
-from archc.runtime.text.tokenizer import common_start
-from archc.server.tools.call_format import KEY, OWN_FORMAT, CallFormat, call_id
+from archc.runtime.text.reply import MARKUPS, is_harmony
+from archc.runtime.text.tokenizer import Codec, common_start
+from archc.server.tools.call_format import GRANITE_FORMAT, HARMONY_FORMAT, HEAD, KEY, OWN_FORMAT, CallFormat
+from archc.server.tools.reading import split_calls
 
 # What the probes are made of. No template holds these by itself.
 NAME, OTHER_KEY, CONTENT = "probe_tool", "probe_other", "Probe content"
@@ -23,6 +25,31 @@ VALUES = {
     "array": [86],
     "object": {"p": 86},
 }
+PARAMETERS = {"type": "object", "properties": {KEY: {"type": "string", "description": "A key"}}}
+TOOL = {"type": "function", "function": {"name": NAME, "description": "A tool", "parameters": PARAMETERS}}
+
+
+@dataclass(frozen=True)
+class ToolSupport:
+    """A model's format, and the parts of a prompt that its template writes. The server writes the others."""
+
+    format: CallFormat
+    describes_tools: bool
+    writes_calls: bool
+    writes_results: bool
+
+
+@lru_cache(maxsize=4)
+def support_of(codec: Codec) -> ToolSupport:
+    template = codec.template(tools=True)
+    if is_harmony(template):
+        return ToolSupport(HARMONY_FORMAT, describes_tools=True, writes_calls=True, writes_results=True)
+    describes = NAME in (_attempt(lambda: template.render([{"role": "user", "content": "Hello"}], tools=[TOOL])) or "")
+    if format := learn(template, [text for id in codec.text.stop_ids if (text := codec.decode([id]))]):
+        return ToolSupport(format, describes_tools=describes, writes_calls=True, writes_results=True)
+    if describes and GRANITE_FORMAT.trigger in template.source:
+        return ToolSupport(GRANITE_FORMAT, describes_tools=True, writes_calls=False, writes_results=True)
+    return ToolSupport(OWN_FORMAT, describes_tools=False, writes_calls=False, writes_results=False)
 
 
 def learn(template: ChatTemplate, stop_tokens: Sequence[str]) -> CallFormat | None:
@@ -44,23 +71,22 @@ class _Probe:
         text = self._render(arguments, CONTENT)
         start = text.find(CONTENT) + len(CONTENT)
         lead, called, _ = text[start:].partition(NAME)
-        if arguments and (CONTENT not in text or not called or any(it in lead for it in self.stop_tokens)):
+        if arguments and (CONTENT not in text or not called or any(stop in lead for stop in self.stop_tokens)):
             # This template drops the content of a message that has calls, or writes it apart from them.
             text = self._render(arguments, "")
             start = len(_shared([text, self._render((), CONTENT)]))
         after = text.index(NAME, start) if arguments else start
-        return text[start : min((at for it in self.stop_tokens if (at := text.find(it, after)) >= 0), default=None)]
+        ends = [at for stop in self.stop_tokens if (at := text.find(stop, after)) >= 0]
+        return text[start : min(ends, default=None)]
 
     def _render(self, arguments: Sequence[dict[str, Any]], content: str) -> str:
         calls = [
-            {"id": call_id(self.ids, NAME, str(n)), "type": "function", "function": {"name": NAME, "arguments": it}}
-            for n, it in enumerate(arguments)
+            {"id": self.ids.call_id(NAME, index), "type": "function", "function": {"name": NAME, "arguments": given}}
+            for index, given in enumerate(arguments)
         ]
-        parameters = {"type": "object", "properties": {KEY: {"type": "string", "description": "A key"}}}
-        tool = {"type": "function", "function": {"name": NAME, "description": "A tool", "parameters": parameters}}
         answer = {"role": "assistant", "content": content, "tool_calls": calls or None}
         messages: list[dict[str, Any]] = [{"role": "user", "content": "Hello"}, answer]
-        return self.template.render(messages, tools=[tool], add_generation_prompt=False).replace(PLAIN, "").rstrip()
+        return self.template.render(messages, tools=[TOOL], add_generation_prompt=False).replace(PLAIN, "").rstrip()
 
 
 def _learn(probe: _Probe) -> CallFormat:
@@ -71,7 +97,7 @@ def _learn(probe: _Probe) -> CallFormat:
     opening = opening.lstrip()
     # The trigger is the first whole tag that a plain answer does not end with.
     tags = (opening[: match.end()] for match in re.finditer(">", opening))
-    trigger = next((tag for tag in tags if tag not in probe()), opening)
+    trigger = next((tag for tag in tags if tag not in probe()), "" if opening == HEAD else opening)
 
     if spelled := _spelling(one, rest):
         after_name, closing = rest.split(spelled)
@@ -84,8 +110,8 @@ def _learn(probe: _Probe) -> CallFormat:
     sample = {KEY: "two\nlines", OTHER_KEY: 12}
     schemas = {NAME: {"properties": {KEY: {"type": "string"}, OTHER_KEY: {"type": "integer"}}}}
     calls = [sample, {}, one] if format.between else [sample]
-    text = probe(*calls)
-    if not trigger or format.parse(text[text.index(trigger) :], schemas) != [(NAME, it) for it in calls]:
+    read = [(call.name, json.loads(call.arguments)) for call in split_calls(probe(*calls), format, schemas)[1]]
+    if not opening or read != [(NAME, arguments) for arguments in calls]:
         raise ValueError("the calls cannot be read back")
     return format
 
@@ -111,8 +137,10 @@ def _learn_tags(probe: _Probe, format: CallFormat) -> CallFormat:
     between = _attempt(lambda: around(_middle(probe(one, one)), one[KEY])[1])
     if between is not None and not between.startswith(after):
         raise ValueError("a value ends differently before another call")
+    is_quote = len(after) > 1 and f"[{after}{one[KEY]}{after}]" in (_attempt(lambda: probe({KEY: [one[KEY]]})) or "")
     return replace(
         format,
+        quote=after if is_quote else "",
         tags=dict.fromkeys(VALUES, tags["number"]) | tags,  # a value that is not written as JSON is asked for as JSON
         between=between and between[len(after) :],
         bare_closing=probe({}).split(NAME, 1)[1],
@@ -135,7 +163,7 @@ def _attempt(probe: Callable[[], str]) -> str | None:
 
 def _spelling(value: Any, text: str) -> str | None:
     spellings = json.dumps(value), json.dumps(value, separators=(",", ":")), str(value)
-    return next((it for it in (spellings[2:] if isinstance(value, str) else spellings) if it in text), None)
+    return next((way for way in (spellings[2:] if isinstance(value, str) else spellings) if way in text), None)
 
 
 def _shared(texts: list[str]) -> str:
