@@ -46,7 +46,8 @@ def compare(
             comparison.warm_up(server, vocab)
             turns = comparison.conversation(server, vocab, conversation)
         waits.append(turns[-1])
-        print(f"{name}: seconds to each turn's first token: {' '.join(f'{it:.2f}' for it in turns)}", flush=True)
+        seconds = " ".join(f"{wait:.2f}" for wait in turns)
+        print(f"{name}: seconds to each turn's first token: {seconds}", flush=True)
     if gguf:
         print(f"archc's throughput is {speeds[0] / speeds[1]:.2f} times llama.cpp's")
     if gguf and waits:

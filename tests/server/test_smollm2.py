@@ -61,7 +61,7 @@ def test_chat_gives_the_tokens_of_transformers_streamed_or_not(bundle, client, r
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (text, "length")
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(ids), 40)
     *chunks, last = chat(client, QUESTION, stream=True, stream_options={"include_usage": True})
-    assert "".join(it.choices[0].delta.content or "" for it in chunks) == text and len(chunks) == 40
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text and len(chunks) == 40
     assert last.usage.prompt_tokens_details.cached_tokens == len(ids) - 1
 
     stop = text[22:31]
@@ -93,10 +93,10 @@ def test_twelve_at_once_give_what_each_gives_alone(bundle, client):
     topics = ["rain", "tea", "chess", "Rome", "bees", "glass", "music", "tides", "bread", "owls", "salt", "maps"]
     prompts = [f"Tell me about {topic}." + " Be exact." * index for index, topic in enumerate(topics)]
     with ThreadPoolExecutor(12) as pool:
-        answers = list(pool.map(lambda it: chat(client, [user(it)], max_tokens=16), prompts))
+        answers = list(pool.map(lambda prompt: chat(client, [user(prompt)], max_tokens=16), prompts))
     model = archc.load(bundle, threads=1)
-    alone = ["".join(model.generate(it, 16, session=model.new_session(speculate=False))) for it in prompts]
-    assert [it.choices[0].message.content for it in answers] == alone
+    alone = ["".join(model.generate(prompt, 16, session=model.new_session(speculate=False))) for prompt in prompts]
+    assert [answer.choices[0].message.content for answer in answers] == alone
 
 
 def test_echo_gives_the_log_likelihoods_of_transformers(client, reference):
@@ -115,6 +115,6 @@ def test_echo_gives_the_log_likelihoods_of_transformers(client, reference):
         expected = logprobs(ids)[:-1]
         assert choice.text.startswith(tokenizer.decode(ids)) and choice.logprobs.token_logprobs[0] is None
         assert choice.logprobs.token_logprobs[1:-1] == pytest.approx(expected[range(len(expected)), ids[1:]], abs=1e-3)
-        best = [max(it.values()) for it in choice.logprobs.top_logprobs[1:-1]]
+        best = [max(top.values()) for top in choice.logprobs.top_logprobs[1:-1]]
         assert best == pytest.approx(expected.amax(-1), abs=1e-3)
-    assert [it.finish_reason for it in answer.choices] == ["length", "stop"]
+    assert [choice.finish_reason for choice in answer.choices] == ["length", "stop"]
