@@ -140,6 +140,8 @@ def _tiles(plan: Planner, problem: Problem, separate: bool, stored: int, most_ke
     def fitted(rows: int, keys: int) -> FlashTile:
         while rows > 16 and rows * query_bytes > plan.shared // 3:
             rows //= 2
+        if rows >= 64 and problem.padded_values > 256:
+            keys = min(keys, 32)  # the sums fill half the registers, and the scores of more keys would spill
         room = plan.shared - rows * query_bytes
         while keys > 16 and 2 * keys * key_bytes > room:
             keys //= 2

@@ -79,14 +79,18 @@ def flash(
     if p.top:
         parts: constexpr = (p.group + t.rows - 1) // t.rows
         member = tile % parts * t.rows + tl.arange(0, t.rows)
-        token = tl.full([t.rows], 0, tl.int32) + tile // parts
+        earliest = tile // parts
+        token = tl.full([t.rows], 0, tl.int32) + earliest
         stored = member < p.group
     else:
         pair = tile * t.rows + tl.arange(0, t.rows)
-        token, member = pair // p.group, pair % p.group
+        earliest, token, member = tile * t.rows // p.group, pair // p.group, pair % p.group
         stored = token < tokens
     head = key_head * p.group + member
-    query = (row * tokens + token) * (p.key_heads * p.group) + head
+    # Queries are counted from the tile's earliest token. An index of 64 bits for each would not fit in the registers.
+    before = (row * tokens + earliest) * (p.key_heads * p.group)
+    query = (token - earliest) * (p.key_heads * p.group) + head
+    q += before * p.width
     start = past_of(past, row)
     live = stored & (token < length_of(lengths, row, tokens))
     end = tl.where(live, start + token + 1, 0)  # each query sees positions below this
@@ -105,7 +109,7 @@ def flash(
 
     if p.capacity:
         if p.top:
-            selection += ((row * tokens + tile // parts) * p.lists + key_head % p.lists) * p.top
+            selection += ((row * tokens + earliest) * p.lists + key_head % p.lists) * p.top
         seen = tl.zeros_like(end), tl.minimum(end // p.rate, p.capacity)
         softmax = _sweep(softmax, work, seen, keys, values, selection, mine * p.capacity, 1, 0, keys, p, t)
     if p.window:
@@ -123,10 +127,11 @@ def flash(
     channel = tl.arange(0, p.padded_values)[None, :]
     mask = stored[:, None] & (channel < p.value_dim)
     if splits == 1:
-        tl.store(out + query[:, None] * p.value_dim + channel, total, mask)
+        tl.store(out + before * p.value_dim + (query[:, None] * p.value_dim + channel), total, mask)
     else:
-        tl.store(partials + (query * splits + split)[:, None] * p.value_dim + channel, total, mask)
-        tl.store(weights + query * splits + split, peak + tl.log2(mass), stored)
+        part = before * splits + split
+        tl.store(partials + part * p.value_dim + ((query * splits)[:, None] * p.value_dim + channel), total, mask)
+        tl.store(weights + part + query * splits, peak + tl.log2(mass), stored)
 
 
 @triton.jit
@@ -191,7 +196,10 @@ def _sweep(
         else:
             scores *= p.scale * LOG2_E
         if selection is not None:
-            scores = tl.where(live[None, :], scores, -float("inf"))
+            # `highest` is always positive here. Without a branch between the two products, Triton gives every group
+            # of four warps all of a tall tile's scores to compute, and the copies spill.
+            if t.rows < 64 or highest > 0:
+                scores = tl.where(live[None, :], scores, -float("inf"))
         elif (at < common_low) | (at + t.keys > common_high):
             visible = (entry[None, :] >= low[:, None]) & (entry[None, :] < high[:, None])
             scores = tl.where(visible, scores, -float("inf"))
