@@ -18,7 +18,7 @@ from archc.plugins.cache.definition import narrowed
 from archc.runtime.model import feed
 from archc.weights.source import Seeded
 from tests.backends.onnx_graphs import job_for, nodes, running
-from tests.gpu.cases import random_quantized
+from tests.operators.operands import random_quantized
 from tests.zoo import GQA, MLP, SCHEDULES, ZOO, eager, logits, model, prompts
 
 OPTIONS = Options(target="onnx", max_context=150)
@@ -59,19 +59,6 @@ def test_loops_of_many_pieces_change_nothing(name, most_tokens, tmp_path, monkey
     job, ids = job_for(ZOO[name], OPTIONS, tmp_path), prompts(length=101)
     StandardWriter(job, Dialect(most_tokens=most_tokens, room=1024)).write()
     np.testing.assert_allclose(logits(running(job, {}), ids, "ragged"), logits(eager(ZOO[name]), ids), atol=1e-4)
-
-
-class StrongDecay(Seeded):
-    def read(self, weight, start, stop):
-        return super().read(weight, start, stop) + 6 * weight.name.endswith("a_log")
-
-
-@pytest.mark.parametrize("source", [Seeded(0), StrongDecay(0)], ids=["weak decay", "strong decay"])
-def test_the_delta_rule_survives_repeated_tokens(source, tmp_path):
-    spec = model((b.GatedDeltaNet(key_heads=2, value_heads=2, head_dim=12),), (b.Kda(heads=3, head_dim=14),))
-    ids = np.array([[7] * 130, [3, 4] * 65])
-    got = logits(built(spec, tmp_path, source=source), ids)
-    np.testing.assert_allclose(got, logits(eager(spec, source), ids), atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 """Runs a launch plan in Triton's interpreter, with the grids, arguments and workspace that the launcher would use."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from unittest.mock import patch
 
+import ml_dtypes
 import numpy as np
 import torch
 import triton.language as tl
@@ -25,6 +27,41 @@ def _interpreted(function):
     return interpreter.InterpretedFunction(function)
 
 
+def _convert_float(x, source, target, rounding):
+    """Between 16 and 32 bits, to nearest even. The kernels make float8 from its bits, and so never come here."""
+    return x.astype(_numpy_type(target))
+
+
+_own_numpy_type = interpreter._get_np_dtype
+_NUMPY_TYPES = {"bf16": np.dtype(ml_dtypes.bfloat16)}
+
+
+def _numpy_type(type):
+    """The interpreter holds bfloat16 as uint16, and then computes on those integers. This gives it the real type.
+
+    It is asked at nearly every operation, so the answers are kept.
+    """
+    if (name := type.scalar.name) not in _NUMPY_TYPES:
+        _NUMPY_TYPES[name] = _own_numpy_type(type.scalar)
+    return _NUMPY_TYPES[name]
+
+
+class _Memory:
+    """The interpreter's native loads and stores, which know only NumPy's own types, and so are given the bits."""
+
+    native = interpreter._interpreter
+
+    def __getattr__(self, name):
+        return getattr(self.native, name)
+
+    def load(self, pointers, mask, other, dtype):
+        bits = np.dtype(f"u{dtype.itemsize}")
+        return self.native.load(pointers, mask, other.view(bits), bits).view(dtype)
+
+    def store(self, pointers, values, mask):
+        return self.native.store(pointers, values.view(f"u{values.itemsize}"), mask)
+
+
 @contextmanager
 def _interpreting():
     """As TRITON_INTERPRET=1, which would have to be set before any import and so rule out compiling."""
@@ -32,8 +69,14 @@ def _interpreting():
     call = patch.object(
         JITFunction, "__call__", lambda self, *args, **named: _interpreted(self.fn).rewrite()(*args, **named)
     )
+    types = patch.multiple(
+        interpreter, _get_np_dtype=_numpy_type, _convert_float=_convert_float, _interpreter=_Memory()
+    )
+    # It checks each integer operation for overflow, which is half its time, and discards the answer unless debugging.
+    builder = interpreter.interpreter_builder
+    unchecked = patch.object(builder, "options", replace(builder.options, sanitize_overflow=False))
     try:
-        with call, np.errstate(all="ignore"):
+        with call, types, unchecked, np.errstate(all="ignore"):
             yield
     finally:
         patched.restore()

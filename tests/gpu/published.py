@@ -3,32 +3,18 @@
 from functools import partial
 
 from archc import blocks
-from archc.plugins.compress import compress
-from archc.plugins.linear import linear
-from archc.plugins.recur import convolve, scan
-from tests.gpu.cases import attention, hashes, latent_attention, matrix, mixture, recurrence, selection
-
-
-def _compressor(case, rate, width, overlap):
-    wide = width * (1 + overlap)
-    ring, bias = case.state(1, rate * (1 + overlap), 2 * wide), case.weight(case.randn(rate, wide))
-    return compress(case.activation(1, 2 * wide), ring, bias, case.past, case.lengths, rate=rate, overlap=overlap)
-
-
-def _convolution(case, width=8192):
-    return convolve(
-        case.activation(1, width), case.state(1, 3, width), case.weight(case.randn(4, width)), case.past, case.lengths
-    )
-
-
-def _scan(case, size=16, width=8192):
-    q, k, v, step = (case.activation(n, then=abs) for n in (size, size, width, width))
-    return scan(q, k, v, step, case.weight(-case.randn(size, width).exp()), case.state(size, width), case.lengths)
-
-
-def _projection(case, stored, outputs, inputs):
-    return linear(case.activation(inputs), matrix(case, stored, outputs, inputs))
-
+from tests.operators.operands import (
+    attention,
+    compressor,
+    convolution,
+    hashes,
+    latent_attention,
+    mixture,
+    projection,
+    recurrence,
+    scanned,
+    selection,
+)
 
 SLOTS = 8192
 _attention, _selection = partial(attention, slots=SLOTS), partial(selection, width=128, slots=SLOTS)
@@ -48,17 +34,15 @@ PUBLISHED = {
     ),
     "DSA index": partial(_selection, heads=64, weights=True, top=2048),
     "MSA index": partial(_selection, heads=4, top=16, block=128, local=1),
-    "CSA compressor": partial(_compressor, rate=4, width=512, overlap=True),
-    "HCA compressor": partial(_compressor, rate=128, width=512, overlap=False),
-    "convolution": _convolution,
+    "CSA compressor": partial(compressor, rate=4, width=512, overlap=True),
+    "HCA compressor": partial(compressor, rate=128, width=512, overlap=False),
+    "convolution": partial(convolution, width=8192),
     "n-grams": partial(hashes, sizes=blocks.Ngrams(heads=8, head_dim=160, buckets=20_000_000, stop=0).sizes()),
     "GDN": partial(recurrence, decays=1, delta=True, heads=32, key_heads=16, width=128, values=128),
     "KDA": partial(recurrence, decays=128, delta=True, heads=32, key_heads=32, width=128, values=128),
     "Mamba-2": partial(recurrence, decays=1, delta=False, heads=64, key_heads=8, width=128, values=64),
-    "Mamba-1": _scan,
-    "hyper-connection projection": partial(_projection, stored="float32", outputs=24, inputs=28672),
-    "int4 projection": partial(_projection, stored="int4", outputs=512, inputs=4096),
-    "experts": lambda case: mixture(
-        case, case.options.dtype, blocks.SwiGlu(), count=256, active=8, width=256, inner=256
-    ),
+    "Mamba-1": partial(scanned, size=16, width=8192, then=abs),
+    "hyper-connection projection": partial(projection, stored="float32", shape=(24, 28672)),
+    "int4 projection": partial(projection, stored="int4", shape=(512, 4096)),
+    "experts": partial(mixture, activation=blocks.SwiGlu(), count=256, active=8, width=256, inner=256),
 }
