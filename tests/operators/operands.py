@@ -8,7 +8,7 @@ from archc.plugins.attend import attend, attend_latent
 from archc.plugins.cache import append, write_ring
 from archc.plugins.compress import compress
 from archc.plugins.experts import expert_linear, experts
-from archc.plugins.linear import linear, reorder
+from archc.plugins.linear import adapted_linear, linear, reorder
 from archc.plugins.ngrams import hash_ngrams
 from archc.plugins.recur import convolve, recur, scan
 from archc.plugins.select import select
@@ -145,6 +145,11 @@ def routed_projection(case, stored, each, shuffled, count=5, active=2, inputs=40
 
 def projection(case, stored, shape):
     return linear(case.activation(*shape[:-2], shape[-1]), matrix(case, stored, *shape))
+
+
+def adapted_projection(case, sizes=(70, 33, 40), ranks=(3, 0, 18), inputs=141):
+    right, left = matrix(case, "float32", sum(ranks), inputs), matrix(case, "float32", max(ranks), sum(sizes))
+    return adapted_linear(case.activation(inputs), matrix(case, None, sum(sizes), inputs), right, left, sizes, ranks)
 
 
 def reordered(case, shape):

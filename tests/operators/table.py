@@ -15,7 +15,7 @@ from archc.plugins.attend import attend, attend_latent
 from archc.plugins.cache import append, write_ring
 from archc.plugins.compress import compress
 from archc.plugins.experts import expert_linear, experts
-from archc.plugins.linear import linear, reorder
+from archc.plugins.linear import adapted_linear, linear, reorder
 from archc.plugins.ngrams import hash_ngrams
 from archc.plugins.recur import convolve, recur, scan
 from archc.plugins.select import select
@@ -204,6 +204,8 @@ def products():
     unpacked = {"options": {"target": "torch"}, "patches": {"archc.plugins.linear.gpu.PACKED_ROWS": 4}}
     for stored in QUANTIZED:
         yield entry("unpacked first", stored, 5, (2, 35, 141), launches=("_unpack", "_multiply"), **unpacked)
+    for tokens in 1, 67:
+        yield Entry(adapted_linear, f"three runs {tokens}", given.adapted_projection, one_row(tokens))
     for shape in (1141,), (3, 37):
         yield Entry(reorder, f"rank {len(shape)}", partial(given.reordered, shape=shape), FEW, dtypes=FLOAT32)
 
@@ -221,9 +223,11 @@ def mixtures():
         yield Large(
             experts, f"wide {kind} {tokens}", partial(given.mixture, width=150, inner=70, **settings), one_row(tokens)
         )
-    for (kind, stored, each), tokens in product([("one input", None, False), ("an input each", "int4", True)], (1, 45)):
-        build = partial(given.routed_projection, stored=stored, each=each, shuffled=each)
-        yield Entry(expert_linear, f"{kind} {tokens}", build, one_row(tokens), dtypes=HALF if stored else DTYPES)
+    for tokens in 1, 45:
+        build = partial(given.routed_projection, stored=None, each=False, shuffled=False)
+        yield Entry(expert_linear, f"one input {tokens}", build, one_row(tokens))
+        build = partial(given.routed_projection, stored="int4", each=True, shuffled=True)
+        yield Small(expert_linear, f"an input each {tokens}", build, one_row(tokens), dtypes=HALF)
 
 
 def look_ups():

@@ -10,6 +10,7 @@ from archc.ir import ops
 from archc.ir.op import Op
 from archc.options import Options
 from archc.plugins.attend import attend_latent
+from archc.plugins.linear import adapted_linear
 from archc.plugins.tokenwise import PRIMITIVES
 from tests.gpu.harness import kernels_of
 from tests.operators.case import Case, node_of
@@ -18,8 +19,12 @@ from tests.operators.table import TABLE
 
 PLUGINS = [import_module(f"archc.plugins.{plugin.name}") for plugin in iter_modules(plugins.__path__)]
 OPERATORS = {*PRIMITIVES, *(value for plugin in PLUGINS for value in vars(plugin).values() if isinstance(value, Op))}
-# The forms that do not exist, since a pass rewrites the operator first.
-REWRITTEN = {ops.phases: ("portable", "cpu", "gpu"), attend_latent: ("portable", "cpu")}
+# The forms that do not exist, since a pass rewrites the operator first, or makes it for one target alone.
+ABSENT = {
+    ops.phases: ("portable", "cpu", "gpu"),
+    attend_latent: ("portable", "cpu"),
+    adapted_linear: ("portable", "gpu"),
+}
 
 
 def default_dtypes(entry, form):
@@ -38,7 +43,7 @@ RUNS = [
     )
     for entry in TABLE
     for form in FORMS
-    if form.kind not in REWRITTEN.get(entry.operator, ())
+    if form.kind not in ABSENT.get(entry.operator, ())
     for dtype in entry.dtypes
 ]
 
@@ -71,6 +76,6 @@ def test_matches_the_definition(entry, form, dtype, monkeypatch):
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
 def test_every_operator_has_a_case_that_runs_by_default(form):
-    needed = {operator for operator in OPERATORS if form.kind not in REWRITTEN.get(operator, ())}
+    needed = {operator for operator in OPERATORS if form.kind not in ABSENT.get(operator, ())}
     missing = needed - {entry.operator for entry in TABLE if default_dtypes(entry, form)}
     assert not missing, f"add {sorted(map(str, missing))} to tests/operators/table.py"
