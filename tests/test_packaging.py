@@ -54,7 +54,8 @@ def test_its_files_are_whole(imports):
 
 def test_its_dependencies_are_what_it_imports(imports):
     owners = {name: canonicalize_name(names[0]) for name, names in packages_distributions().items()}
-    owners |= {"cuda": "cuda-bindings", "onnxruntime": "onnxruntime", "starlette": "fastapi"}
+    owners |= {"cuda": "cuda-bindings", "onnxruntime": "onnxruntime"}
+    owners |= {"pydantic_core": "pydantic", "starlette": "fastapi"}  # these come with them
 
     def needs(modules):
         packages = {name.partition(".")[0] for module in modules for name in imports[module]}
