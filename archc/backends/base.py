@@ -6,17 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
+from torch import fx
+
+from archc.backends.weight_store import WeightStore
 from archc.errors import ArchcError
 from archc.options import Options
-
-if TYPE_CHECKING:
-    from torch import fx
-
-    from archc.backends.weight_store import WeightStore
-    from archc.passes.context import Context
-    from archc.weights.source import Source
+from archc.passes.context import Context
+from archc.weights.formats import FORMATS
+from archc.weights.source import Source
 
 # The options that only some backends take, and where to send a user who gave one to another.
 OWN_OPTIONS = {
@@ -40,31 +39,14 @@ class Job:
 
 
 class Backend(ABC):
-    formats: ClassVar[frozenset[str]] = frozenset()  # the quantised formats that it can hold
-    fuses_tokenwise: ClassVar[bool] = False  # whether it takes runs of primitives as `tokenwise` nodes
-    expands_latents: ClassVar[bool] = False  # whether it takes `attend_latent` where there is no selection
-    narrows_activations: ClassVar[bool] = False  # whether its kernels pass activations to each other in 16 bits
-    widens_matrices: ClassVar[bool] = False  # whether its kernels multiply a 16-bit matrix in float32 where asked
+    formats: ClassVar[frozenset[str]] = frozenset(FORMATS)  # the quantised formats that it can hold
     weight_copies: ClassVar[int] = 1  # in a bundle
     own_options: ClassVar[frozenset[str]] = frozenset()  # those of `OWN_OPTIONS` that it takes
-    builds_for_cuda: ClassVar[bool] = (
-        False  # whether `--device cuda` changes what it writes, and not only where it runs
-    )
+    builds_for_cuda: ClassVar[bool] = False  # whether `--device cuda` changes what it writes
 
     def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
-        """What the passes need to know to make this target's graph."""
-        from archc.passes.context import Context  # imports torch, which opening a bundle must not
-
-        return Context(
-            options,
-            source,
-            self.formats,
-            fuses_tokenwise=self.fuses_tokenwise,
-            expands_latents=self.expands_latents,
-            narrows_activations=self.narrows_activations,
-            widens_matrices=self.widens_matrices,
-            cuts=tuple(cuts),
-        )
+        """What the passes need to know to make this target's graph. A target with kernels sets the flags they allow."""
+        return Context(options, source, self.formats, cuts=tuple(cuts))
 
     def for_options(self, options: Options) -> Backend:
         """The backend that serves these options, where a target has one for each device."""
@@ -89,3 +71,11 @@ class Backend(ABC):
 
         Its "plugins", if present, lists the plugins that run as kernels of archc's own.
         """
+
+
+class GpuBackend(Backend):
+    """A target that runs every node on the GPU kernels."""
+
+    def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
+        plain = super().context(options, source, cuts)
+        return replace(plain, fuses_tokenwise=True, expands_latents=True, narrows_activations=True)

@@ -46,7 +46,8 @@ def write_library(job: Job, names: Mapping[fx.Node, str], sms: Sequence[int]) ->
 
     job.status("compiling the GPU kernels")
     examples = {name: node for node, name in names.items()}
-    return link(dict(zip(examples, compile_plans(examples.values(), job.options, sms), strict=True)), job.folder)
+    plans = compile_plans(examples.values(), job.options, sms, slots=True)
+    return link(dict(zip(examples, plans, strict=True)), job.folder)
 
 
 def packed_weight(writer: OnnxWriter, node: fx.Node) -> gs.Variable:

@@ -108,7 +108,6 @@ def _rows(slots: Tensor, batch: Tensor, state_rows: Tensor) -> tuple[Tensor, Ten
 
 
 class Onnx(Backend):
-    formats = frozenset(FORMATS)
     builds_for_cuda = True
 
     def write(self, job: Job) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class OnnxWriter(ABC):
     """Walks a job's graph. A target says what each node becomes, and declares the weights that it reads."""
 
     takes_slots = True  # whether a call may work on any rows of the state
+    slots_optional = True  # whether a host may leave that input out
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -93,8 +94,9 @@ class OnnxWriter(ABC):
             if name.endswith(NEXT) or name in interface.outputs:
                 tensor.dtype, tensor.shape = declared.dtype, declared.shape
                 self.graph.outputs.append(tensor)
-        if self.slots:  # an input that has an initializer is optional
+        if self.slots:
             self.graph.inputs.append(self.slots)
+        if self.slots and self.slots_optional:  # an input that has an initializer is optional
             self._weights.append(make_tensor(SLOTS, ELEMENT_TYPES["int32"], [0], []))
         self.graph.inputs += self._weight_inputs
 

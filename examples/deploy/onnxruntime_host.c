@@ -98,6 +98,7 @@ int main(int count, char **arguments) {
         api->ReleaseValue(zeros);
     }
 
+    // The state has one row, so `slots` keeps its default. A server would keep many rows, and name some in each call.
     for (int step = 0; step < 8; ++step) {
         int32_t wanted = length - 1;
         feed(binding, "input_ids", ids, length, 2);

@@ -70,7 +70,7 @@ int main(int count, char** arguments) {
     }
     std::vector<float> logits(engine->getTensorShape("logits").d[2]);
     void* result = bind("logits", 4 * logits.size());
-    for (const char* name : {"input_ids", "lengths", "past", "wanted"}) bind(name, 4 * ids.size());
+    for (const char* name : {"input_ids", "lengths", "past", "wanted", "slots"}) bind(name, 4 * ids.size());
 
     auto feed = [&](const char* name, Dims shape, const std::vector<int32_t>& values) {
         void* memory = const_cast<void*>(context->getTensorAddress(name));
@@ -85,6 +85,7 @@ int main(int count, char** arguments) {
         feed("lengths", Dims{1, {1}}, {length});
         feed("past", Dims{1, {1}}, {past});
         feed("wanted", Dims{2, {1, 1}}, {length - 1});
+        feed("slots", Dims{1, {1}}, {0});  // the state's row. A server would keep many rows, and name some in each call.
         CHECK(context->enqueueV3(stream));
         CHECK(cudaMemcpyAsync(logits.data(), result, 4 * logits.size(), cudaMemcpyDeviceToHost, stream) == cudaSuccess);
         CHECK(cudaStreamSynchronize(stream) == cudaSuccess);

@@ -1,7 +1,9 @@
 """What an engine's bundle needs to be deployed: real sizes, packed weights, stages and a server's repository."""
 
 import json
+import os
 import re
+import subprocess
 import tarfile
 from dataclasses import replace
 from math import prod
@@ -13,11 +15,11 @@ import archc
 from archc import blocks as b
 from archc import grammar
 from archc.backends.tensorrt import engine, limits
-from archc.backends.tensorrt.triton_server import write_repository
+from archc.backends.tensorrt.triton_server import POOL_BYTES, write_repository
 from archc.bundle import Bundle
 from archc.errors import ArchcError, UnavailableError
 from archc.graph.lower import lower, signature
-from archc.options import Options
+from archc.options import BITS, Options
 from tests.backends.test_tensorrt import CREATORS
 from tests.building import EXAMPLES, ROOT, python, tiny
 from tests.zoo import ZOO, model
@@ -97,6 +99,16 @@ def test_the_servers_repository_declares_every_state(tmp_path):
     assert 'input { name: "past" data_type: TYPE_INT32 dims: [1] reshape { shape: [] } }' in config
     assert 'output { name: "logits" data_type: TYPE_FP32 dims: [-1, 97] }' in config
     assert (tmp_path / "triton/model/1/model.plan").read_bytes() == b"engine"
+    assert 'WITH_ZERO target_name: "slots"' in config and 'input { name: "slots"' not in config
+
+    (tmp_path / "tritonserver").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "tritonserver").chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    printed = subprocess.check_output(["sh", tmp_path / "serve.sh", "--http-port=1"], env=environment, text=True)
+    flags = dict(line.partition("=")[::2] for line in printed.splitlines())
+    sequence = sum(prod(state.shape) * BITS[state.dtype] // 8 for state in interface.state.values())
+    assert flags["--model-repository"] == str(tmp_path / "triton") and flags["--http-port"] == "1"
+    assert int(flags["--cuda-memory-pool-byte-size"].removeprefix("0:")) >= POOL_BYTES + 2 * 4 * sequence
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from archc.backends.tensorrt import limits
 from archc.backends.tensorrt.backend import BACKEND
 from archc.backends.tensorrt.engine import build_engine, means_wrong_engine
 from archc.backends.tensorrt.graph import EngineWriter
+from archc.backends.tensorrt.layers import read_layers, require_state_in_plugins
 from archc.backends.tensorrt.unpacking import unpacked
 from archc.blocks.model import Layer
 from archc.codegen.onnx.storage import Matrix
@@ -29,14 +30,14 @@ from archc.options import Options
 from archc.runtime.runners.tensorrt.settings import Settings
 from archc.weights.packing import pack
 from tests.backends.onnx_graphs import job_for, running
-from tests.building import python
+from tests.building import TWO_FLAGSHIPS, python
 from tests.gpu.cases import random_quantized
 from tests.zoo import GQA, MLP, ZOO, eager, logits, model, prompts
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OPTIONS = Options(target="tensorrt", max_context=256, sm=(89,))
 HALF = replace(OPTIONS, dtype="bfloat16", cache_dtype="bfloat16")
-FLAGSHIPS = {  # with the plugins that each needs besides attention
+PLUGINS = {  # that each flagship needs besides attention
     "deepseek_v4": "append compress experts select write_ring",
     "kimi_k3": "append convolve experts recur write_ring",
     "glm_5_2": "append experts select",
@@ -79,16 +80,16 @@ def assert_engine(spec, options, folder, needed):
 
 
 @with_and_without
-@pytest.mark.parametrize("name", FLAGSHIPS)
+@pytest.mark.parametrize("name", TWO_FLAGSHIPS)
 def test_each_flagship_builds(name, plugins, tmp_path, rtx):
     spec = grammar.read(EXAMPLES / f"{name}.arch").miniature()
-    assert_engine(spec, replace(HALF, plugins=plugins), tmp_path, f"attend {FLAGSHIPS[name]}")
+    assert_engine(spec, replace(HALF, plugins=plugins), tmp_path, f"attend {PLUGINS[name]}")
     engine = (tmp_path / "model.engine").read_bytes()
     assert [library.read_bytes() in engine for library in tmp_path.glob("*.so")] == [True] * plugins
     if plugins:
         found = python(CREATORS, tmp_path / "model.engine", without=("archc",))
         functions = onnx.load(tmp_path / "model.onnx", load_external_data=False).functions
-        assert sorted(found.stdout.split()) == sorted(it.name for it in functions), found.stderr
+        assert sorted(found.stdout.split()) == sorted(function.name for function in functions), found.stderr
 
 
 @with_and_without
@@ -200,6 +201,28 @@ def test_an_input_that_tensorrt_drops_fails_the_build(tmp_path, rtx):
     with pytest.raises(ArchcError, match=r"would be wrong.*past"):
         build_engine(tmp_path, tmp_path / "model.engine", replace(settings, unread=["lengths"]))
     assert means_wrong_engine("Unused Input: nonpad_kv_seqlen", settings.unread)
+
+
+def test_an_engine_in_which_tensorrt_itself_touches_state_fails_the_build(tmp_path, rtx):
+    job = job_for(model((b.Gqa(**GQA, window=9), MLP)), HALF, tmp_path)
+    details, state = BACKEND.write(job), next(iter(signature(job.graph).state))
+    graph = onnx.load(tmp_path / "model.onnx", load_external_data=False)
+    graph.graph.node.append(onnx.helper.make_node("Neg", [state], ["negated"]))
+    graph.graph.output.append(onnx.helper.make_tensor_value_info("negated", onnx.TensorProto.BFLOAT16, None))
+    (tmp_path / "model.onnx").write_bytes(graph.SerializeToString())
+    with pytest.raises(ArchcError, match=f"gave the state `{state}` to its own layer"):
+        build_engine(tmp_path, tmp_path / "other", Settings(**details["settings"]), tmp_path / details["library"])
+
+
+def test_the_listing_is_checked_in_every_profile_and_must_show_all_state():
+    line = "Name: {0}, LayerType: {1}, Inputs: [ {{ Name: {2}, Datatype: Half }}], Outputs: [ {{ Name: {3}, Data }}]\n"
+    safe = line.format("append_0", "PluginV3", "keys", "keys.next") + line.format("cast", "kgen", "keys_like", "y")
+    copied = line.format("copy [profile 1]", "Reformat", "x", "keys.next [profile 1]")
+    require_state_in_plugins(read_layers(safe), ["keys"])
+    with pytest.raises(ArchcError, match=r"`keys\.next` to its own layer `copy \[profile 1\]`"):
+        require_state_in_plugins(read_layers(safe + copied), ["keys"])
+    with pytest.raises(ArchcError, match="does not show the state `values`"):
+        require_state_in_plugins(read_layers(safe), ["keys", "values"])
 
 
 def test_a_graph_that_tensorrt_cannot_parse_is_an_error(tmp_path, rtx):

@@ -10,6 +10,7 @@ from archc.codegen.gpu.plan import compile_plans, draft_plan
 from archc.graph.eager import torch_dtype
 from archc.weights.packing import pack
 from archc.weights.quantize import Quantized
+from tests.gpu import evaluator
 from tests.gpu.interpreter import interpret
 from tests.operators.case import TOLERANCE, Case, compare, gather, node_of, poison, scatter, scattered_slots  # noqa: F401
 
@@ -20,7 +21,7 @@ needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 def run_plan(node, options, inputs, shapes):
     """The node's results, which start as NaN or -1. State is updated on a copy.
 
-    In float16 the plan has no `slots`, as in an engine. Otherwise the rows are scattered among others.
+    In float16 the plan has no `slots`. Otherwise the rows are scattered among others.
     """
     plan = draft_plan(node, options, 90, slots=options.dtype != "float16")
     if scattered := len(plan.inputs) > len(inputs):
@@ -40,7 +41,8 @@ def run_plan(node, options, inputs, shapes):
         (launcher,) = launchers(compile_plans([node], options, [current_sm()], slots=scattered))
         workspace = poison((launcher.workspace(**sizes),), torch.uint8, "cuda")
         addresses = ([tensor.data_ptr() for tensor in side] for side in (inputs, outputs))
-        launcher(*addresses, workspace.data_ptr(), torch.cuda.current_stream().cuda_stream, **sizes)
+        rows = next((len(x) for x, port in zip(inputs, plan.inputs, strict=True) if port.row_bytes), batch)
+        launcher(*addresses, workspace.data_ptr(), torch.cuda.current_stream().cuda_stream, **sizes, rows=rows)
     else:
         interpret(plan, inputs, outputs, **sizes)
     return [
@@ -63,5 +65,5 @@ def check_node(node, options, values, lengths=None):
 def kernels_of(case, result):
     """The names of those that the case launches."""
     schedule = draft_plan(node_of(result), case.options, 90).schedules[90]
-    calls = schedule.calls({"batch": case.batch, "tokens": case.tokens})
+    calls = evaluator.calls(schedule, batch=case.batch, tokens=case.tokens)
     return tuple(launch.kernel.function.__name__ for launch, _, _ in calls)

@@ -12,6 +12,8 @@ import triton.language as tl
 from triton.language import core
 from triton.runtime import JITFunction, interpreter
 
+from tests.gpu import evaluator
+
 ELEMENTS = {
     tl.float32: torch.float32,
     tl.float16: torch.float16,
@@ -84,26 +86,31 @@ def _interpreting():
 
 def interpret(plan, inputs, outputs, **sizes):
     (schedule,) = plan.schedules.values()
-    offsets = schedule.offsets(sizes)
+    offsets = evaluator.offsets(schedule, **sizes)
     workspace = torch.full((offsets[-1],), 0xFF, dtype=torch.uint8)  # NaN, or -1
     buffers = [*inputs, *outputs, *workspace.tensor_split(offsets[1:-1])]
     with _interpreting():
-        for launch, grid, integers in schedule.calls(sizes):
+        for launch, grid, integers in evaluator.calls(schedule, **sizes):
             kernel = launch.kernel
             pointers = {
                 name: buffers[index].view(-1).view(ELEMENTS[dtype])
                 for (name, dtype), index in zip(kernel.pointers, launch.pointers, strict=True)
             }
             arguments = pointers | dict(zip(kernel.integers, integers, strict=True)) | dict(kernel.constants)
+            if name := kernel.state_rows:
+                rows = next(len(x) for x, port in zip(inputs, plan.inputs, strict=True) if port.row_bytes)
+                arguments[name] = arguments[name], len(inputs[-1]), rows
             _interpreted(kernel.function.fn)[tuple(grid)](**arguments)
 
 
 def launch_at(kernel, grid, parameters):
-    """One launch on what the driver would be given: addresses, and then integers."""
-    names = [name for name, _ in kernel.pointers] + list(kernel.integers)
-    arguments = dict(zip(names, parameters, strict=True))
-    for name, element in kernel.pointers:
+    """One launch on what the driver would be given."""
+    values = iter(parameters)
+
+    def pointer(element):
         type = tl.pointer_type(element)
-        arguments[name] = tl.tensor(interpreter.TensorHandle(np.array([arguments[name]], np.uint64), type), type)
+        return tl.tensor(interpreter.TensorHandle(np.array([next(values)], np.uint64), type), type)
+
+    arguments = kernel.arguments(pointer, lambda: next(values))
     with _interpreting():
         _interpreted(kernel.function.fn)[grid](**arguments, **dict(kernel.constants))

@@ -18,6 +18,7 @@ void (*on_download)(size_t bytes);
 // The driver. A stand-in cubin is only its entry's name, which is its kernel's number.
 HANDLE(cuCtxGetCurrent)
 NUMBER(cuCtxGetDevice, 0)
+NUMBER(cuDriverGetVersion, 12080)
 int cuStreamGetCtx(void *stream, void **context) { return cuCtxGetCurrent(context); }
 int cuCtxSetCurrent(void *context) { return 0; }
 int cuCtxGetId(void *context, unsigned long long *id) { return *id = 1, 0; }

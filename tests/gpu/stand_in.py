@@ -68,17 +68,18 @@ def pretend_torch_has_cuda(monkeypatch):
 def _numbered(kernel, sm):
     """In place of compiling."""
     kernels.append(kernel)
-    number = str(next(index for index, it in enumerate(kernels, 1) if it is kernel))
+    number = str(next(index for index, other in enumerate(kernels, 1) if other is kernel))
     return Cubin(number, number.encode(), 32 * kernel.warps, 0)
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, *[ctypes.c_uint] * 4, ctypes.POINTER(ctypes.c_void_p))
 def _launch(number, x, y, z, threads, parameters):
     kernel = kernels[number - 1]
-    types = [ctypes.c_uint64] * len(kernel.pointers) + [ctypes.c_int32] * len(kernel.integers)
+    types = []
+    kernel.arguments(lambda _: types.append(ctypes.c_uint64), lambda: types.append(ctypes.c_int32))
     try:
         assert threads == 32 * kernel.warps and 0 < x < 2**31 and 0 < y < 2**16 and 0 < z < 2**16
-        assert not any(ctypes.c_uint64.from_address(parameters[len(types) + it]) for it in range(HIDDEN_POINTERS))
+        assert not any(ctypes.c_uint64.from_address(parameters[len(types) + at]) for at in range(HIDDEN_POINTERS))
         launch_at(kernel, (x, y, z), [type.from_address(parameters[at]).value for at, type in enumerate(types)])
     except Exception:
         traceback.print_exc()

@@ -3,8 +3,9 @@
 import sys
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import product
 from math import prod
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import onnx
@@ -15,16 +16,17 @@ import archc
 from archc import grammar
 from archc.backends.gpu_plugins import write_library
 from archc.backends.onnxruntime.cuda import CudaWriter, OnnxRuntimeCuda
-from archc.backends.tensorrt.backend import BACKEND
 from archc.backends.tensorrt.graph import EngineWriter, plugin_nodes
 from archc.codegen.gpu.library import TENSORRT_TYPES, launchers, link
 from archc.codegen.gpu.plan import compile_plans
 from archc.errors import UnavailableError
 from archc.graph.lower import signature
+from archc.ir.signature import NEXT, SLOTS
 from archc.options import Options
 from archc.runtime.cuda.device import Gpu
 from archc.runtime.generation.sampling import Sampler, Sampling
 from archc.runtime.model import Model
+from archc.runtime.runners.base import Runner
 from archc.runtime.runners.tensorrt.settings import Settings
 from archc.weights.formats import FORMATS
 from archc.weights.packing import RowLayout
@@ -41,6 +43,7 @@ needs_provider = pytest.mark.skipif(not stand_in.PROVIDER.exists(), reason="need
 CONTEXT, BFLOAT16 = 64, onnx.TensorProto.BFLOAT16
 SIZE_ARITHMETIC = {"Range", "Mul", "Add", "Sub", "Div", "Min", "Max", "Unsqueeze", "Concat"}
 CALLS = [(9, 2), (1, 1), (1, 1), (1, 1), (0, 3)]  # new tokens in each of two rows
+SCATTERED = [0, 9, 18, 27]  # rows of a server's state
 
 
 def sweep(*values):
@@ -58,26 +61,52 @@ def spec_of(name):
     return ZOO.get(name) or grammar.read(EXAMPLES / f"{name}.arch").miniature()
 
 
-def assert_matches_eager(model, spec, options):
+def assert_matches_eager(model, spec, options, rows):
+    """Each of `CALLS` goes to these two rows of a state."""
     reference, random = eager(spec, options=options, quantize=options.quantize), np.random.default_rng(0)
-    states = model.new_state(2), reference.new_state(2)
+    state, reference_state = model.new_state(rows[-1] + 1), reference.new_state(2)
     tolerance = 1e-3 if options.cache_dtype == options.dtype == "float32" else 3e-2
     for lengths in CALLS:
-        rows = [random.integers(spec.vocab, size=length) for length in lengths]
-        got, expected = (it(rows, state, all_logits=True) for it, state in zip((model, reference), states, strict=True))
+        ids = [random.integers(spec.vocab, size=length) for length in lengths]
+        got, expected = model(ids, state, rows=rows, all_logits=True), reference(ids, reference_state, all_logits=True)
         np.testing.assert_allclose(np.concatenate(got), np.concatenate(expected), atol=tolerance)
+
+
+class GatheringServer(Runner):
+    """Calls an engine as Triton Inference Server does: on a copy of the batch's rows, with two buffers for each."""
+
+    def __init__(self, engine, interface):
+        self.engine, self.signature = engine, interface
+
+    def step(self, inputs, memory):
+        rows = inputs[SLOTS]
+        given = {name: np.ascontiguousarray(x) for name, x in inputs.items()}
+        given |= {name: memory.array(name)[rows] for name in self.signature.state}
+        given[SLOTS] = np.arange(len(rows) + 1, dtype=np.int32)
+        results = {name + NEXT: plugin_host.guarded(given[name].shape, np.float32) for name in self.signature.state}
+        results["logits"] = np.empty((*inputs["wanted"].shape, *self.signature.outputs["logits"].shape), np.float32)
+        addresses = {name: x.ctypes.data for name, x in (given | results).items()}
+        self.engine({name: x.shape for name, x in given.items()}, addresses)
+        for name in self.signature.state:
+            memory.array(name)[rows] = results[name + NEXT]
+        return {"logits": results["logits"]}
+
+
+def tensorrt_host(spec, options, folder):
+    """The graph with its plugin library, and the runner that a bundle of them would get."""
+    job, settings = job_for(spec, options, folder), Settings("tensorrt", [89], 4, 16, [], 16, 64)
+    library = write_library(job, plugin_nodes(job.graph, options), settings.sm)
+    EngineWriter(job, settings, library.version).write()
+    interface, engine = signature(job.graph), Mock(wraps=plugin_host.Engine(folder, library.path))
+    details = {"settings": asdict(settings), "plugins": ["attend"], "in_place": list(interface.state)}
+    return engine, open_engine(engine, stand_in.driver, Gpu(), interface, details)[0]
 
 
 def through_tensorrt(name, buffers, changes, folder):
     spec, options = spec_of(name), Options(target="tensorrt", max_context=CONTEXT, **changes)
-    job, settings = job_for(spec, options, folder, BACKEND.formats), Settings("tensorrt", [89], 2, 16, [], 16)
-    library = write_library(job, plugin_nodes(job.graph, options), settings.sm)
-    EngineWriter(job, settings, library.version).write()
-    interface = signature(job.graph)
-    in_place = list(interface.state) if buffers == 1 else []
-    details = {"settings": asdict(settings), "plugins": ["attend"] * (buffers == 1), "in_place": in_place}
-    runner, _ = open_engine(plugin_host.Engine(folder, library.path), stand_in.driver, Gpu(), interface, details)
-    assert_matches_eager(Model(runner, CONTEXT), spec, options)
+    engine, runner = tensorrt_host(spec, options, folder)
+    runner = runner if buffers == 1 else GatheringServer(engine, runner.signature)
+    assert_matches_eager(Model(runner, CONTEXT), spec, options, SCATTERED[1::2])
 
 
 @pytest.mark.parametrize(
@@ -93,20 +122,23 @@ def test_tensorrts_entry_points_match_eager(on_gpu, name, buffers, changes, tmp_
     on_gpu(through_tensorrt, name, buffers, changes, tmp_path)
 
 
-def built(name, folder, device="cuda", **flags):
-    (source := folder / "model.arch").write_text(grammar.render(spec_of(name)))
+def built(spec, folder, device="cuda", **flags):
+    (source := folder / "model.arch").write_text(grammar.render(spec))
     return archc.build(
         source, folder / "bundle", device=device, size="full", max_context=CONTEXT, verify=False, **flags
     )
 
 
 def through_onnxruntime(name, buffers, flags, folder):
-    model = archc.load(built(name, folder, **flags))
-    if buffers == 2:
-        model.runner.in_place, model.runner.reads_only_tokens = set(), False
+    model = archc.load(built(spec_of(name), folder, **flags))
+    if buffers == 2:  # as a host that knows no `slots`, and as the runner drives a bundle that has none
+        model.runner.in_place, model.runner.reads_only_tokens, model.runner.takes_slots = set(), False, False
+        del model.runner._dtypes[SLOTS]
     parts = model.runner.session.get_provider_graph_assignment_info()
     assert {part.ep_name for part in parts} == {"CUDAExecutionProvider"}
-    assert_matches_eager(model, spec_of(name), model.bundle.options)
+    with patch.object(model.runner, "session", Mock(wraps=model.runner.session)) as session:
+        assert_matches_eager(model, spec_of(name), model.bundle.options, SCATTERED[1::2] if buffers == 1 else [0, 1])
+    assert session.run_with_iobinding.call_count == len(CALLS)
     stand_in.downloads.clear()
     model([[5]])
     assert stand_in.downloads == [4 * model.vocab]  # the logits
@@ -125,17 +157,44 @@ def test_the_cuda_provider_matches_eager_and_copies_only_logits_to_the_host(on_g
     on_gpu(through_onnxruntime, name, buffers, flags, tmp_path)
 
 
+def scattered_rows(host, folder):
+    spec, options = (
+        replace(ZOO["delta"], layers=ZOO["delta"].layers[::3]),
+        Options(target="tensorrt", max_context=CONTEXT),
+    )
+    if host == "tensorrt":
+        calls, runner = tensorrt_host(spec, options, folder)
+        model = Model(runner, CONTEXT)
+    else:
+        model = archc.load(built(spec, folder))
+        model.runner.session = Mock(wraps=model.runner.session)
+        calls = model.runner.session.run_with_iobinding
+    reference = eager(spec, options=options)
+    state, reference_state = model.new_state(32), reference.new_state(32)
+    for step, rows in enumerate([SCATTERED, SCATTERED, [0, 5, 18, 31], [9, 18, 27, 31]], 1):
+        ids = [[step + row] * (3 if step == 1 else 1) for row in rows]
+        np.testing.assert_allclose(model(ids, state, rows=rows), reference(ids, reference_state, rows=rows), atol=1e-3)
+        assert calls.call_count == step
+    for name, row in product(model.runner.signature.state, range(32)):
+        np.testing.assert_allclose(state.memory.read(name, row), reference_state.memory.read(name, row), atol=1e-3)
+
+
+@pytest.mark.parametrize("host", ["tensorrt", pytest.param("onnxruntime", marks=needs_provider)])
+def test_scattered_rows_take_one_call_and_leave_the_others_alone(on_gpu, host, tmp_path):
+    on_gpu(scattered_rows, host, tmp_path)
+
+
 def choosing_in_onnxruntime(folder):
     def answer(model):
         stand_in.downloads.clear()
         sampler, state = Sampler(Sampling(temperature=1.0, seed=0, logprobs=2), []), model.new_state(40)
-        # Rows this far apart are calls of their own, and each one's logits must outlast the later calls.
+        # Each call's logits must outlast the later calls.
         kept = [model.advance(ids, state, rows=[39, 0]) for ids in ([[1, 2], [3, 4]], [[5], [6]])]
         return [model.chooser.choose([sampler], logits)[0] for rows in kept for logits in rows]
 
-    bundle = built("dense", folder, set=["depth=1"])
+    bundle = built(ZOO["dense"], folder, set=["depth=1"])
     expected = answer(archc.load(bundle))
-    assert len(stand_in.downloads) == 4
+    assert len(stand_in.downloads) == 2
     with pytest.MonkeyPatch.context() as monkeypatch:
         stand_in.pretend_torch_has_cuda(monkeypatch)
         tokens = answer(model := archc.load(bundle))
@@ -151,7 +210,7 @@ def test_with_pytorch_the_cuda_provider_leaves_its_logits_on_the_gpu(on_gpu, tmp
 
 
 def placed(name, device, folder):
-    bundle = built(name, folder, device, target="onnx", dtype="bfloat16", cache_dtype="float8")
+    bundle = built(spec_of(name), folder, device, target="onnx", dtype="bfloat16", cache_dtype="float8")
 
     class Saving(onnxruntime.SessionOptions):
         def __init__(self):
@@ -184,11 +243,13 @@ def fused_plans(name, folder):
     options, backend = Options(max_context=CONTEXT), OnnxRuntimeCuda()
     job = job_for(spec_of(name), options, folder, backend.formats, fuses_tokenwise=True, expands_latents=True)
     kinds = {name: node for node, name in CudaWriter(job).operators.items()}
-    return dict(zip(kinds, compile_plans(kinds.values(), options, [89]), strict=True))
+    return dict(zip(kinds, compile_plans(kinds.values(), options, [89], slots=True), strict=True))
 
 
 def junk(port, sizes, random, **placement):
     shape = [-(-sizes[variable] // rate) for variable, rate in port.lead] + list(port.shape)
+    if port.row_bytes or port.name == SLOTS:
+        shape[0] = sizes["rows" if port.row_bytes else SLOTS]
     if port.dtype in FORMATS:
         shape[-1] = RowLayout(port.dtype, shape[-1]).bytes
     array = plugin_host.guarded(shape, plugin_host.TYPES[TENSORRT_TYPES.get(port.dtype, 2)], **placement)
@@ -206,6 +267,7 @@ def on_junk(name, rounds, folder):
     for key, plugin in plugin_host.plugins(link(plans, folder).path).items():
         for turn in range(1 if key.startswith(("tokenwise", "linear")) else rounds):
             sizes, placement = {"batch": 3, "tokens": (1, 7)[turn // 2 % 2], "wanted": 2}, {"at_start": turn % 2 == 1}
+            sizes |= {"rows": (5, 1, 3)[turn % 3], SLOTS: (3, 4, 3, 2)[turn % 4]}
             inputs = [junk(port, sizes, random, **placement) for port in plans[key].inputs]
             assert plugin(inputs, allocate=partial(plugin_host.guarded, **placement)), key
 
@@ -218,7 +280,7 @@ def test_junk_inputs_stay_between_guard_pages(on_gpu, name, rounds, tmp_path):
 
 
 def through_python(folder):
-    plan = next(it for name, it in fused_plans("dense", folder).items() if name.startswith("pick"))
+    plan = next(plan for name, plan in fused_plans("dense", folder).items() if name.startswith("pick"))
     (launcher,), (width,) = launchers([plan]), plan.outputs[0].shape
     x, wanted, out = map(plugin_host.guarded, ([2, 5, width], [2, 3], [2, 3, width]), ("f4", "i4", "f4"))
     x[...], wanted[...] = np.arange(x.size).reshape(x.shape), [[4, 0, 1], [2, 2, 3]]
@@ -229,6 +291,10 @@ def through_python(folder):
         launch([x.ctypes.data + 4, wanted.ctypes.data], [out.ctypes.data])
     with pytest.raises(UnavailableError, match="built for SM 90 and this GPU is SM 89; build with --sm 89"):
         launchers([replace(plan, schedules={90: plan.schedules[89]})])
+    (launch,) = (schedule := plan.schedules[89]).launches
+    newer = replace(launch, kernel=replace(launch.kernel, image=b"Cuda compilation tools, release 13.0"))
+    with pytest.raises(UnavailableError, match=r"for CUDA 13 \(release 580 or later\), and this one is for CUDA 12"):
+        launchers([replace(plan, schedules={89: replace(schedule, launches=[newer])})])
     (plugin,) = plugin_host.plugins(link({"pick": plan}, folder).path).values()
     assert plugin([x, wanted]) and not plugin([x, wanted[:1]])  # the batches differ
 

@@ -10,6 +10,7 @@ from archc.codegen.gpu.launch_plan import Plan
 from archc.codegen.gpu.plan import compile_plan, compile_plans, draft_plan, shared_memory
 from archc.errors import ArchcError
 from archc.options import Options
+from tests.gpu import evaluator
 from tests.gpu.cases import recurrence
 from tests.gpu.harness import Case, needs_gpu, node_of
 from tests.gpu.published import PUBLISHED, SLOTS
@@ -24,7 +25,7 @@ def published(name):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_kernels_compile_within_each_gpus_shared_memory(name):
-    (plan,) = compile_plans([published(name)], OPTIONS, SMS)
+    (plan,) = compile_plans([published(name)], OPTIONS, SMS, slots=True)
     assert Plan.from_bytes(plan.to_bytes()) == plan
     for sm in SMS:
         kernels = [launch.kernel for launch in plan.schedules[sm].launches]
@@ -33,23 +34,36 @@ def test_kernels_compile_within_each_gpus_shared_memory(name):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_grids_are_legal_and_the_workspace_is_bounded_and_never_shrinks(name):
-    plan, lengths = draft_plan(published(name), OPTIONS, 90), (1, 2, 5, 17, 64, 513, 8192, 2**17)
+    schedule, lengths = draft_plan(published(name), OPTIONS, 90).schedules[90], (1, 2, 5, 17, 64, 513, 8192, 2**17)
+
+    def workspace(batch, tokens):
+        return evaluator.offsets(schedule, batch=batch, tokens=tokens)[-1]
+
     for batch in (1, 3, 64):
         for tokens in lengths:
-            grids = [grid for _, grid, _ in plan.schedules[90].calls({"batch": batch, "tokens": tokens})]
+            grids = [grid for _, grid, _ in evaluator.calls(schedule, batch=batch, tokens=tokens)]
             assert grids and all(0 < x < 2**31 and 0 < y < 2**16 and 0 < z < 2**16 for x, y, z in grids)
-        assert all(
-            plan.workspace(batch, a) <= plan.workspace(batch, b) <= plan.workspace(2 * batch, b)
-            for a, b in pairwise(lengths)
-        )
+        assert all(workspace(batch, a) <= workspace(batch, b) <= workspace(2 * batch, b) for a, b in pairwise(lengths))
     if "index" in name:
-        assert plan.workspace(1, 2**17) <= 2**29
+        assert workspace(1, 2**17) <= 2**29
 
 
 def test_a_plan_names_its_operands_and_the_state_that_it_updates():
     plan = draft_plan(node_of(recurrence(Case(OPTIONS, (0, 1)), decays=1, delta=False)), OPTIONS, 90)
     assert [port.name for port in plan.inputs] == ["q", "k", "v", "state", "lengths", "decay"]
     assert [(port.alias, port.row_bytes) for port in plan.outputs] == [(None, 0), (3, 2 * 20 * 36 * 4)]
+
+
+def test_tiles_shrink_to_fit_tensor_memory(monkeypatch):
+    def columns():
+        launches = compile_plan(node, OPTIONS, 100).schedules[100].launches
+        return max(launch.kernel.tensor_columns for launch in launches)
+
+    node = published("Gemma 4 window")
+    most = columns()
+    assert 0 < most <= 512
+    monkeypatch.setattr("archc.codegen.gpu.plan.TENSOR_COLUMNS", most - 1)
+    assert columns() < most
 
 
 def test_an_old_gpu_is_refused():

@@ -16,6 +16,7 @@ from archc.runtime.model import Model
 from archc.weights.formats import element_bits
 from archc.weights.source import Source
 from benchmarks.gpu import real_width
+from tests.gpu import evaluator
 
 examples = pytest.mark.parametrize("name", real_width.CASES)
 fused = cache(real_width.fused)
@@ -30,7 +31,7 @@ def launches(name, operator, sizes, quantize=None):
         if getattr(node.target, "name", "") == operator:
             schedule = draft_plan(node, options, 90).schedules[90]
             for batch, tokens in sizes:
-                calls = schedule.calls({"batch": batch, "tokens": tokens})
+                calls = evaluator.calls(schedule, batch=batch, tokens=tokens)
                 yield node, [(launch.kernel.function.__name__, prod(grid)) for launch, grid, _ in calls]
 
 

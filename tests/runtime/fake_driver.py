@@ -50,6 +50,9 @@ class FakeDriver:
         self.captured.get(stream, self.queued[stream]).append(work)
         return (OK,)
 
+    def cuDriverGetVersion(self):
+        return OK, 12080
+
     def cuStreamCreate(self, flags):
         self.queued[stream := next(self._numbers)] = []
         return OK, stream

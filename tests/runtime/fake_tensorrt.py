@@ -27,7 +27,8 @@ class Context:
     def set_input_shape(self, name, shape):
         self.shapes[name], limits = shape, self.engine.settings
         most = {"input_ids": limits.tokens, "wanted": limits.wanted}.get(name)
-        return shape[0] <= limits.rows and (not most or shape[1] <= (1 if self.profile == DECODE else most))
+        rows = limits.state_rows if name.startswith("layers.") else 0
+        return shape[0] <= (rows or limits.rows) and (not most or shape[1] <= (1 if self.profile == DECODE else most))
 
     def set_tensor_address(self, name, address):
         self.addresses[name], self.changes, self.warm = address, self.changes + 1, False

@@ -1,5 +1,7 @@
 """The `onnxruntime` target: a graph of a few custom nodes, and a library of the kernels that they run."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,14 +12,15 @@ from archc.codegen.cpu.processors import processor
 from archc.errors import ArchcError, UnavailableError
 from archc.graph.lower import signature
 from archc.options import Options
-from archc.weights.formats import FORMATS
+from archc.passes.context import Context
+from archc.weights.source import Source
 
 
 class OnnxRuntime(Backend):
-    formats = frozenset(FORMATS)
-    fuses_tokenwise = True
-    widens_matrices = True
     own_options = frozenset({"cpu", "activations"})
+
+    def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
+        return replace(super().context(options, source, cuts), fuses_tokenwise=True, widens_matrices=True)
 
     def for_options(self, options: Options) -> Backend:
         if not options.plugins:

@@ -8,11 +8,11 @@ import onnx_graphsurgeon as gs
 from onnx.helper import make_opsetid
 from torch import fx
 
-from archc.backends.base import Backend, Job
+from archc.backends.base import GpuBackend, Job
 from archc.backends.gpu_plugins import DEFAULT_SM, check_tools, local_sm, packed_weight, plugin_names, write_library
 from archc.backends.onnx_file import OnnxWriter
 from archc.backends.onnxruntime.registration import DOMAIN
-from archc.codegen.gpu.nodes import operands, result_types
+from archc.codegen.gpu.nodes import operands, result_types, takes_state
 from archc.graph.lower import signature
 from archc.ir import ops
 from archc.ir.onnx_types import ELEMENT_TYPES
@@ -21,8 +21,6 @@ from archc.weights.formats import FORMATS
 
 
 class CudaWriter(OnnxWriter):
-    takes_slots = False  # a plan has no optional input
-
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         calls = (node for node in job.graph.nodes if node.op == "call_function")
@@ -43,6 +41,8 @@ class CudaWriter(OnnxWriter):
         ]
         workspace = gs.Variable(f"{name}.workspace", ELEMENT_TYPES["uint8"], (f"{name}.bytes",))
         inputs = [self._operand(operand) for _, operand in operands(node)]
+        if takes_state(node):
+            inputs.append(self.slots)
         self.graph.nodes.append(
             gs.Node(self.operators[node], name, inputs=inputs, outputs=[*outputs, workspace], domain=DOMAIN)
         )
@@ -61,11 +61,7 @@ class CudaWriter(OnnxWriter):
         return self._written[node]
 
 
-class OnnxRuntimeCuda(Backend):
-    formats = frozenset(FORMATS)
-    fuses_tokenwise = True
-    expands_latents = True
-    narrows_activations = True
+class OnnxRuntimeCuda(GpuBackend):
     own_options = frozenset({"sm"})
     builds_for_cuda = True
 
@@ -81,6 +77,7 @@ class OnnxRuntimeCuda(Backend):
             "machine": platform.machine(),
             "device": "cuda",
             "sm": sms,
+            "cuda": library.cuda,
             "in_place": list(signature(job.graph).state),
             "plugins": sorted({node.target.plugin for node in writer.operators}),  # type: ignore[union-attr]
         }

@@ -14,7 +14,6 @@ from archc.graph.lower import signature
 from archc.options import Options
 from archc.passes.context import Context
 from archc.runtime.runners.tensorrt.settings import ENGINE_FILE
-from archc.weights.formats import FORMATS
 from archc.weights.source import Source
 
 
@@ -25,9 +24,9 @@ class TensorRT(Backend):
     def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
         context = super().context(options, source, cuts)
         if not options.plugins:
-            return context
+            return replace(context, formats=frozenset())
         # TensorRT's own fusion of the token-wise work takes minutes at full size, and keeps memory for every layer.
-        return replace(context, formats=frozenset(FORMATS), fuses_tokenwise=True, narrows_activations=True)
+        return replace(context, fuses_tokenwise=True, narrows_activations=True)
 
     def adopt(self, options: Options) -> Options:
         return replace(super().adopt(options), packed_lookups=options.plugins)
@@ -47,10 +46,10 @@ class TensorRT(Backend):
         details = {
             "settings": asdict(settings),
             "plugins": sorted({node.target.plugin for node in plugins}),  # type: ignore[union-attr]
-            "in_place": [name for name, it in state.items() if job.options.plugins or it.kind == "cache"],
+            "in_place": [name for name, type in state.items() if job.options.plugins or type.kind == "cache"],
         }
         if library:
-            details["library"] = library.path.name
+            details |= {"library": library.path.name, "cuda": library.cuda}
         job.status("building the engine")
         details |= build_engine(job.folder, job.folder / ENGINE_FILE, settings, library.path if library else None)
         if job.options.triton_server:

@@ -7,6 +7,9 @@ from ctypes import PYFUNCTYPE, c_char, c_char_p, c_void_p, py_object, pythonapi
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
+from archc.ir.signature import NEXT, SLOTS
 from archc.runtime.runners.onnx_format import MODEL_FILE, TAPS_FILE
 from archc.runtime.runners.tensorrt import package
 
@@ -35,23 +38,32 @@ def main(request: dict[str, Any]) -> None:
     if library and not any(layer.type == trt.LayerType.PLUGIN_V3 for layer in network):
         sys.exit("its parser took the plugins' portable forms in their place")
     for tokens, wanted in ((request["tokens"], request["wanted"]), (1, 1)):  # prefill, then decode
-        config.add_optimization_profile(_profile(builder, network, request["rows"], tokens, wanted))
+        config.add_optimization_profile(_profile(builder, network, request, tokens, wanted))
     with Path(request["engine"]).open("wb") as file:
         # Errors in the log alone mean nothing: the builder logs each tactic that it skips as one.
         if not builder.build_serialized_network_to_stream(network, config, _writer(trt, file)):
             sys.exit(" ".join(log.errors().split()))
 
-    warnings = [message for severity, message in log.lines if severity == "WARNING"]
-    report = {"version": trt.__version__, "warnings": warnings, "layers": _layers(log.lines)}
-    Path(request["report"]).write_text(json.dumps(report | {"scratch_bytes": _scratch_bytes(log.lines)}))
+    outputs = [network.get_output(index).name for index in range(network.num_outputs)]
+    report = {
+        "version": trt.__version__,
+        "warnings": [message for severity, message in log.lines if severity == "WARNING"],
+        "scratch_bytes": _scratch_bytes(log.lines),
+        "state": [name.removesuffix(NEXT) for name in outputs if name.endswith(NEXT)],
+        "listing": _logged(log.lines) if request["package"] == package.RTX else _inspected(trt, request["engine"]),
+    }
+    Path(request["report"]).write_text(json.dumps(report))
 
 
-def _profile(builder: Any, network: Any, rows: int, tokens: int, wanted: int) -> Any:
-    """An input leads with one free axis, the batch, or with two. A weight has none."""
+def _profile(builder: Any, network: Any, request: dict[str, Any], tokens: int, wanted: int) -> Any:
+    """An input leads with one free axis, such as the batch, or with the batch and a length. A weight has none."""
+    # Triton Inference Server's `slots` has one more entry than the batch, which nothing reads.
+    most_rows = {"rows": request["state_rows"], SLOTS: request["rows"] + 1}
     profile = builder.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):
         static = [size for size in tensor.shape if size >= 0]
         if free := len(tensor.shape) - len(static):
+            rows = most_rows.get(tensor.get_dimension_name(0), request["rows"])
             usual, most = (1, wanted) if free == 2 and tensor.get_dimension_name(1) == "wanted" else (tokens, tokens)
             profile.set_shape(tensor.name, *([*lead[:free], *static] for lead in ((1, 1), (1, usual), (rows, most))))
     return profile
@@ -75,15 +87,18 @@ def _scratch_bytes(lines: list[tuple[str, str]]) -> int:
     return max((int(match[1]) for match in found if match), default=0)
 
 
-def _layers(lines: list[tuple[str, str]]) -> list[str]:
-    """The kind of each layer of the first profile, from the log: without a GPU there is no engine inspector.
+def _logged(lines: list[tuple[str, str]]) -> str:
+    """The engine's layers as TensorRT-RTX logs them. Without a GPU it has no engine inspector."""
+    return "\n".join(message for _, message in lines if "\nLayers:\n" in f"\n{message}")
 
-    A plugin's kind is its operator's name.
-    """
-    listing = next((message for _, message in lines if "\nLayers:\n" in f"\n{message}"), "")
-    layers = re.findall(r"^Name: (.*?), LayerType: (\w+)", listing, re.MULTILINE)
-    first = [(re.split(r"_\d", name.rpartition("/")[2])[0], kind) for name, kind in layers if "[profile" not in name]
-    return [f"plugin {name}" if kind in ("PluginV3", "custom_layer") else kind for name, kind in first]
+
+def _inspected(trt: Any, path: str) -> str:
+    """The same listing from the engine inspector, for `tensorrt`, which always has a GPU."""
+    runtime = trt.Runtime(log := package.logger(trt, "ERROR"))
+    runtime.engine_host_code_allowed = True
+    if (engine := runtime.deserialize_cuda_engine(np.memmap(path, mode="r"))) is None:
+        sys.exit(f"it cannot load what it built: {' '.join(log.errors().split())}")
+    return engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.ONELINE)
 
 
 if __name__ == "__main__":

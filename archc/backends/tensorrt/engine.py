@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-from collections import Counter
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from archc.backends.tensorrt import format1
+from archc.backends.tensorrt.layers import count_kinds, read_layers, require_state_in_plugins
 from archc.bundle.manifest import MANIFEST
 from archc.codegen.tools import cache_folder
 from archc.errors import ArchcError
@@ -49,7 +49,10 @@ def build_engine(
     for warning in report.pop("warnings"):
         if means_wrong_engine(warning, settings.unread):
             raise ArchcError(f"TensorRT gave a warning that means the engine would be wrong: {warning}")
-    return report | {"layers": dict(sorted(Counter(report["layers"]).items()))}
+    layers, state = read_layers(report.pop("listing")), report.pop("state")
+    if library:
+        require_state_in_plugins(layers, state)
+    return report | {"layers": count_kinds(layers)}
 
 
 def open_runner(

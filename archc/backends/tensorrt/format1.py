@@ -25,7 +25,7 @@ def _plan(serialized: bytes) -> Plan[Cubin]:
     plan = Plan.from_bytes(rest)
     plan.inputs[plan.sized_by] = replace(plan.inputs[plan.sized_by], lead=(BATCH, ("tokens", 1)))
     outputs = [
-        replace(port, lead=(BATCH, ("tokens", it["rate"])) if it["rate"] else (BATCH,), shape=tuple(it["shape"]))
-        for port, it in zip(plan.outputs, json.loads(results), strict=True)
+        replace(port, lead=(BATCH, ("tokens", type["rate"])) if type["rate"] else (BATCH,), shape=tuple(type["shape"]))
+        for port, type in zip(plan.outputs, json.loads(results), strict=True)
     ]
     return replace(plan, outputs=outputs)

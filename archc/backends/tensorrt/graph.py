@@ -15,7 +15,7 @@ from archc.backends.onnx import StandardWriter
 from archc.backends.onnx_file import OPSET
 from archc.backends.tensorrt.unpacking import unpacked
 from archc.codegen.gpu import nodes
-from archc.codegen.gpu.nodes import result_types, storage
+from archc.codegen.gpu.nodes import result_types, storage, takes_state
 from archc.codegen.onnx.storage import Matrix
 from archc.codegen.onnx.tensor import Dialect, Scope, Tensor, op
 from archc.ir import ops
@@ -48,11 +48,12 @@ def _needs_plugin(node: Any) -> bool:
 
 
 class EngineWriter(StandardWriter):
-    takes_slots = False  # an engine cannot have an optional input
+    slots_optional = False  # TensorRT has no optional inputs
 
     def __init__(self, job: Job, settings: Settings, version: str = "") -> None:
         """`version` is that of the library with the graph's plugins."""
         dialect = Dialect(products=job.options.dtype, most_tokens=settings.tokens, room=2**25, checks_indices=False)
+        self.takes_slots = job.options.plugins  # TensorRT's own cache layer writes row i of the batch to row i
         super().__init__(job, dialect)
         self._plugins = plugin_nodes(job.graph, job.options)
         self._attributes = {"plugin_namespace": DOMAIN, "plugin_version": version}
@@ -63,7 +64,9 @@ class EngineWriter(StandardWriter):
 
     def operand(self, operand: fx.Node, user: fx.Node) -> Any:
         """A plugin takes each tensor as it is stored."""
-        if operand.op != "get_attr" or user not in self._plugins:
+        if operand.op != "get_attr":
+            return self._tensor(operand)  # an engine cannot report a bad input, so none is checked
+        if user not in self._plugins:
             return super().operand(operand, user)
         if operand.meta["storage"] not in FORMATS:
             return self._matrix(operand).values
@@ -72,9 +75,11 @@ class EngineWriter(StandardWriter):
         return self._packed[operand]
 
     def apply(self, node: Any, operands: dict[str, Any]) -> Any:
-        dtypes = [self.held_as(it.dtype) for it in result_types(node)]
+        dtypes = [self.held_as(result.dtype) for result in result_types(node)]
         if name := self._plugins.get(node):
             inputs = [self.operand(operand, node) for _, operand in nodes.operands(node)]
+            if takes_state(node):
+                inputs.append(Tensor(self.scope, self.slots, "int32"))
             if all(function.name != name for function in self.graph.functions):
                 self._define(name, node, inputs, dtypes)
             results = self.scope.emit(name, inputs, dtypes, **self._attributes)
@@ -90,23 +95,31 @@ class EngineWriter(StandardWriter):
 
     def _define(self, name: str, node: Any, inputs: list[Tensor], dtypes: list[str]) -> None:
         function = gs.Function(name, DOMAIN, opset=OPSET, attrs=dict.fromkeys(self._attributes))
-        scope, held = Scope(function, self.scope.dialect, label=node.target.name), iter(inputs)
+        scope = Scope(function, self.scope.dialect, label=node.target.name)
+        given = [scope.input(tensor.dtype) for tensor in inputs]
+        held, rows = iter(given), None
+        if takes_state(node):
+            types = (operand.meta["type"] for _, operand in nodes.operands(node))
+            activation = next(x for x, type in zip(given, types, strict=False) if len(type.lead) == 2)
+            rows = given[-1].to("int64")[: activation.dim(0)]
 
         def parameter(operand: fx.Node) -> Any:
             """As the portable forms take it: bytes are uint8, and only state and matrices may be narrow."""
-            type, x = operand.meta["type"], scope.input(next(held).dtype)
+            type, x = operand.meta["type"], next(held)
             x = x.to("uint8") if x.dtype == "int8" else x
+            if type.is_state:
+                return replace(x.typed(type), rows=rows)
             if type.lead or not traits_of(node).matrix:
-                return (x if type.is_state else x.to(type.dtype)).typed(type)
+                return x.to(type.dtype).typed(type)
             return unpacked(Matrix(x, type.shape, storage(operand))) if x.dtype == "uint8" else Matrix(x, type.shape)
 
         parameters: Any = fx.map_arg(node.kwargs, parameter)
-        function.outputs = [it.variable for it in _converted(super().apply(node, dict(parameters)), dtypes)]
+        function.outputs = [x.variable for x in _converted(super().apply(node, dict(parameters)), dtypes)]
         self.graph.functions.append(function)
 
 
 def _product(x: Tensor, weight: Matrix) -> Tensor:
-    """`linear` with no arithmetic on shapes, over which the builder's time grows faster than the model's depth."""
+    """`linear` with no arithmetic on shapes. With such arithmetic, build time grows faster than the model's depth."""
     matrix = weight.load()
     x = x.to(matrix.dtype)
     return x @ matrix.transpose(1, 0) if len(weight.shape) == 2 else op("Einsum", x, matrix, equation="btgi,goi->btgo")

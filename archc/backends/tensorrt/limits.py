@@ -19,6 +19,7 @@ from archc.runtime.runners.tensorrt.package import FULL, RTX, installed, missing
 from archc.runtime.runners.tensorrt.settings import Settings
 
 ROWS, TOKENS, WANTED = 8, 512, 16  # the default limits of one call
+STATE_ROWS = 64  # that a call may choose its own among, unless it may have more itself
 TOP_K = 3840
 RTX_SMS = (75, 80, 86, 89, 120, 121)
 BUILDER_BYTES, BUILDER_COPIES = 2**29, 2  # of the builder's memory: a fixed part, and copies of the weights
@@ -72,11 +73,15 @@ def settings_for(graph: fx.Graph, options: Options) -> Settings:
         _check_node(node, options)
     inputs = graph.find_nodes(op="placeholder")
     unread = [
-        it.target for it in inputs if all(user.target is positions and user.kwargs["ids"] is it for user in it.users)
+        node.target
+        for node in inputs
+        if all(user.target is positions and user.kwargs["ids"] is node for user in node.users)
     ]
     tokens = min(options.max_tokens or TOKENS, options.max_context)
     wanted = min(options.max_wanted or WANTED, tokens)
-    return Settings(*_package_and_gpus(options), options.max_rows or ROWS, tokens, unread, wanted)
+    rows = options.max_rows or ROWS
+    state_rows = max(rows, STATE_ROWS) if options.plugins and interface.state else 0
+    return Settings(*_package_and_gpus(options), rows, tokens, unread, wanted, state_rows)
 
 
 def _check_node(node: fx.Node, options: Options) -> None:

@@ -8,22 +8,16 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from archc.backends.base import Backend, Job
+from archc.backends.base import GpuBackend, Job
 from archc.backends.torch.runner import GRAPH_FILE
 from archc.errors import ArchcError
 from archc.graph.serialize import to_json
 from archc.options import Options
-from archc.weights.formats import FORMATS
 from archc.weights.packing import pack
 from archc.weights.quantize import Quantized
 
 
-class Torch(Backend):
-    formats = frozenset(FORMATS)
-    fuses_tokenwise = True
-    expands_latents = True
-    narrows_activations = True
-
+class Torch(GpuBackend):
     def check(self, options: Options) -> None:
         if not options.plugins:
             raise ArchcError("--target torch has no form without plugins; --device cpu runs their definitions")

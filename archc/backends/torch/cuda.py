@@ -26,13 +26,13 @@ from archc.ir.types import ROWS, Shape, Type
 from archc.options import Options
 from archc.runtime.cuda.choosing import TorchChooser
 from archc.runtime.cuda.device import Gpu, capturing
+from archc.runtime.cuda.graph_cache import GraphCache
 from archc.runtime.cuda.memory import DeviceMemory
 from archc.runtime.runners.base import Arrays, Memory, Profile, Runner
 from archc.runtime.runners.batching import slots_of
 from archc.runtime.runners.onnx_format import lead_sizes
 
 Tensors = dict[str, Any]  # each a Tensor or a Resident
-REPLAYS = 8  # batch sizes for which a state keeps the CUDA graph of a decode step
 
 
 class Call:
@@ -43,8 +43,8 @@ class Call:
         self.operands = [operand for _, operand in operands(node)]
         self.takes_slots = len(launcher.plan.inputs) > len(self.operands)
         self.results = [
-            (port.alias, it, torch_dtype(it.dtype))
-            for port, it in zip(launcher.plan.outputs, result_types(node), strict=True)
+            (port.alias, type, torch_dtype(type.dtype))
+            for port, type in zip(launcher.plan.outputs, result_types(node), strict=True)
         ]
 
     def __call__(self, inputs: list[Tensor], sizes: dict[str, int], stream: int) -> list[Tensor]:
@@ -53,15 +53,15 @@ class Call:
         batch, tokens = inputs[self.launcher.plan.sized_by].shape[:2]
         wanted, device = sizes.get("wanted", 0), inputs[self.launcher.plan.sized_by].device
         outputs = [
-            torch.empty(batch, _length(it, sizes), *it.shape, dtype=dtype, device=device)
+            torch.empty(batch, _length(type, sizes), *type.shape, dtype=dtype, device=device)
             if alias is None
             else inputs[alias]
-            for alias, it, dtype in self.results
+            for alias, type, dtype in self.results
         ]
         room = self.launcher.workspace(batch, tokens, wanted)
         workspace = torch.empty(room, dtype=torch.uint8, device=device) if room else outputs[0]
-        sources, targets = [it.data_ptr() for it in inputs], [it.data_ptr() for it in outputs]
-        self.launcher(sources, targets, workspace.data_ptr(), stream, batch, tokens, wanted)
+        sources, targets = [tensor.data_ptr() for tensor in inputs], [tensor.data_ptr() for tensor in outputs]
+        self.launcher(sources, targets, workspace.data_ptr(), stream, batch, tokens, wanted, sizes.get("rows"))
         return outputs
 
 
@@ -90,7 +90,7 @@ class CudaRunner(Runner):
         self._gpu = Gpu(torch.cuda.current_device(), reclaim=torch.cuda.empty_cache)
         self.device = torch.device("cuda", self._gpu.ordinal)
         self.inputs = self.signature.inputs | {SLOTS: Type((), ROWS, "int32")}
-        self.replays: WeakKeyDictionary[Memory, dict[int, Replay]] = WeakKeyDictionary()  # least recently used first
+        self.replays: WeakKeyDictionary[Memory, GraphCache[Replay]] = WeakKeyDictionary()  # by batch size
         self.wanted = {
             name: results(graph)[name] for name in self.signature.outputs | (self.signature.taps if taps else {})
         }
@@ -104,11 +104,15 @@ class CudaRunner(Runner):
         plans = compile_plans(nodes, options, [self._gpu.sm], slots=True)
         self._gpu.enter()
         keep_sums_in_float32()
-        self._calls: dict[Any, Call] = {node: Call(node, it) for node, it in zip(nodes, launchers(plans), strict=True)}
+        self._calls: dict[Any, Call] = {
+            node: Call(node, launcher) for node, launcher in zip(nodes, launchers(plans), strict=True)
+        }
         steps = [node for node in graph.nodes if node.op == "call_function"]
         last_user = {operand: node for node in steps for operand in node.all_input_nodes}
         last_user |= dict.fromkeys(self.wanted.values())
-        self._steps = [(node, [it for it in node.all_input_nodes if last_user[it] is node]) for node in steps]
+        self._steps = [
+            (node, [operand for operand in node.all_input_nodes if last_user[operand] is node]) for node in steps
+        ]
 
     def allocate(self, batch: int) -> DeviceMemory:
         return DeviceMemory(self._gpu, self.signature.state, batch)
@@ -148,30 +152,30 @@ class CudaRunner(Runner):
             raise
 
     def _enqueue(self, inputs: Arrays, memory: DeviceMemory, *, alone: bool) -> Tensors:
-        """One step. Only one that is `alone` in flight can be a replay."""
+        """One step. A replay reuses its buffers, so it serves only a step that is `alone` in flight."""
         sizes = lead_sizes(self.inputs, inputs)
         if alone and sizes["tokens"] == sizes["wanted"] == 1:
-            return self._replay(inputs, memory, sizes["batch"])(inputs)
+            replays = self.replays.setdefault(memory, GraphCache())
+            with replays.using(sizes["batch"], lambda _: self._capture(inputs, memory, sizes["batch"])) as replay:
+                return replay(inputs)
         return self.run(self._uploaded(inputs) | _state(memory), sizes)
 
     def _uploaded(self, inputs: Arrays) -> Tensors:
-        given = {name: torch.tensor(inputs[name], dtype=torch_dtype(it.dtype)) for name, it in self.inputs.items()}
+        given = {name: torch.tensor(inputs[name], dtype=torch_dtype(type.dtype)) for name, type in self.inputs.items()}
         return {name: tensor.pin_memory().to(self.device, non_blocking=True) for name, tensor in given.items()}
 
-    def _replay(self, inputs: Arrays, memory: DeviceMemory, batch: int) -> "Replay":
-        replays = self.replays.setdefault(memory, {})
-        if not (replay := replays.pop(batch, None)):
-            self._warm_up(batch)
-            replay = Replay.capture(self, inputs, _state(memory))
-        replays[batch] = replay
-        if len(replays) > REPLAYS:
-            del replays[next(iter(replays))]
-        return replay
+    def _capture(self, inputs: Arrays, memory: DeviceMemory, batch: int) -> "Replay":
+        self._warm_up(batch)
+        return Replay.capture(self, inputs, _state(memory))
 
     def _warm_up(self, batch: int) -> None:
         """Run each shape of cuBLAS's products once, since it cannot set itself up during a capture."""
-        weights = ((it.product, self._weights[it.operands[1]]) for it in self._calls.values() if it.product)
-        for (product, _, _), weight in {(product, it.shape, it.dtype): it for product, it in weights}.items():
+        shapes = {}
+        for call in self._calls.values():
+            if call.product:
+                weight = self._weights[call.operands[1]]
+                shapes[call.product, weight.shape, weight.dtype] = weight
+        for (product, _, _), weight in shapes.items():
             if product.serves(x := weight.new_zeros(batch, 1, weight.shape[1])):
                 product(x, weight)
 
@@ -186,11 +190,11 @@ class CudaRunner(Runner):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as trace:
             deque(self.steps(calls, memory), 0)
         profile = Profile()
-        for it in trace.key_averages():
-            if it.key in plugins:
-                profile[plugins[it.key], it.key.lstrip("_")] = round(it.device_time_total)
-            elif it.device_time_total and not it.key.startswith(("Memcpy", "Memset")):
-                profile["linear", "cublas"] += round(it.device_time_total)
+        for event in trace.key_averages():
+            if event.key in plugins:
+                profile[plugins[event.key], event.key.lstrip("_")] = round(event.device_time_total)
+            elif event.device_time_total and not event.key.startswith(("Memcpy", "Memset")):
+                profile["linear", "cublas"] += round(event.device_time_total)
         return profile
 
     def run(self, inputs: Tensors, sizes: dict[str, int]) -> Tensors:
@@ -198,6 +202,7 @@ class CudaRunner(Runner):
         stream = torch.cuda.current_stream().cuda_stream
         values: dict[fx.Node, Any] = {node: inputs[node.target] for node in self.graph.find_nodes(op="placeholder")}
         values |= self._weights
+        sizes = sizes | {"rows": max((inputs[name].shape[0] for name in self.signature.state), default=0)}
         for node, dead in self._steps:
             if call := self._calls.get(node):
                 given = [values[operand] for operand in call.operands]
@@ -228,8 +233,8 @@ class Replay:
 
         def parts(words: Tensor) -> Tensors:
             return {
-                name: words.narrow(0, start, example[name].size).view(torch_dtype(it.dtype)).view(example[name].shape)
-                for (name, it), start in zip(types.items(), starts, strict=False)
+                name: words.narrow(0, start, example[name].size).view(torch_dtype(type.dtype)).view(example[name].shape)
+                for (name, type), start in zip(types.items(), starts, strict=False)
             }
 
         staged = torch.empty(starts[-1], dtype=torch.int32, pin_memory=True)
@@ -260,7 +265,7 @@ def _prepared(inputs: Arrays, memory: DeviceMemory) -> Arrays:
 
 
 def _state(memory: DeviceMemory) -> Tensors:
-    return {name: Resident(memory.address(name), (memory.batch, *it.shape)) for name, it in memory.tensors.items()}
+    return {name: Resident(memory.address(name), (memory.batch, *type.shape)) for name, type in memory.tensors.items()}
 
 
 @contextmanager

@@ -46,12 +46,12 @@ def _submitted(kernel: Kernel, sm: int) -> Future[Cubin]:
 
 def _compile(kernel: Kernel, sm: int) -> Cubin:
     names = kernel.function.arg_names
-    types = {
-        name: f"*{'u8' if dtype.is_uint8() else 'i32' if dtype.is_int32() else dtype}"
-        for name, dtype in kernel.pointers
-    }
-    aligned = {(names.index(name),): [["tt.divisibility", 16]] for name in types}
-    signature = dict.fromkeys(names, "constexpr") | types | dict.fromkeys(kernel.integers, "i32")
+    signature = dict.fromkeys(names, "constexpr") | kernel.arguments(_pointer_to, lambda: "i32")
+    # Triton finds a parameter by its argument's position, and in a tuple by its own too. There the pointer is first.
+    paths = [
+        (names.index(name), 0) if name == kernel.state_rows else (names.index(name),) for name, _ in kernel.pointers
+    ]
+    aligned = {path: [["tt.divisibility", 16]] for path in paths}
     compiled = triton.compile(
         _Source(kernel.function, signature, {name: _constant(value) for name, value in kernel.constants}, aligned),
         target=GPUTarget("cuda", sm, 32),
@@ -60,6 +60,10 @@ def _compile(kernel: Kernel, sm: int) -> Cubin:
     about = compiled.metadata
     assert not about.global_scratch_size and not about.profile_scratch_size
     return Cubin(about.name, compiled.asm["cubin"], 32 * about.num_warps, about.shared, about.tmem_size or 0)
+
+
+def _pointer_to(dtype: triton.language.dtype) -> str:
+    return f"*{'u8' if dtype.is_uint8() else 'i32' if dtype.is_int32() else dtype}"
 
 
 def _constant(value: Any) -> Any:

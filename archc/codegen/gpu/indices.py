@@ -44,9 +44,9 @@ class Index:
 
     def __divmod__(self, size: int) -> tuple[Index, Index]:
         whole = Index(
-            tuple((it, factor // size) for it, factor in self.terms if factor % size == 0), self.offset // size
+            tuple((term, factor // size) for term, factor in self.terms if factor % size == 0), self.offset // size
         )
-        rest = Index(tuple((it, factor) for it, factor in self.terms if factor % size), self.offset % size)
+        rest = Index(tuple((term, factor) for term, factor in self.terms if factor % size), self.offset % size)
         if rest.greatest < size:
             return whole, rest
         carried = Index.of(f"({rest} // {size})", rest.greatest // size + 1, rest.wide)

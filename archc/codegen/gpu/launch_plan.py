@@ -2,15 +2,17 @@
 
 A plan's inputs are the node's tensor arguments in the order of its operator's signature, absent ones left out.
 Every tensor is contiguous and aligned to 16 bytes. Grids, integer arguments and scratch sizes are formulas in
-`batch` and `tokens`, so nothing is read back from the device and a launch can be captured in a CUDA graph.
+`batch` and `tokens`, so nothing is read back from the device and a launch can be captured in a CUDA graph. `plugin.cpp`
+evaluates them.
+
+A plan may take `slots` as one more input, its last. Its state then has `rows` rows in place of `batch`, and row i of
+the batch works on row slots[i]. Where `slots` is too short to say, it works on row i.
 """
 
 import json
-import operator
+import re
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
 from archc.errors import ArchcError
@@ -24,23 +26,6 @@ Formula = int | str | list[Any]
 Axis = tuple[str, int]  # a variable and a rate, for a length of ceil(variable / rate)
 
 FORMAT = 2  # of plans, as bytes and in a plugin library
-ALIGNMENT = 256  # of each scratch buffer in the workspace
-OPERATIONS: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "//": operator.floordiv,
-    "<=": operator.le,
-    "min": min,
-    "max": max,
-}
-
-
-def evaluate(formula: Formula, variables: Mapping[str, int]) -> int:
-    if isinstance(formula, list):
-        operation, left, right = formula
-        return int(OPERATIONS[operation](evaluate(left, variables), evaluate(right, variables)))
-    return variables[formula] if isinstance(formula, str) else formula
 
 
 @dataclass(frozen=True)
@@ -51,7 +36,7 @@ class Port:
     dtype: str  # as in `archc.options.BITS`; a quantised weight is packed as `archc.weights.packing` says
     lead: tuple[Axis, ...] = ()
     shape: Shape = ()  # the static axes that follow
-    row_bytes: int = 0  # of state, for each row of the batch
+    row_bytes: int = 0  # of one row of state. An input has them only if `slots` chooses among its rows.
     alias: int | None = None  # of an output, the input that it updates in place
 
 
@@ -63,10 +48,19 @@ class Cubin:
     shared: int  # bytes of dynamic shared memory
     tensor_columns: int = 0  # of tensor memory, which the kernel allocates for itself
 
+    @property
+    def cuda(self) -> int:
+        """The major version of CUDA that a driver needs to load it, as ptxas noted. CUDA 12's may leave no note."""
+        found = re.search(rb"Cuda compilation tools, release (\d+)\.", self.image)
+        return int(found[1]) if found else 12
+
 
 @dataclass(frozen=True)
 class Launch(Generic[K]):
-    """A kernel's parameters are its pointers and then its 32-bit integers."""
+    """A kernel's parameters are its pointers and then its 32-bit integers.
+
+    The launcher puts two more integers right after a pointer to `slots`: its length, and the state's rows.
+    """
 
     kernel: K
     when: Formula  # the launch is skipped where this is 0: the choice between decode and prefill kernels
@@ -83,20 +77,6 @@ class Schedule(Generic[K]):
     scratch: list[Formula]  # bytes; none shrinks as `batch` or `tokens` grows
     turns: Formula
 
-    def offsets(self, variables: Mapping[str, int]) -> list[int]:
-        """Where each scratch buffer starts in the workspace, and then the workspace's size."""
-        sizes = (-(-evaluate(size, variables) // ALIGNMENT) * ALIGNMENT for size in self.scratch)
-        return list(accumulate(sizes, initial=0))
-
-    def calls(self, variables: Mapping[str, int]) -> Iterator[tuple[Launch[K], list[int], list[int]]]:
-        """Each launch that happens at these sizes, with its grid and its integers."""
-        for turn in range(evaluate(self.turns, variables)):
-            known = {**variables, "turn": turn}
-            for launch in self.launches:
-                if evaluate(launch.when, known):
-                    grid = [evaluate(size, known) for size in launch.grid]
-                    yield launch, grid, [evaluate(integer, known) for integer in launch.integers]
-
 
 @dataclass(frozen=True)
 class Plan(Generic[K]):
@@ -104,10 +84,6 @@ class Plan(Generic[K]):
     outputs: list[Port]
     sized_by: int  # the input whose first two axes are `batch` and `tokens`
     schedules: dict[int, Schedule[K]]  # by compute capability, such as 90
-
-    def workspace(self, batch: int, tokens: int) -> int:
-        """Bytes of scratch memory that suffice on each of the plan's GPUs, at these sizes and all smaller ones."""
-        return max(it.offsets({"batch": batch, "tokens": tokens})[-1] for it in self.schedules.values())
 
     def to_bytes(self) -> bytes:
         data = {"format": FORMAT} | asdict(self)
@@ -128,8 +104,8 @@ class Plan(Generic[K]):
         if data.get("format", 1) > FORMAT:
             raise ArchcError(f"this launch plan has format {data['format']}; it needs a newer archc")
         schedules: dict[int, Schedule[Cubin]] = {
-            int(sm): Schedule(**it | {"launches": list(map(launch, it["launches"]))})
-            for sm, it in data["schedules"].items()
+            int(sm): Schedule(**schedule | {"launches": list(map(launch, schedule["launches"]))})
+            for sm, schedule in data["schedules"].items()
         }
-        inputs, outputs = ([port(**it) for it in data[side]] for side in ("inputs", "outputs"))
+        inputs, outputs = ([port(**fields) for fields in data[side]] for side in ("inputs", "outputs"))
         return Plan(inputs, outputs, data["sized_by"], schedules)

@@ -7,7 +7,7 @@ from pathlib import Path
 from archc.codegen.gpu.launch_plan import Cubin, Plan
 from archc.errors import UnavailableError
 
-Sizes = c_int64 * 3
+Sizes = c_int64 * 6  # as in plugin.cpp: batch, tokens, wanted, turn, the state's rows and the length of `slots`
 
 
 class Library:
@@ -40,13 +40,16 @@ class Launcher:
         batch: int,
         tokens: int,
         wanted: int = 0,
+        rows: int | None = None,
     ) -> None:
         """Enqueue the node on device addresses. State is copied first if its output is another buffer.
 
         `batch` and `tokens` are the first two axes of input `plan.sized_by`. Only `pick` needs `wanted`.
+        `rows` are the state's, if it has more than the batch and the plan takes `slots`.
         """
         sources, targets = (c_void_p * len(inputs))(*inputs), (c_void_p * len(outputs))(*outputs)
-        _succeeded(self._library.run(self._index, Sizes(batch, tokens, wanted), sources, targets, workspace, stream))
+        sizes = Sizes(batch, tokens, wanted, 0, rows or batch, batch)
+        _succeeded(self._library.run(self._index, sizes, sources, targets, workspace, stream))
 
 
 def _succeeded(failure: bytes | None) -> None:

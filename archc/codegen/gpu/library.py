@@ -42,6 +42,7 @@ archc_plans:
 class PluginLibrary:
     path: Path
     version: str  # of each of its TensorRT plugins
+    cuda: dict[str, int]  # for each SM, the major version of CUDA that the driver needs
 
 
 def compiler() -> list[str]:
@@ -68,7 +69,10 @@ def link(plans: Mapping[str, Plan[Cubin]], folder: Path, version: str | None = N
         flags = ["-shared", "-s", "-Wl,--no-undefined,-Bsymbolic,-z,noexecstack", "-ldl", "-pthread"]
         run_tool("linking the plugin library", [*compiler(), launcher, "plans.s", *flags, "-o", "linked"], cwd=scratch)
         (scratch / "linked").replace(path)
-    return PluginLibrary(path, version)
+    cuda: dict[str, int] = {}
+    for sm, schedule in (item for plan in plans.values() for item in plan.schedules.items()):
+        cuda[str(sm)] = max(cuda.get(str(sm), 0), *(launch.kernel.cuda for launch in schedule.launches))
+    return PluginLibrary(path, version, cuda)
 
 
 def launchers(plans: Sequence[Plan[Cubin]]) -> list["Launcher"]:
@@ -94,37 +98,44 @@ def _launcher_object() -> Path:
 def encode(plans: Mapping[str, Plan[Cubin]]) -> bytes:
     """64-bit words, in the order in which plugin.cpp reads them. A kernel that several plans use is stored once."""
     cubins: dict[Cubin, int] = {}
-
-    def launch(it: Launch[Cubin]) -> bytes:
-        kernel = _numbers(cubins.setdefault(it.kernel, len(cubins)))
-        pointers = _numbers(len(it.pointers), *it.pointers)
-        return kernel + _formula(it.when) + _list(map(_formula, it.grid)) + pointers + _list(map(_formula, it.integers))
-
-    def schedule(sm: int, it: Schedule[Cubin]) -> bytes:
-        return _numbers(sm) + _list(map(launch, it.launches)) + _list(map(_formula, it.scratch)) + _formula(it.turns)
-
-    def plan(name: str, it: Plan[Cubin]) -> bytes:
-        ports = _list(map(_port, it.inputs)) + _list(map(_port, it.outputs))
-        return _bytes(name.encode()) + ports + _list(map(schedule, it.schedules, it.schedules.values()))
-
-    listed = _list(map(plan, plans, plans.values()))
-    kernels = (_bytes(it.entry.encode()) + _bytes(it.image) + _numbers(it.threads, it.shared) for it in cubins)
-    return _list(kernels) + listed
+    listed = _list(_plan(name, plan, cubins) for name, plan in plans.items())
+    return _list(map(_cubin, cubins)) + listed + _numbers(*(cubin.cuda for cubin in cubins))
 
 
-def _port(it: Port) -> bytes:
-    lead = _list(_numbers(VARIABLES.index(variable), rate) for variable, rate in it.lead)
-    rest = _numbers(len(it.shape), *it.shape, it.row_bytes, -1 if it.alias is None else it.alias)
-    return _numbers(TENSORRT_TYPES.get(it.dtype, TENSORRT_TYPES["int8"])) + lead + rest
+def _cubin(cubin: Cubin) -> bytes:
+    return _bytes(cubin.entry.encode()) + _bytes(cubin.image) + _numbers(cubin.threads, cubin.shared)
+
+
+def _plan(name: str, plan: Plan[Cubin], cubins: dict[Cubin, int]) -> bytes:
+    """`cubins` numbers the kernels, and gains those that are new."""
+    ports = _list(map(_port, plan.inputs)) + _list(map(_port, plan.outputs))
+    schedules = _list(_numbers(sm) + _schedule(schedule, cubins) for sm, schedule in plan.schedules.items())
+    return _bytes(name.encode()) + ports + schedules
+
+
+def _schedule(schedule: Schedule[Cubin], cubins: dict[Cubin, int]) -> bytes:
+    launches = _list(_launch(launch, cubins.setdefault(launch.kernel, len(cubins))) for launch in schedule.launches)
+    return launches + _list(map(_formula, schedule.scratch)) + _formula(schedule.turns)
+
+
+def _launch(launch: Launch[Cubin], cubin: int) -> bytes:
+    grid, integers = _list(map(_formula, launch.grid)), _list(map(_formula, launch.integers))
+    return _numbers(cubin) + _formula(launch.when) + grid + _numbers(len(launch.pointers), *launch.pointers) + integers
+
+
+def _port(port: Port) -> bytes:
+    lead = _list(_numbers(VARIABLES.index(variable), rate) for variable, rate in port.lead)
+    rest = _numbers(len(port.shape), *port.shape, port.row_bytes, -1 if port.alias is None else port.alias)
+    return _numbers(TENSORRT_TYPES.get(port.dtype, TENSORRT_TYPES["int8"])) + lead + rest
 
 
 def _formula(formula: Formula) -> bytes:
-    def prefix(it: Formula) -> list[int]:
-        if isinstance(it, list):
-            return [OPERATIONS.index(it[0]), *prefix(it[1]), *prefix(it[2])]
-        if isinstance(it, str):
-            return [OPERATIONS.index("variable"), VARIABLES.index(it)]
-        return [OPERATIONS.index("number"), it]
+    def prefix(part: Formula) -> list[int]:
+        if isinstance(part, list):
+            return [OPERATIONS.index(part[0]), *prefix(part[1]), *prefix(part[2])]
+        if isinstance(part, str):
+            return [OPERATIONS.index("variable"), VARIABLES.index(part)]
+        return [OPERATIONS.index("number"), part]
 
     words = prefix(formula)
     return _numbers(len(words), *words)

@@ -19,8 +19,13 @@ def storage(node: Any) -> str:
 
 def operands(node: fx.Node) -> list[tuple[str, fx.Node]]:
     """The plan's inputs, each with its argument's name."""
-    given = ((name, it) for name, value in node.kwargs.items() for it in (value if type(value) is tuple else (value,)))
-    return [(name, it) for name, it in given if isinstance(it, fx.Node)]
+    arguments = ((name, value if type(value) is tuple else (value,)) for name, value in node.kwargs.items())
+    return [(name, part) for name, parts in arguments for part in parts if isinstance(part, fx.Node)]
+
+
+def takes_state(node: fx.Node) -> bool:
+    """Whether the plan takes `slots` after those inputs."""
+    return any(operand.meta["type"].is_state for _, operand in operands(node))
 
 
 def result_types(node: fx.Node) -> list[Type]:
@@ -28,4 +33,4 @@ def result_types(node: fx.Node) -> list[Type]:
     if isinstance(types := node.meta["type"], Type):
         return [replace(types, dtype=storage(node))]
     stored = {user.args[1]: storage(user) for user in node.users if user.target is getitem}
-    return [replace(it, dtype=stored.get(index, it.dtype)) for index, it in enumerate(types)]
+    return [replace(result, dtype=stored.get(index, result.dtype)) for index, result in enumerate(types)]

@@ -10,7 +10,7 @@ from torch import fx
 
 from archc.codegen.gpu.cubins import FRONT_END, start_compiling
 from archc.codegen.gpu.launch_plan import Cubin, Plan, Port, Schedule
-from archc.codegen.gpu.nodes import operands, result_types, storage
+from archc.codegen.gpu.nodes import operands, result_types, storage, takes_state
 from archc.codegen.gpu.planner import Buffer, Kernel, Planner
 from archc.errors import ArchcError
 from archc.ir.signature import SLOTS
@@ -35,12 +35,12 @@ def draft_plan(node: fx.Node, options: Options, sm: int, share: float = 1.0, *, 
     names, nodes = zip(*operands(node), strict=True)
     types = [replace(operand.meta["type"], dtype=storage(operand)) for operand in nodes]
     results = result_types(node)
-    if slots := slots and any(type.is_state for type in types):
+    if slots := slots and takes_state(node):
         names, types = (*names, SLOTS), [*types, Type((), ROWS, "int32")]
     buffers = [Buffer(index, type.dtype, type.shape, type.lead) for index, type in enumerate(types + results)]
     options = node.meta["place"].within(options)
-    state_rows, order = buffers[len(nodes)] if slots else None, count()
-    planner = Planner(options, int(shared_memory(sm) * share), buffers[len(types) :], state_rows)
+    slots_buffer, order = buffers[len(nodes)] if slots else None, count()
+    planner = Planner(options, int(shared_memory(sm) * share), buffers[len(types) :], slots_buffer)
     op: Any = node.target
     with FRONT_END:  # some forms define Triton functions
         op.form("gpu")(planner, **fx.map_arg(node.kwargs, lambda _: buffers[next(order)]))  # type: ignore[arg-type, return-value]
@@ -50,13 +50,14 @@ def draft_plan(node: fx.Node, options: Options, sm: int, share: float = 1.0, *, 
     def port(name: str, type: Type) -> Port:
         # To a plan, `tokens` is the length of its first activation, whatever the graph calls that axis.
         axes = {"batch": ("batch", 1), "wanted": ("wanted", 1), types[sized_by].lead[1]: ("tokens", 1)}
-        return Port(name, type.dtype, tuple(axes.get(axis, ("tokens", type.rate)) for axis in type.lead), type.shape)
+        lead = tuple(axes.get(axis, ("tokens", type.rate)) for axis in type.lead)
+        return Port(name, type.dtype, lead, type.shape, _row_bytes(type) if slots and type.is_state else 0)
 
     def output(index: int, type: Type) -> Port:
         made = port(f"output{index}", type)
         if type.lead != ROWS:
             return made
-        return replace(made, row_bytes=type.size * BITS[type.dtype] // 8, alias=types.index(type))
+        return replace(made, row_bytes=_row_bytes(type), alias=types.index(type))
 
     return Plan(
         inputs=list(map(port, names, types)),
@@ -64,6 +65,10 @@ def draft_plan(node: fx.Node, options: Options, sm: int, share: float = 1.0, *, 
         sized_by=sized_by,
         schedules={sm: planner.schedule()},
     )
+
+
+def _row_bytes(state: Type) -> int:
+    return state.size * BITS[state.dtype] // 8
 
 
 def compile_plan(node: fx.Node, options: Options, sm: int | Sequence[int]) -> Plan[Cubin]:

@@ -1,5 +1,6 @@
 """What a plugin's `gpu` form is given: buffers in place of its operands, and a planner to record launches with."""
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from math import prod
@@ -44,6 +45,15 @@ class Kernel:
     constants: tuple[tuple[str, Any], ...]
     warps: int
     stages: int
+    state_rows: str | None = None  # the pointer to `slots`, which comes in a tuple with its length and the state's rows
+
+    def arguments(self, pointer: Callable[[tl.dtype], Any], integer: Callable[[], Any]) -> dict[str, Any]:
+        """The arguments that are not constants. Each parameter is asked for in the order that the driver takes them."""
+        pointers = {
+            name: (pointer(dtype), integer(), integer()) if name == self.state_rows else pointer(dtype)
+            for name, dtype in self.pointers
+        }
+        return pointers | {name: integer() for name in self.integers}
 
 
 class Planner:
@@ -86,18 +96,19 @@ class Planner:
     ) -> None:
         """Buffers are passed as pointers, then sizes as integers. Every other argument is a compile-time constant."""
         named = dict(zip(function.arg_names, arguments, strict=True))
-        buffers = {name: it for name, it in named.items() if isinstance(it, Buffer)}
-        sizes = {name: it for name, it in named.items() if isinstance(it, Size)}
+        buffers = {name: value for name, value in named.items() if isinstance(value, Buffer)}
+        sizes = {name: value for name, value in named.items() if isinstance(value, Size)}
         assert [name for name in named if name in buffers or name in sizes] == [*buffers, *sizes]
-        constants = tuple((name, it) for name, it in named.items() if name not in buffers and name not in sizes)
-        pointers = tuple((name, element(it.dtype)) for name, it in buffers.items())
+        constants = tuple((name, value) for name, value in named.items() if name not in buffers and name not in sizes)
+        pointers = tuple((name, element(buffer.dtype)) for name, buffer in buffers.items())
+        state_rows = next((name for name, buffer in buffers.items() if buffer == self.state_rows), None)
         self._launches.append(
             Launch(
-                Kernel(function, pointers, tuple(sizes), constants, warps, stages),
+                Kernel(function, pointers, tuple(sizes), constants, warps, stages, state_rows),
                 formula(when if self._when == 1 else Size(formula(when)) & self._when),
                 [formula(size) for size in (*grid, 1, 1)[:3]],
-                [it.index for it in buffers.values()],
-                [it.formula for it in sizes.values()],
+                [buffer.index for buffer in buffers.values()],
+                [size.formula for size in sizes.values()],
             )
         )
 

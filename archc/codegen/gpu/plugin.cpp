@@ -32,7 +32,7 @@ void require(bool holds, const char* complaint) {
 // ---- Plans. `launch_plan.py` says what each part means. ----
 
 constexpr int64_t FORMAT = 2, SCRATCH_ALIGNMENT = 256;
-enum Variable { BATCH, TOKENS, WANTED, TURN, VARIABLES };
+enum Variable { BATCH, TOKENS, WANTED, TURN, ROWS, SLOTS, VARIABLES };  // no formula has the last two
 enum Operation { NUMBER, VARIABLE, ADD, SUBTRACT, MULTIPLY, DIVIDE, AT_MOST, MIN, MAX };
 using Sizes = std::array<int64_t, VARIABLES>;
 
@@ -104,6 +104,7 @@ struct Port {
 struct Cubin {
     const char *entry, *image;
     int64_t threads, shared;
+    int64_t cuda = 0;  // the major version that a driver needs to load it, which is stored after the plans
 
     explicit Cubin(Reader& r) : entry(r.bytes()), image(r.bytes()), threads(r.number()), shared(r.number()) {}
 };
@@ -134,9 +135,18 @@ struct Plan {
     const char* name;
     vector<Port> inputs, outputs;
     vector<Schedule> schedules;
+    int64_t slots_input = -1;
 
     explicit Plan(Reader& r)
-        : name(r.bytes()), inputs(r.list<Port>()), outputs(r.list<Port>()), schedules(r.list<Schedule>()) {}
+        : name(r.bytes()), inputs(r.list<Port>()), outputs(r.list<Port>()), schedules(r.list<Schedule>()) {
+        // State and `slots` are stored with the axis BATCH. In a plan that takes `slots`, each has a length of its own.
+        if (std::none_of(inputs.begin(), inputs.end(), [](const Port& port) { return port.row_bytes; })) return;
+        slots_input = inputs.size() - 1;
+        inputs.back().lead[0].variable = SLOTS;
+        for (vector<Port>* ports : {&inputs, &outputs})
+            for (Port& port : *ports)
+                if (port.row_bytes) port.lead[0].variable = ROWS;
+    }
 
     // Calls `found(variable, input, axis)` for the first axis of the inputs that gives each variable.
     template <class Found>
@@ -152,7 +162,7 @@ struct Plan {
     // `length(input, axis)` is the length of a leading axis.
     template <class Length>
     Sizes sizes(Length length) const {
-        Sizes sizes{1, 1, 1, 0};
+        Sizes sizes{1, 1, 1, 0, 1, 0};
         find_variables([&](int64_t variable, size_t input, size_t axis) { sizes[variable] = length(input, axis); });
         return sizes;
     }
@@ -160,7 +170,7 @@ struct Plan {
     template <class Length>
     Sizes checked_sizes(Length length) const {
         Sizes found = sizes(length);
-        require(*std::min_element(&found[0], &found[TURN]) > 0, "an input is empty");
+        require(*std::min_element(&found[0], &found[TURN]) > 0 && found[ROWS] > 0, "an input is empty");
         for (size_t input = 0; input < inputs.size(); ++input)
             for (size_t axis = 0; axis < inputs[input].lead.size(); ++axis)
                 require(length(input, axis) == inputs[input].lead[axis](found), "the inputs' shapes do not agree");
@@ -189,6 +199,7 @@ struct Contents {
             return;
         }
         version = r.bytes(), cubins = r.list<Cubin>(), plans = r.list<Plan>();
+        for (Cubin& cubin : cubins) cubin.cuda = r.number();
     }
 };
 
@@ -218,6 +229,7 @@ struct Driver {
     using u = unsigned;
     static constexpr int SM_MAJOR = 75, SM_MINOR = 76, MAX_DYNAMIC_SHARED = 8;  // attributes
 
+    Cuda<int*> version{"cuDriverGetVersion"};
     Cuda<void**> current_context{"cuCtxGetCurrent"};
     Cuda<void*> set_context{"cuCtxSetCurrent"};
     Cuda<void*, void**> stream_context{"cuStreamGetCtx"};
@@ -247,13 +259,22 @@ const Schedule& schedule_for(const Plan& plan, int sm) {
         "the kernels were built for SM " + built + " and this GPU is SM " + here + "; build with --sm " + here);
 }
 
+// Both are major versions of CUDA. The driver itself would only call the cubin an invalid image.
+void require_driver(int64_t needed, int present) {
+    if (present >= needed) return;
+    string release = needed == 13 ? " (release 580 or later)" : "";
+    throw std::runtime_error("the kernels need an NVIDIA driver for CUDA " + to_string(needed) + release +
+                             ", and this one is for CUDA " + to_string(present));
+}
+
 // Every kernel of the library, in one CUDA context. Loading them all at once keeps loads out of graph captures.
 struct Loaded {
     int sm;
     vector<void*> functions = vector<void*>(contents.cubins.size());
 
     explicit Loaded(const Driver& cuda) {
-        int device, major, minor;
+        int version, device, major, minor;
+        cuda.version(&version);
         cuda.device(&device);
         cuda.device_attribute(&major, Driver::SM_MAJOR, device);
         cuda.device_attribute(&minor, Driver::SM_MINOR, device);
@@ -262,6 +283,7 @@ struct Loaded {
             for (const Launch& launch : schedule_for(plan, sm).launches)
                 if (void*& function = functions[launch.cubin]; !function) {
                     const Cubin& cubin = contents.cubins[launch.cubin];
+                    require_driver(cubin.cuda, version / 1000);
                     void* module;
                     cuda.load_module(&module, cubin.image);
                     cuda.find_function(&function, module, cubin.entry);
@@ -299,7 +321,7 @@ void run(const Plan& plan, Sizes sizes, const void* const* inputs, void* const* 
 
     for (size_t i = 0; i < plan.outputs.size(); ++i)
         if (const Port& port = plan.outputs[i]; port.alias >= 0 && outputs[i] != inputs[port.alias])
-            driver().copy(outputs[i], inputs[port.alias], sizes[BATCH] * port.row_bytes, stream);
+            driver().copy(outputs[i], inputs[port.alias], port.lead[0](sizes) * port.row_bytes, stream);
 
     vector<uint64_t> values;  // 8 bytes for each parameter, of which the driver reads an integer's low 4
     vector<void*> parameters;
@@ -307,7 +329,10 @@ void run(const Plan& plan, Sizes sizes, const void* const* inputs, void* const* 
         for (const Launch& launch : schedule.launches) {
             if (!launch.when(sizes)) continue;
             values.clear(), parameters.clear();
-            for (int64_t index : launch.pointers) values.push_back(buffers[index]);
+            for (int64_t index : launch.pointers) {
+                values.push_back(buffers[index]);
+                if (index == plan.slots_input) values.push_back(sizes[SLOTS]), values.push_back(sizes[ROWS]);
+            }
             for (const Formula& integer : launch.integers) values.push_back(integer(sizes));
             values.insert(values.end(), 2, 0);  // Triton adds two pointers that our kernels never use
             for (uint64_t& value : values) parameters.push_back(&value);
@@ -624,25 +649,25 @@ EXPORT ort::Status RegisterCustomOps(void* options, const ort::ApiBase* base) {
     return ort::status_of([&] {
         void* domain;
         ort::call(ort::CreateCustomOpDomain, "archc", &domain);
-        for (const ort::Operator& it : operators) ort::call(ort::CustomOpDomain_Add, domain, &it);
+        for (const ort::Operator& op : operators) ort::call(ort::CustomOpDomain_Add, domain, &op);
         ort::call(ort::AddCustomOpDomain, options, domain);
     });
 }
 
-// For `codegen/gpu/launcher.py`. `sizes` has the variables before TURN. Those that can fail give null or a message.
+// For `codegen/gpu/launcher.py`. `sizes` is as `Sizes`. Those that can fail give null or a message.
 
 EXPORT const char* archc_load() {
     return failure_of([] { loaded(nullptr); });
 }
 
 EXPORT int64_t archc_workspace(size_t plan, const int64_t* sizes) {
-    return contents.plans[plan].workspace({sizes[BATCH], sizes[TOKENS], sizes[WANTED], 0});
+    return contents.plans[plan].workspace({sizes[BATCH], sizes[TOKENS], sizes[WANTED]});
 }
 
 EXPORT const char* archc_run(size_t plan, const int64_t* sizes, const void* const* inputs, void* const* outputs,
                              void* workspace, void* stream) {
     return failure_of([&] {
-        Sizes known{sizes[BATCH], sizes[TOKENS], sizes[WANTED], 0};
+        Sizes known{sizes[BATCH], sizes[TOKENS], sizes[WANTED], 0, sizes[ROWS], sizes[SLOTS]};
         run(contents.plans[plan], known, inputs, outputs, workspace, stream);
     });
 }

@@ -54,7 +54,7 @@ def elementwise(graph: fx.Graph) -> Any:
     lines = []
     for node in graph.nodes:
         if node.op == "call_function":
-            operands = (names.get(it) or literal(it) for name, it in node.kwargs.items() if name != "fn")
+            operands = (names.get(value) or literal(value) for name, value in node.kwargs.items() if name != "fn")
             lines.append(f"{names[node]} = {FORMULAS[node.kwargs['fn']].format(*operands)}")
     (result,) = graph.output_node().all_input_nodes
     parameters = [names[node] for node in graph.find_nodes(op="placeholder")]

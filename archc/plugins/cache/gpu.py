@@ -74,9 +74,14 @@ def length_of(lengths: tensor, row: tensor, tokens: tensor) -> tensor:
 
 @triton.jit
 def state_row(state_rows: tensor, row: tensor) -> tensor:
-    """The row of the state that belongs to a row of the batch. `state_rows` is the planner's."""
+    """The row of the state that belongs to a row of the batch. It is a row that exists, whatever `slots` holds.
+
+    `state_rows` is the planner's, which a kernel gets as a tuple.
+    """
     if state_rows is not None:
-        row = tl.load(state_rows + row).to(tl.int64)
+        slots, slot_count, rows = state_rows
+        row = tl.load(slots + row, row < slot_count, row.to(tl.int32))
+        row = tl.minimum(tl.maximum(row, 0), rows - 1).to(tl.int64)
     return row
 
 

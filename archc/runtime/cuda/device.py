@@ -3,7 +3,7 @@
 import gc
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from threading import Lock
 from typing import Any
@@ -13,6 +13,7 @@ from cuda.bindings import driver
 
 from archc.errors import UnavailableError
 
+DRIVER_RELEASES = {12: 525, 13: 580}  # the first for each major version of CUDA
 _CAPTURES = Lock()
 
 
@@ -98,6 +99,16 @@ class Gpu:
 
     def enter(self) -> None:
         checked(driver.cuCtxSetCurrent(self._context))
+
+    def require_driver(self, cuda: Mapping[str, int]) -> None:
+        """`cuda` is the major version of CUDA that assembled a bundle's kernels for each SM."""
+        needed, present = cuda.get(str(self.sm), 0), checked(driver.cuDriverGetVersion()) // 1000
+        if present < needed:
+            release = f" (release {DRIVER_RELEASES[needed]} or later)" if needed in DRIVER_RELEASES else ""
+            raise UnavailableError(
+                f"the kernels for SM {self.sm} need an NVIDIA driver for CUDA {needed}{release}, "
+                f"and this one is for CUDA {present}"
+            )
 
     def allocate(self, size: int) -> Buffer:
         return Buffer(self._context, size)

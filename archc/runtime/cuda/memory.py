@@ -19,13 +19,16 @@ if TYPE_CHECKING:
     from archc.runtime.cuda.device import Gpu
 
 ALIGNMENT = 256  # of an address that TensorRT is given
-STRIDE = 256  # tokens that a row grows by between two looks at its pages
-EVERYTHING = 2**31  # tokens
+STRIDE = 256  # a row is given pages for this many tokens at a time
+EVERYTHING = 2**31  # tokens, more than any row holds
 
 
 def window_block(tensors: Mapping[str, State], rows: int) -> int:
-    """A `block` for a graph that is bound to at most `rows` consecutive rows: 1, if any row may be the first."""
-    return 1 if all(Layout.of(it).row_bytes % ALIGNMENT == 0 for it in tensors.values()) else rows
+    """The `block` for a graph without `slots`, which is bound to at most `rows` consecutive rows.
+
+    Its first row needs an aligned address. If every row has one, a call may begin at any, and the block is 1.
+    """
+    return 1 if all(Layout.of(state).row_bytes % ALIGNMENT == 0 for state in tensors.values()) else rows
 
 
 class DeviceMemory(AddressedMemory):

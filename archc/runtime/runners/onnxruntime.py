@@ -1,7 +1,7 @@
 """Running `onnx` and `onnxruntime` bundles in ONNX Runtime.
 
 Of a bundle's details it reads "library" (the custom operators' file), "machine" and "cpu_features" (what that
-file needs), "device" and "sm" (of a graph for the CUDA provider),
+file needs), "device", "sm" and "cuda" (of a graph for the CUDA provider),
 "steps" (the operators that each CPU node runs), and "in_place" (the state whose input and output are one buffer).
 """
 
@@ -57,13 +57,13 @@ IDLE_OPTIMIZERS = {
 }
 ORT_ERRORS: tuple[type[Exception], ...] = (
     RuntimeError,
-    *(it for it in vars(ort_errors).values() if isinstance(it, type) and issubclass(it, Exception)),
+    *(error for error in vars(ort_errors).values() if isinstance(error, type) and issubclass(error, Exception)),
 )
 
 
 @dataclass
 class Bound:
-    """Some rows of a state and the inputs of their last call, as the session has them."""
+    """An I/O binding of some rows of a state, with the inputs of their last call."""
 
     binding: ort.IOBinding
     rows: range
@@ -91,10 +91,13 @@ class OrtRunner(PlacingRunner):
     ) -> None:
         self.session, self.signature, self.gpu = session, signature, gpu
         self.device = "cuda" if gpu else "cpu"
-        self.as_bytes = {it.name for it in session.get_inputs() if it.type == "tensor(uint8)"}  # float8's bits
-        self.takes_slots = any(it.name == SLOTS for it in session.get_overridable_initializers())  # format 1 does not
+        self.as_bytes = {value.name for value in session.get_inputs() if value.type == "tensor(uint8)"}  # float8's bits
+        # Format 1 has no `slots`, nor has a graph for CUDA that archc 0.2.0 built.
+        self.takes_slots = SLOTS in {
+            value.name for value in (*session.get_inputs(), *session.get_overridable_initializers())
+        }
         self.in_place = set(signature.state) if self.takes_slots else in_place
-        self._dtypes = {name: it.dtype for name, it in signature.inputs.items()}
+        self._dtypes = {name: type.dtype for name, type in signature.inputs.items()}
         self._dtypes |= {SLOTS: "int32"} if self.takes_slots else {}
         self._taps, self._reopen = signature.taps if taps else {}, reopen
         self._bindings: WeakKeyDictionary[Memory, Bound] = WeakKeyDictionary()
@@ -129,7 +132,7 @@ class OrtRunner(PlacingRunner):
         """The call, bound to the session. A decode step reuses the last one's binding and its input buffers."""
         if not (bound := self._bindings.get(memory)) or bound.rows != rows:
             bound = self._bindings[memory] = Bound(self._state_binding(memory, rows), rows)
-        if not self.gpu and bound.inputs and all(inputs[name].shape == it.shape for name, it in bound.inputs.items()):
+        if not self.gpu and bound.inputs and all(inputs[name].shape == x.shape for name, x in bound.inputs.items()):
             for name, array in bound.inputs.items():
                 array[...] = inputs[name]
             return bound
@@ -158,16 +161,16 @@ class OrtRunner(PlacingRunner):
         if bound.outputs:
             with _reported("the step failed"):
                 self.session.run_with_iobinding(bound.binding)
-            return {name: it.copy() for name, it in bound.outputs.items()}
+            return {name: array.copy() for name, array in bound.outputs.items()}
         binding, types = bound.binding, self.signature.outputs
-        outputs = {name: placement.empty(sized(it, bound.sizes), it.dtype) for name, it in types.items()}
+        outputs = {name: placement.empty(sized(type, bound.sizes), type.dtype) for name, type in types.items()}
         device = placement.device, self.gpu.ordinal if self.gpu and placement is not HOST else 0
         with _reported("the step failed"):
             for name, array in outputs.items():
                 element = ELEMENT_TYPES[types[name].dtype]
                 binding.bind_output(name, *device, element, tuple(array.shape), placement.address(array))
             if self.steps_timed:
-                self._ticks.append({name: np.empty(len(it), np.int64) for name, it in self.steps_timed.items()})
+                self._ticks.append({name: np.empty(len(steps), np.int64) for name, steps in self.steps_timed.items()})
                 for name, array in self._ticks[-1].items():
                     binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
             for name in self._taps:
@@ -176,8 +179,8 @@ class OrtRunner(PlacingRunner):
         if self._taps:
             for (name, type), value in zip(self._taps.items(), binding.get_outputs()[-len(self._taps) :], strict=True):
                 outputs[name] = value.numpy().reshape(*value.shape()[: len(type.lead)], *type.shape).copy()
-        elif not self.gpu and not self.steps_timed and sum(it.nbytes for it in outputs.values()) <= FEW_BYTES:
-            bound.outputs, outputs = outputs, {name: it.copy() for name, it in outputs.items()}
+        elif not self.gpu and not self.steps_timed and sum(array.nbytes for array in outputs.values()) <= FEW_BYTES:
+            bound.outputs, outputs = outputs, {name: array.copy() for name, array in outputs.items()}
         return outputs
 
     def profile(self, calls: Sequence[Arrays], memory: Memory, past: Sequence[int]) -> Profile:
@@ -213,7 +216,7 @@ def open_runner(
         options.enable_profiling, options.profile_file_prefix = True, str(profile_to / "profile")
     if device != built_for and (built_for == "cuda" or "library" in details):
         raise ArchcError(f"this bundle was built for --device {built_for}; build it again with --device {device}")
-    gpu = _gpu(details.get("sm")) if device == "cuda" else None
+    gpu = _gpu(details) if device == "cuda" else None
     if "library" in details:
         _check_processor(details)
         with _reported("cannot load the bundle's kernels", UnavailableError):
@@ -231,12 +234,14 @@ def open_runner(
     return runner
 
 
-def _gpu(sms: list[int] | None) -> "Gpu":
+def _gpu(details: dict[str, Any]) -> "Gpu":
     try:
         from archc.runtime.cuda.device import gpu_among
     except ModuleNotFoundError:
         raise UnavailableError(f"state on a GPU needs cuda-bindings; {how_to_install('gpu')}") from None
-    return gpu_among(sms, "the kernels are")
+    gpu = gpu_among(details.get("sm"), "the kernels are")
+    gpu.require_driver(details.get("cuda", {}))
+    return gpu
 
 
 def _session(model: Path | bytes, options: ort.SessionOptions, device: str, **settings: str) -> ort.InferenceSession:

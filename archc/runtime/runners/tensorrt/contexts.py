@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from archc.errors import ArchcError
 from archc.ir.types import Shape
+from archc.runtime.cuda.graph_cache import GraphCache
 from archc.runtime.cuda.placement import HOST, Placement
 from archc.runtime.runners.base import Arrays
 from archc.runtime.runners.tensorrt.settings import DECODE, PREFILL
 
 if TYPE_CHECKING:
     from archc.runtime.cuda.device import Buffer, Gpu, Graph
-
-DECODERS = 8  # contexts for decode steps, each on its own rows of some state
 
 Bindings = Mapping[str, tuple[int, Shape | None]]  # of state: an address, and for an input its shape
 
@@ -24,7 +23,7 @@ class Context:
 
     def __init__(self, context: Any, gpu: Gpu, log: Any, owners: list[Any]) -> None:
         self.context, self._gpu, self._log = context, gpu, log
-        self._owners = owners  # set later than the context, and so released later
+        self._owners = owners  # Python releases attributes in order, so these outlive the context
         self._staging: dict[str, Buffer] = {}
         self._graph: Graph | None = None
         self._capturable = True
@@ -67,28 +66,24 @@ class Context:
 
 
 class Contexts:
-    """They run one at a time, so they share one buffer for activations."""
+    """The contexts run one at a time, so they share one buffer for activations."""
 
     def __init__(self, trt: Any, runtime: Any, engine: Any, log: Any, gpu: Gpu, *, replays: bool) -> None:
         self._trt, self._engine, self._log, self._gpu, self._replays = trt, engine, log, gpu, replays
         self._scratch = gpu.allocate(max(engine.device_memory_size_v2, 1))
         self._kernels: Any = None
-        self._owners = [log, runtime, engine]  # which must outlive the contexts; a list releases its last first
+        # TensorRT needs each of these to outlive the contexts and the items after it. Python frees a list from its end.
+        self._owners = [log, runtime, engine]
         self._prefill = self._context(PREFILL)
-        self._decoders: dict[object, Context] = {}  # by what each is bound to, least recently used first
+        self._decoders = GraphCache[Context](None if replays else 1)
 
     def run(self, inputs: Arrays, state: Bindings, results: Arrays, placement: Placement, *, decode: bool) -> None:
         if not decode:
             return self._prefill.run(inputs, state, results, placement)
         key = len(inputs["past"]), *state.items()
-        if known := key in self._decoders:
-            context = self._decoders.pop(key)
-        elif len(self._decoders) < (DECODERS if self._replays else 1):
-            context = self._context(DECODE)
-        else:
-            context = self._decoders.pop(next(iter(self._decoders)))
-        context.run(inputs, state, results, placement, again=known and self._replays)
-        self._decoders[key] = context
+        again = self._replays and key in self._decoders
+        with self._decoders.using(key, lambda evicted: evicted or self._context(DECODE)) as context:
+            context.run(inputs, state, results, placement, again=again)
 
     def _context(self, profile: int) -> Context:
         trt, config = self._trt, self._engine.create_runtime_config()

@@ -17,3 +17,4 @@ class Settings:
     tokens: int  # of each row
     unread: list[str]  # the inputs whose values the graph has no use for
     wanted: int = 512  # tokens of each row whose logits one call gives; format 1 had no lower limit
+    state_rows: int = 0  # that `slots` may choose among; 0 for an engine without that input
