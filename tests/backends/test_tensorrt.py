@@ -31,7 +31,7 @@ from archc.runtime.runners.tensorrt.settings import Settings
 from archc.weights.packing import pack
 from tests.backends.onnx_graphs import job_for, running
 from tests.building import TWO_FLAGSHIPS, python
-from tests.gpu.cases import random_quantized
+from tests.operators.operands import random_quantized
 from tests.zoo import GQA, MLP, ZOO, eager, logits, model, prompts
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

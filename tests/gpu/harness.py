@@ -12,7 +12,7 @@ from archc.weights.packing import pack
 from archc.weights.quantize import Quantized
 from tests.gpu import evaluator
 from tests.gpu.interpreter import interpret
-from tests.operators.case import TOLERANCE, Case, compare, gather, node_of, poison, scatter, scattered_slots  # noqa: F401
+from tests.operators.case import TOLERANCE, compare, gather, node_of, poison, scatter, scattered_slots
 
 GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")

@@ -11,9 +11,11 @@ from archc.codegen.gpu.plan import compile_plan, compile_plans, draft_plan, shar
 from archc.errors import ArchcError
 from archc.options import Options
 from tests.gpu import evaluator
-from tests.gpu.cases import recurrence
-from tests.gpu.harness import Case, needs_gpu, node_of
+from tests.gpu.harness import needs_gpu
 from tests.gpu.published import PUBLISHED, SLOTS
+from tests.operators.case import Case, node_of
+from tests.operators.forms import GPU_KERNELS
+from tests.operators.operands import recurrence
 
 OPTIONS = Options(dtype="bfloat16")
 SMS = (80, 90, 120)
@@ -83,4 +85,4 @@ def test_the_launcher_needs_neither_torch_nor_triton():
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_kernels_match_their_definitions_at_published_sizes(name, rows):
     case = Case(OPTIONS, *rows)
-    case.check(PUBLISHED[name](case))
+    case.check(PUBLISHED[name](case), GPU_KERNELS)

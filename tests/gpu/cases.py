@@ -1,1 +1,0 @@
-from tests.operators.operands import random_quantized, recurrence  # noqa: F401
