@@ -92,7 +92,8 @@ CASES = {
     "tokens of each end": {"changes": TIED, "trainable_token_indices": {"embed_tokens": SOME_TOKENS, "lm_head": [5]}},
 }
 RARER_CASES = {
-    **{name: {"family": name, "target_modules": "all-linear"} for name in ("deepseek_v3", "qwen3_next", "deepseek_v4")},
+    **{name: {"family": name, "target_modules": "all-linear"} for name in ("deepseek_v3", "qwen3_next")},
+    "a grouped matrix": {"family": "deepseek_v4", "target_modules": [], "target_parameters": ["o_a_proj.weight"]},
     "interleaved experts": {"family": "gpt_oss", "target_parameters": STACKS},
     "square output-first": {"family": "minimax_m2", "changes": SQUARE, "target_parameters": STACKS[1:]},
     "square input-first": {"family": "llama4", "changes": SQUARE, "target_parameters": STACKS[1:]},
