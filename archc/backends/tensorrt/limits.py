@@ -12,7 +12,7 @@ from archc.graph.lower import signature
 from archc.ir import ops
 from archc.ir.signature import CARRY
 from archc.options import Options
-from archc.plugins.experts import experts
+from archc.plugins.experts import expert_linear, experts
 from archc.plugins.select import select
 from archc.plugins.tokenwise import positions
 from archc.runtime.runners.tensorrt.package import FULL, RTX, installed, missing
@@ -87,7 +87,7 @@ def settings_for(graph: fx.Graph, options: Options) -> Settings:
 def _check_node(node: fx.Node, options: Options) -> None:
     if options.plugins:
         return
-    if node.target is experts and options.quantize:
+    if node.target in (experts, expert_linear) and options.quantize:
         raise ArchcError("TensorRT's own layers cannot look up int8 experts; build with plugins, or without --quantize")
     if node.target in (ops.choose, select) and (top := node.meta["type"].shape[-1]) > TOP_K:
         layer = node.meta["place"].layer
