@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 
 import onnx
 import pytest
@@ -116,6 +117,18 @@ def test_a_wrong_graph_fails_at_its_first_wrong_position(llama, fault, position,
     report = archc.verify(export(tmp_path / "model.onnx", llama[1], fault), source=llama[0])
     assert report.mismatches[0].position == position
     assert note in report.summary()
+
+
+def test_a_case_has_the_same_verdict_beside_far_as_alone(llama, tmp_path):
+    """At the end of a long context, float32 angles cause more error than this graph's wrong epsilon."""
+    folder, model = shutil.copytree(llama[0], tmp_path / "long"), deepcopy(llama[1])
+    write_config(folder, json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 131072})
+    for norm in (module for module in model.modules() if hasattr(module, "variance_epsilon")):
+        norm.variance_epsilon += 1e-3 * float(model.model.embed_tokens.weight.detach().square().mean())
+    path = export(tmp_path / "model.onnx", model)
+    alone, both = (archc.verify(path, source=folder, tokens=40, cases=["split", *far]) for far in ([], ["far"]))
+    assert both.widened["logits"] > alone.worst["logits"] > alone.tolerance.logits
+    assert [mismatch for mismatch in both.mismatches if mismatch.case == "split"] == alone.mismatches != []
 
 
 @pytest.mark.parametrize("quick", [False, True])

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import archc
 from archc.blocks.model import Layer
 from archc.sources import find_weights
-from tests.verification.faults import FAULTS, LAYER, MLP, RELEASED, build_with, plant, source, weight
+from tests.verification.faults import FAULTS, LAYER, MLP, RELEASED, Fault, build_with, plant, source, weight
 
 PRECISIONS = {
     "float32": {"dtype": "float32"},
@@ -67,6 +67,15 @@ def test_a_fault_is_found_at_released_sizes_by_a_few_hundred_tokens(name, precis
 )
 def test_what_training_gave_a_released_model_is_no_alarm(name, precision, tmp_path):
     report = archc.verify(plant(replace(FAULTS[name], edit=lambda _: None), tmp_path, **PRECISIONS[precision]))
+    assert report.passed, report.summary()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("precision", ["bfloat16", "float8"])
+@pytest.mark.parametrize("layer", ["dsa", "msa"])
+def test_a_selection_of_released_size_is_no_alarm(layer, precision, tmp_path):
+    bundle = plant(Fault(layer, lambda _: None), tmp_path, RELEASED, **PRECISIONS[precision])
+    report = archc.verify(bundle, tokens=48, cases=["far"])
     assert report.passed, report.summary()
 
 

@@ -17,7 +17,7 @@ REACH = 8  # a score competes if it is within this many times the distance from 
 
 
 class Verdict(NamedTuple):
-    """Each is [batch, tokens]. Differences of scores are relative to the spread of the scores."""
+    """Each is [batch, tokens]. Differences of scores are over their spread, or the largest if that is less."""
 
     flipped: Tensor  # the choice is not the reference's
     replaced: Tensor  # the share of its entries that are not the reference's, or 0 if they are tied with those
@@ -41,7 +41,8 @@ def judge(
         best, taken, count = _listed(scores, mine), _listed(scores, chosen), (mine >= 0).sum(-1)
         valid = ((taken & (scores > -torch.inf)).sum(-1) == count) & ((chosen != -1).sum(-1) == count)
         cut = scores.masked_fill(~best, torch.inf).amin(-1).nan_to_num(0.0, 0.0, 0.0)
-        size = scores.nan_to_num(0.0, 0.0, 0.0).abs().amax(-1) if rows[row][1] else _spread(scores, cut)
+        peak, repeated = scores.nan_to_num(0.0, 0.0, 0.0).abs().amax(-1), rows[row][1]
+        size = peak if repeated else _spread(scores, cut).minimum(peak)
         size = size.maximum(size.mean()).clamp_min(1e-30)  # a token's few scores may be close by chance
         tie = RESOLUTION * cut.abs()
         lost = (_regret(scores, taken).where(valid, torch.inf) - tie).clamp_min(0)
@@ -62,7 +63,7 @@ def _scores(node: fx.Node, arguments: dict[str, Any], lengths: list[int]) -> Ite
 
 
 def _spread(scores: Tensor, cut: Tensor) -> Tensor:
-    """Half the range of the scores that compete. `cut` is the worst one that is rightly chosen.
+    """The range of the scores that compete. `cut` is the worst one that is rightly chosen.
 
     An offset that they share cannot change a choice, so it does not count. Nor does a score so far from the cut that
     it is always chosen or never. Equal scores count once, since a ReLU or an empty cache makes many.
@@ -73,7 +74,7 @@ def _spread(scores: Tensor, cut: Tensor) -> Tensor:
     quarter = (counts.sum(-1, keepdim=True) // 4).clamp_min(2).clamp_max(scores.shape[-1] - 1)
     apart = ~counts | (distances > REACH * distances.sort().values.gather(-1, quarter))
     highest, lowest = ordered.masked_fill(apart, -torch.inf).amax(-1), ordered.masked_fill(apart, torch.inf).amin(-1)
-    return ((highest - lowest) / 2).clamp_min(0)
+    return (highest - lowest).clamp_min(0)
 
 
 def _listed(scores: Tensor, ids: Tensor) -> Tensor:
