@@ -37,7 +37,7 @@ def test_a_published_model_builds_at_full_size_with_its_weights_as_inputs(tmp_pa
     spec = grammar.read(EXAMPLES / "llama4.arch")
     bundle = built(spec, tmp_path / "full", graph_only=True, max_context="256K")
     inputs = onnx.load(bundle.path / "model.onnx").graph.input
-    assert any(prod(axis.dim_value for axis in it.type.tensor_type.shape.dim) > 2**31 for it in inputs)
+    assert any(prod(axis.dim_value for axis in value.type.tensor_type.shape.dim) > 2**31 for value in inputs)
     assert bundle.details["layers"]["plugin attend"] == len(spec.layers)
     assert bundle.details["settings"]["rows"] == 8 and 0 < bundle.details["scratch_bytes"] < 2**30
 
@@ -45,7 +45,7 @@ def test_a_published_model_builds_at_full_size_with_its_weights_as_inputs(tmp_pa
 def test_packed_weights_and_a_tied_embedding_are_stored_once_and_never_widened(tmp_path):
     layer = b.Gqa(heads=8, kv_heads=4, head_dim=64), b.Mlp(width=4096)
     spec = replace(model(*[layer] * 3), width=512, vocab=8192, tied=True)
-    wide, packed = (built(spec, tmp_path / str(it), quantize=it, max_tokens=64) for it in (None, "int4"))
+    wide, packed = (built(spec, tmp_path / str(format), quantize=format, max_tokens=64) for format in (None, "int4"))
 
     def beyond_weights(bundle):
         return bundle.files["model.engine"].bytes - bundle.files["weights-00000.bin"].bytes
@@ -76,12 +76,14 @@ def test_a_build_that_cannot_fit_memory_says_so_first(tmp_path, monkeypatch):
 
 def test_a_format_1_engine_is_built_again_once_and_then_needs_no_python(tmp_path, monkeypatch):
     with tarfile.open(ROOT / "tests/data/format1.tar.xz") as archive:
-        archive.extractall(tmp_path, [it for it in archive if it.name.startswith("tensorrt")], filter="data")
+        archive.extractall(
+            tmp_path, [member for member in archive if member.name.startswith("tensorrt")], filter="data"
+        )
     monkeypatch.setattr(engine, "cache_folder", lambda _: tmp_path)
     bundle = Bundle.read(tmp_path / "tensorrt")
     rebuilt = engine.current_engine(bundle.path, bundle.details)
     found = python(CREATORS, rebuilt, without=("archc",))
-    assert sorted(found.stdout.split()) == sorted(it.stem for it in bundle.path.glob("kernels/*"))
+    assert sorted(found.stdout.split()) == sorted(path.stem for path in bundle.path.glob("kernels/*"))
     monkeypatch.setattr(engine, "build_engine", None)
     assert engine.current_engine(bundle.path, bundle.details) == rebuilt
 
@@ -94,7 +96,7 @@ def test_the_servers_repository_declares_every_state(tmp_path):
     declared = re.findall(r'input_name: "(.*?)" output_name: "\1\.next" data_type: TYPE_(\w+) dims: (.*)', config)
     types = {"BF16": "bfloat16", "FP32": "float32"}
     assert {name: (types[type], tuple(json.loads(dims))) for name, type, dims in declared} == {
-        name: (it.dtype, it.shape) for name, it in interface.state.items()
+        name: (state.dtype, state.shape) for name, state in interface.state.items()
     }
     assert 'input { name: "past" data_type: TYPE_INT32 dims: [1] reshape { shape: [] } }' in config
     assert 'output { name: "logits" data_type: TYPE_FP32 dims: [-1, 97] }' in config
@@ -133,9 +135,11 @@ def test_a_checkpoint_with_a_huge_tensor_builds_with_its_weights(tmp_path):
     vocab, width = 2**21 + 64, 1024
     config = {"model_type": "llama", "vocab_size": vocab, "hidden_size": width, "tie_word_embeddings": True}
     config |= {"num_hidden_layers": 1, "num_attention_heads": 8, "intermediate_size": width, "dtype": "bfloat16"}
-    matrices = [f"self_attn.{it}_proj" for it in "qkvo"] + [f"mlp.{it}_proj" for it in ("gate", "up", "down")]
-    shapes = {"embed_tokens": (vocab, width), "norm": (width,)} | {f"layers.0.{it}": (width, width) for it in matrices}
-    shapes |= {f"layers.0.{it}_layernorm": (width,) for it in ("input", "post_attention")}
+    matrices = [f"self_attn.{part}_proj" for part in "qkvo"] + [f"mlp.{part}_proj" for part in ("gate", "up", "down")]
+    shapes = {"embed_tokens": (vocab, width), "norm": (width,)} | {
+        f"layers.0.{name}": (width, width) for name in matrices
+    }
+    shapes |= {f"layers.0.{part}_layernorm": (width,) for part in ("input", "post_attention")}
     header, end = {}, 0
     for name, shape in shapes.items():
         start, end = end, end + 2 * prod(shape)

@@ -53,7 +53,7 @@ import tensorrt_rtx as trt
 runtime = trt.Runtime(logger := trt.Logger(trt.Logger.INTERNAL_ERROR))
 runtime.engine_host_code_allowed = True
 runtime.deserialize_cuda_engine(open(sys.argv[1], "rb").read())  # which stops later, if there is no driver
-print(*(it.name for it in runtime.get_plugin_registry().all_creators if it.plugin_namespace == "archc"))
+print(*(creator.name for creator in runtime.get_plugin_registry().all_creators if creator.plugin_namespace == "archc"))
 """
 with_and_without = pytest.mark.parametrize("plugins", [True, False], ids=["plugins", "standard"])
 
@@ -97,11 +97,11 @@ def test_published_heads_top_k_and_expert_counts_build(plugins, tmp_path, rtx):
     def first(example, fits):
         return next(block for block in grammar.read(EXAMPLES / f"{example}.arch").blocks() if fits(block))
 
-    experts = replace(first("kimi_k3", lambda it: it.keyword == "moe"), width=32, latent=32, shared=0)
+    experts = replace(first("kimi_k3", lambda block: block.keyword == "moe"), width=32, latent=32, shared=0)
     mixers = (
-        replace(first("deepseek_v4", lambda it: getattr(it, "index", None)), q_rank=32, out_rank=32),
-        first("kimi_k3", lambda it: it.keyword == "kda"),
-        replace(first("glm_5_2", lambda it: it.keyword == "mla"), q_rank=32),
+        replace(first("deepseek_v4", lambda block: getattr(block, "index", None)), q_rank=32, out_rank=32),
+        first("kimi_k3", lambda block: block.keyword == "kda"),
+        replace(first("glm_5_2", lambda block: block.keyword == "mla"), q_rank=32),
     )
     assert (experts.experts, mixers[0].head_dim, mixers[2].index.top) == (896, 512, 2048)
     spec = replace(SMALL, width=64, context=2**15, layers=(Layer(mixers[0], experts), *map(Layer, mixers[1:])))

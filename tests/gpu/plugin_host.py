@@ -41,7 +41,7 @@ def _virtual(instance, slot, result, *arguments):
 
 _constant = CFUNCTYPE(c_int64, c_void_p, c_int64)(lambda _, value: value)
 _operation = CFUNCTYPE(c_int64, c_void_p, c_int32, c_int64, c_int64)(lambda _, op, a, b: -(-a // b) * (op == CEIL_DIV))
-_table = (c_void_p * 4)(None, None, *(ctypes.cast(it, c_void_p) for it in (_constant, _operation)))
+_table = (c_void_p * 4)(None, None, *(ctypes.cast(function, c_void_p) for function in (_constant, _operation)))
 _implementation = c_void_p(ctypes.addressof(_table))
 EXPRESSIONS = (c_void_p * 2)(None, ctypes.addressof(_implementation))
 
@@ -75,19 +75,21 @@ class Plugin:
 
     def __call__(self, inputs, places=(), allocate=guarded):
         """Its outputs, or None if it fails. `places` may give the address of each."""
-        count, dims = _virtual(self._build, 4, c_int32), [Dims(it.ndim, it.shape) for it in inputs]
+        count, dims = _virtual(self._build, 4, c_int32), [Dims(x.ndim, x.shape) for x in inputs]
         types, shapes = (c_int32 * count)(), (Dims * count)()
         assert _virtual(self._build, 1, c_int32, types, count, None, len(inputs)) == 0
         given = (Dims * len(dims))(*dims)
         assert _virtual(self._build, 2, c_int32, given, len(dims), None, 0, shapes, count, EXPRESSIONS) == 0
         outputs = [
-            at(place, it.lengths[: it.count], TYPES[type]) if place else allocate(it.lengths[: it.count], TYPES[type])
-            for place, it, type in zip(places or [None] * count, shapes, types, strict=True)
+            at(place, shape.lengths[: shape.count], TYPES[type])
+            if place
+            else allocate(shape.lengths[: shape.count], TYPES[type])
+            for place, shape, type in zip(places or [None] * count, shapes, types, strict=True)
         ]
-        ranges = (Ranged * len(dims))(*(Ranged(max=it) for it in dims))
+        ranges = (Ranged * len(dims))(*(Ranged(max=shape) for shape in dims))
         workspace = allocate([_virtual(self._build, 5, c_size_t, ranges, len(dims), None, count)], np.uint8)
         described = (Described * len(dims))(*map(Described, dims))
-        sources, targets = ((c_void_p * len(side))(*(it.ctypes.data for it in side)) for side in (inputs, outputs))
+        sources, targets = ((c_void_p * len(side))(*(x.ctypes.data for x in side)) for side in (inputs, outputs))
         failed = _virtual(self._runtime, 2, c_int32, described, None, sources, targets, workspace.ctypes.data, STREAM)
         return None if failed else outputs
 
@@ -97,7 +99,7 @@ def plugins(library):
     get_creators, count = ctypes.CDLL(library).getCreators, c_int32()
     get_creators.restype = POINTER(c_void_p)
     creators = get_creators(byref(count))[: count.value]
-    return {_virtual(it, 2, c_char_p).decode(): Plugin(it) for it in creators}
+    return {_virtual(creator, 2, c_char_p).decode(): Plugin(creator) for creator in creators}
 
 
 class Engine:
@@ -107,7 +109,8 @@ class Engine:
         model, self._addresses = onnx.load(folder / "model.onnx"), {}
         del model.functions[:]
         self._types = {
-            it.name: onnx.helper.tensor_dtype_to_np_dtype(it.type.tensor_type.elem_type) for it in model.graph.input
+            value.name: onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+            for value in model.graph.input
         }
         operators = [self._operator(*item) for item in plugins(library).items()]
         model.opset_import.append(onnx.helper.make_opsetid("archc", 1))
@@ -125,7 +128,7 @@ class Engine:
     def _operator(self, name, plugin):
         def run(node, *inputs, **attributes):
             state = {address for name, address in self._addresses.items() if name.startswith("layers.")}
-            given = [it if it.ctypes.data in state else _copied(it) for it in inputs]
+            given = [x if x.ctypes.data in state else _copied(x) for x in inputs]
             return tuple(plugin(given, [self._addresses.get(name) for name in node.onnx_node.output]))
 
         return type(name, (OpRun,), {"op_domain": "archc", "_run": run})

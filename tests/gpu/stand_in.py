@@ -38,7 +38,9 @@ def _libraries(folder):
     """The stand-in under the driver's name, and an empty library for each other that ONNX Runtime asks for."""
     linked = subprocess.check_output(["objdump", "-pT", PROVIDER], text=True) if PROVIDER.exists() else ""
     functions = set(re.findall(r"\*UND\*.* (_*cu\w+)$", linked, re.MULTILINE))
-    (folder / "rest.c").write_text("".join(f"__attribute__((weak)) long {it}() {{ return 0; }}\n" for it in functions))
+    (folder / "rest.c").write_text(
+        "".join(f"__attribute__((weak)) long {name}() {{ return 0; }}\n" for name in functions)
+    )
     names = sorted({"libcuda.so.1", *re.findall(r"NEEDED +(libcu\S+)", linked)})
     for name in names:
         (folder / "version").write_text(f"{name} {{}};")

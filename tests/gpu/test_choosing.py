@@ -46,8 +46,8 @@ def on_device(logits):
 
 
 def assert_same(tokens, expected):
-    assert [(it.id, [id for id, _ in it.top]) for it in tokens] == [
-        (it.id, [id for id, _ in it.top]) for it in expected
+    assert [(token.id, [id for id, _ in token.top]) for token in tokens] == [
+        (token.id, [id for id, _ in token.top]) for token in expected
     ]
     for ours, theirs in zip(tokens, expected, strict=True):
         assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-5)
@@ -58,7 +58,7 @@ def assert_same(tokens, expected):
 @pytest.mark.parametrize("step", [1 / 64, 1], ids=["few ties", "many ties"])
 def test_a_seed_gives_the_hosts_tokens_alone_and_in_a_batch(step, constraint):
     host, batched, alone = (
-        [Sampler(Sampling(seed=seed, **it), [3, 4, 5], constraint()) for seed, it in enumerate(SETTINGS)]
+        [Sampler(Sampling(seed=seed, **settings), [3, 4, 5], constraint()) for seed, settings in enumerate(SETTINGS)]
         for _ in range(3)
     )
     random = np.random.default_rng(0)
@@ -67,7 +67,9 @@ def test_a_seed_gives_the_hosts_tokens_alone_and_in_a_batch(step, constraint):
         logits = (((usual + random.normal(size=(len(host), VOCAB))) / step).round() * step).astype(np.float32)
         expected, rows = HostChooser().choose(host, logits), on_device(logits)
         assert_same(TorchChooser().choose(batched, rows), expected)
-        assert_same([TorchChooser().choose([it], [row])[0] for it, row in zip(alone, rows, strict=True)], expected)
+        assert_same(
+            [TorchChooser().choose([sampler], [row])[0] for sampler, row in zip(alone, rows, strict=True)], expected
+        )
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, "all -inf", "allowed", "accept"])
@@ -97,8 +99,8 @@ def models(request, tmp_path_factory):
 
     host = archc.load(bundle, device="cpu")
     with pytest.MonkeyPatch.context() as patch:
-        for name, it in {"chooser": TorchChooser(), "resident_steps": resident_steps, "fresh_outputs": True}.items():
-            patch.setattr(CpuRunner, name, it)
+        for name, value in {"chooser": TorchChooser(), "resident_steps": resident_steps, "fresh_outputs": True}.items():
+            patch.setattr(CpuRunner, name, value)
         for runner in getattr(host.runner, "stages", [host.runner]):
             runner.chooser, runner.fresh_outputs = None, False
         yield host, archc.load(bundle, device=DEVICE)
@@ -122,12 +124,12 @@ def test_the_scheduler_answers_scores_and_speculates_alike(models):
         while scheduler.jobs():
             pieces += scheduler.step()
         assert jobs[0].speculated and len(jobs[1].prompt_scores) == 12 and len(pieces) == 18
-        return [it.token for it in pieces] + jobs[1].prompt_scores
+        return [piece.token for piece in pieces] + jobs[1].prompt_scores
 
     expected, tokens = map(answers, models)
     assert isinstance(models[1].chooser, TorchChooser) and type(models[0].chooser) is HostChooser
-    assert [it.id for it in tokens] == [it.id for it in expected]
-    assert [it.logprob for it in tokens] == pytest.approx([it.logprob for it in expected], abs=1e-3)
+    assert [token.id for token in tokens] == [token.id for token in expected]
+    assert [token.logprob for token in tokens] == pytest.approx([token.logprob for token in expected], abs=1e-3)
 
 
 @pytest.mark.parametrize("rows", [[0, 2], [2, 0]])
@@ -140,4 +142,4 @@ def test_logits_that_are_handed_over_are_in_the_callers_order(models, rows):
 def test_the_bench_chooses_a_token_for_each_row_of_each_call(models):
     bench = Bench(models[1], Workload(depth=0, prefill=4, decode=2, batch=2, rounds=1, choose=True))
     bench.measure()
-    assert [it._counts.total() for it in bench._samplers] == [3, 3]
+    assert [sampler._counts.total() for sampler in bench._samplers] == [3, 3]

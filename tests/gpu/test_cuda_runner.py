@@ -71,8 +71,8 @@ def _opened(bundle):
 
     empty, to = torch.empty, torch.Tensor.to
     torch.empty, torch.mm = lambda *shape, pin_memory=False, **more: empty(*shape, **more), Mock(wraps=_mm)
-    torch.Tensor.pin_memory, torch._C._cuda_clearCublasWorkspaces = lambda it: it, Mock()
-    torch.Tensor.to = lambda it, where, **more: to(it, where, copy=where == "cpu", **more)
+    torch.Tensor.pin_memory, torch._C._cuda_clearCublasWorkspaces = lambda tensor: tensor, Mock()
+    torch.Tensor.to = lambda tensor, where, **more: to(tensor, where, copy=where == "cpu", **more)
     vars(torch.cuda).update(
         current_device=lambda: 0,
         current_stream=Mock(return_value=Mock(cuda_stream=0)),
@@ -109,7 +109,7 @@ def _conversation(model):
     logits = [model([[1, 2, 3, 4]], state, rows=[1])]
     logits += [model([[id], [6], [7]], state) for id in (5, 8)]
     kept = [model.advance([[id]], state, rows=[1]) for id in (9, 10)]
-    return np.concatenate([*logits, [np.asarray(it) for ((it,),) in kept]])
+    return np.concatenate([*logits, [np.asarray(row) for ((row,),) in kept]])
 
 
 @pytest.fixture(scope="module")

@@ -31,8 +31,10 @@ class Checked(Eager):
     def call(self, node, arguments):
         if self.options and node.target.plugin == "tokenwise" and not node.target.traits.primitive:
             pairs = zip(tree_leaves(node.kwargs), tree_leaves(arguments), strict=True)
-            given = {it: x for it, x in pairs if isinstance(it, fx.Node)}
-            check_node(node, self.options, {it: x.to(torch_dtype(storage(it))) for it, x in given.items()})
+            given = {operand: x for operand, x in pairs if isinstance(operand, fx.Node)}
+            check_node(
+                node, self.options, {operand: x.to(torch_dtype(storage(operand))) for operand, x in given.items()}
+            )
             self.checked |= {node}
         return super().call(node, arguments)
 
@@ -67,6 +69,8 @@ def test_results_routers_and_sums_are_never_narrowed(name, dtype):
     assert exact or not any(str(node.target) == "choose" for node in lower(ZOO[name], Options()).nodes)
     assert all(storage(node.kwargs["x"]) == storage(node) == "float32" for node in exact)
     # What one token-wise kernel passes to another, as the residual stream is passed.
-    read = [it for node in graph.find_nodes(op="call_function", target=tokenwise) for it in node.all_input_nodes]
-    passed = [it for it in read if it.args and it.args[0].target is tokenwise]
+    read = [
+        operand for node in graph.find_nodes(op="call_function", target=tokenwise) for operand in node.all_input_nodes
+    ]
+    passed = [operand for operand in read if operand.args and operand.args[0].target is tokenwise]
     assert passed and not narrowed.intersection(passed if dtype == "bfloat16" else read)

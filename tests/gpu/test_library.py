@@ -222,12 +222,14 @@ def placed(name, device, folder):
     graphs = [
         onnx.load(path, load_external_data=False).graph for path in (bundle / "model.onnx", folder / "placed.onnx")
     ]
-    written, kept = (sum(prod(it.dims) for it in graph.initializer if it.data_type == BFLOAT16) for graph in graphs)
+    written, kept = (
+        sum(prod(weight.dims) for weight in graph.initializer if weight.data_type == BFLOAT16) for graph in graphs
+    )
     assert kept == written > 0
-    on_host = {it.output[0] for it in nodes(graphs[1]) if it.op_type == "MemcpyToHost"}
-    readers = {it.op_type for it in nodes(graphs[1]) if on_host & set(it.input[:1])}
+    on_host = {node.output[0] for node in nodes(graphs[1]) if node.op_type == "MemcpyToHost"}
+    readers = {node.op_type for node in nodes(graphs[1]) if on_host & set(node.input[:1])}
     assert readers <= SIZE_ARITHMETIC | {"Loop", "If"}
-    assert not any(it.op_type == "GatherND" and on_host & set(it.input) for it in nodes(graphs[1]))
+    assert not any(node.op_type == "GatherND" and on_host & set(node.input) for node in nodes(graphs[1]))
 
 
 @needs_provider

@@ -31,7 +31,9 @@ def test_kernels_compile_within_each_gpus_shared_memory(name):
     assert Plan.from_bytes(plan.to_bytes()) == plan
     for sm in SMS:
         kernels = [launch.kernel for launch in plan.schedules[sm].launches]
-        assert kernels and all(it.image.startswith(b"\x7fELF") and it.shared <= shared_memory(sm) for it in kernels)
+        assert kernels and all(
+            cubin.image.startswith(b"\x7fELF") and cubin.shared <= shared_memory(sm) for cubin in kernels
+        )
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
