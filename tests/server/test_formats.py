@@ -187,6 +187,15 @@ def test_a_strict_tool_takes_what_its_schema_does(source, schema, good, bad):
     assert not any(allows(grammar, written(source, arguments)) for arguments in bad)
 
 
+@pytest.mark.parametrize("source", TEMPLATES.values(), ids=TEMPLATES)
+def test_a_string_cannot_end_before_its_least_length(source):
+    grammar = calling(format_of(source), {"properties": {"a": {"type": "string", "minLength": 2}}, "type": "object"})
+    assert allows(grammar, written(source, {"a": "<b"}))
+    assert not allows(grammar, written(source, {"a": "b"})) and not allows(
+        grammar, written(source, {"a": ""}, {"a": "bc"})
+    )
+
+
 def test_a_key_comes_once():
     grammar, start = calling(format_of(TEMPLATES["JSON"])), '<call>{"name": "weather", "arguments": {"days": 1, '
     assert allows(grammar, start + '"unit": "C"}}</call>') and not allows(grammar, start + '"days": 2}}</call>')
@@ -256,7 +265,7 @@ GEMMA = Reasoning(MARKUPS[4:6])
         (THINK, "\n<think>\nh m\n</think>\n\n42", "h m", "42"),
         (THINK, "<think>cut </thi", "cut </thi", ""),
         (THINK, "<think>STOP</think>4 STOP 2", "STOP", "4 "),
-        (THINK._replace(stage="over"), "<think>hm</think>", "", "<think>hm</think>"),
+        (THINK._replace(stage="over"), "\n<think>hm</think>", "", "<think>hm</think>"),
         (THINK._replace(stage="begun"), "hm</think>4</think>2", "hm", "4</think>2"),
         (GEMMA, "<|channel>thought\nhm<channel|>42", "hm", "42"),
         (GEMMA, "<|channel>hm 17<channel|>42", "hm 17", "42"),

@@ -103,6 +103,7 @@ class Reply:
         self._may_begin = {markup.start: markup for markup in reasoning.markups if reasoning.stage == "possible"}
         self._undecided: str | None = ""  # the start of a part, while it may be a marker
         self._trim_start, self._spaces = False, ""
+        self._lead = "\n" * (reasoning.stage == "over")  # GLM writes one after the marker that its prompt ends with
         if reasoning.stage == "begun":
             self._begin(REASONING, [reasoning.markups[0].end], trim=True)
 
@@ -148,7 +149,7 @@ class Reply:
             self._begin(REASONING, [markup.end], trim=True)
         else:
             self._begin(CONTENT, self._answer_ends, trim=bool(start))
-        return bare.removeprefix(start) if start else text
+        return bare.removeprefix(start) if start else text.removeprefix(self._lead)
 
 
 class HarmonyReply(Reply):

@@ -57,7 +57,7 @@ def grammar_of(allowed: Allowed, reasoning: Reasoning, format: CallFormat = OWN_
         answers += ["TEXT", _Calls(rules, allowed, format).after_text(lead)]
     elif allowed.tools:
         answers.append(_Calls(rules, allowed, format).at_once())
-    space = r"/[ \n]{1,2}/?" if not allowed.text and (markup or allowed.tools) else ""
+    space = r"/[ \n]{1,2}/?" if not allowed.text and (reasoning.markups or allowed.tools) else ""
     if markup is None:
         return rules.source(f"{space} {either(answers)}")
     thought = f"{rules.until(quoted(markup.end))} {quoted(markup.answer_start) if markup.answer_start else space}"
@@ -171,13 +171,16 @@ class _Calls:
             return [f"{_exactly(before)} {quoted(word + after)}" for word in values.listed(plain, "string")]
         for keyword in sorted(plain.keys() & {"pattern", "format"}):
             values.resolver.pass_over(keyword)
-        text = f"/(?s:.){values.repeats(plain)}/"
-        if tag == "'":  # the template does not escape it, so it ends the string only where the call goes on
-            unended = rules.terminal(rf"{text} & ~(TEXT /'\s*[,)]/ TEXT)")
-            return [f"{_exactly(before)} {rules.terminal(f'{unended} {quoted(tag)}')}"]
-        if values.count(plain, "Length") == (0, None):
-            return [f"{_exactly(before)} {rules.until(quoted(tag))}"]
-        return [f"{_exactly(before)} {rules.terminal(f'{rules.without(tag, text)} {quoted(after)}')}"]
+        if tag != "'":
+            return [f"{_exactly(before)} {values.text_until(plain, after)}"]
+        # The template does not escape an apostrophe, so one ends the string only where the call goes on.
+        least, most = values.count(plain, "Length")
+        text = rf"/(?s:.){{{least},}}/ & ~(TEXT /'\s*[,)]/ TEXT)"
+        if most is not None:  # with a count, that costs too much; this counts an apostrophe and what follows as one
+            text = rf"/[^']{{{least},{most}}}/" + rf" | /(?:[^']|'[^',)\s]){{{least},{most // 2}}}/" * (
+                least <= most // 2
+            )
+        return [f"{_exactly(before)} {rules.terminal(f'({text}) {quoted(tag)}')}"]
 
 
 def _exactly(text: str) -> str:

@@ -118,6 +118,8 @@ class _CallReader(ValueReader):
     def __init__(self, text: str, format: CallFormat, schemas: Schemas) -> None:
         super().__init__(text, format.quote)
         self._format, self._schemas = format, schemas
+        self._keys: list[str] = []  # of the tool whose call is being read, longest first
+        self._unended = set[str]()  # tags that end no string from here on, so a model that loops is read only once
 
     def calls(self) -> list[Call]:
         """Those from an opening to its closing."""
@@ -213,14 +215,15 @@ class _CallReader(ValueReader):
         before, after = self._format.tags["string"]
         self._need(before.rstrip(), key)
         start, tag = self.at, (after.strip() or after).replace(KEY, key)
-        while True:
-            end = self.text.index(tag, self.at)
+        while tag not in self._unended and (end := self.text.find(tag, self.at)) >= 0:
             self.at = resume = end + len(tag)
             goes_on = self._ends_call() or (self._take(self._format.separator) and self.attempt(self._key) is not None)
             self.at = resume
             if goes_on:  # the whitespace inside the tags is the format's, but only as much as the template writes
                 padded = self.text[start:end].removeprefix(before[len(before.rstrip()) :])
                 return padded.removesuffix(after[: len(after) - len(after.lstrip())])
+        self._unended.add(tag)
+        raise ValueError(tag)
 
     def _ends_call(self) -> bool:
         return bool(self._comes(self._format.closing) or self._comes(self._format.between))

@@ -46,8 +46,8 @@ class Rules:
         """Text up to and including the first match of the expression `end`."""
         return self.rule(f"{text} {end}", "[lazy]")
 
-    def without(self, marker: str, text: str = "TEXT") -> str:
-        return self.terminal(f"{text} & ~(TEXT {quoted(marker)} TEXT)")
+    def without(self, marker: str) -> str:
+        return self.terminal(f"TEXT & ~(TEXT {quoted(marker)} TEXT)")
 
     def json(self, schema: dict[str, Any], *, indented: bool = False) -> str:
         """JSON as llguidance itself constrains it, with properties in the schema's order."""

@@ -87,10 +87,12 @@ class Values:
             return 0, None
         return least, None if most is None or most >= LARGEST_LOOSE_LIMIT - 1 else most  # no answer is so long
 
-    def repeats(self, plain: Plain) -> str:
-        """How many characters a string has, as a regular expression says it."""
-        least, most = self.count(plain, "Length")
-        return f"{{{least},{'' if most is None else most}}}"
+    def text_until(self, plain: Plain, end: str) -> str:
+        """A string that is not escaped, and the tag that ends it. Whitespace in front of the tag may be left out."""
+        ends, text = either([quoted(end), quoted(end.lstrip() or end)]), f"/(?s:.){self._repeats(plain)}/"
+        if least := self.count(plain, "Length")[0]:  # an early end must not pass for some of the characters
+            return self._rules.rule(f"({text} {ends}) & ~(/(?s:.){{0,{least - 1}}}/ {ends} TEXT)", "[lazy]")
+        return self._rules.until(ends, text)
 
     def members(
         self, plain: Plain, member: Callable[[str | None, Any], str], separator: str, closing: str
@@ -161,15 +163,19 @@ class Values:
         spellings = [json.dumps(text, ensure_ascii=False), json.dumps(text), *[repr(text)] * self._python]
         return either([quoted(spelling) for spelling in spellings])
 
+    def _repeats(self, plain: Plain) -> str:
+        """How many characters a string has, as a regular expression says it."""
+        least, most = self.count(plain, "Length")
+        return f"{{{least},{'' if most is None else most}}}"
+
     def _string(self, plain: Plain) -> str:
         if self.resolver.exact and (limits := sorted(plain.keys() & {"pattern", "format"})):
             if self._quote:
                 raise InexactError(limits[0])
             return self._rules.json(_only(plain, "pattern", "format", "minLength", "maxLength") | {"type": "string"})
-        repeats = self.repeats(plain)
         if self._quote:
-            text = self._rules.without(self._quote, f"/(?s:.){repeats}/")
-            return self._rules.terminal(f"{quoted(self._quote)} {text} {quoted(self._quote)}")
+            return f"({quoted(self._quote)} {self.text_until(plain, self._quote)})"
+        repeats = self._repeats(plain)
         escapes, marks = (PYTHON_ESCAPES, "\"'") if self._python else (JSON_ESCAPES, '"')
         ways = [rf"{mark}(?:[^{mark}\\\x00-\x1f]|{escapes}){repeats}{mark}" for mark in map(escaped, marks)]
         return self._rules.terminal(f"/{'|'.join(ways)}/")
