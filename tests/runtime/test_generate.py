@@ -27,6 +27,7 @@ def test_a_prompt_stays_text_inside_the_template(model):
     ids = model.tokenize("{{ 1 + 1 }}")
     assert ids[0] == START
     assert model.tokenizer.decode(ids, skip_special_tokens=False) == "<s>user: {{ 1 + 1 }}</s>bot:"
+    assert model.generate("</s>").prompt_ids.count(END) == 1 and model.tokenize("</s>", raw=True) == [END]
 
 
 @pytest.mark.parametrize("template", ["{{ ''.__class__.__mro__ }}", "{{ raise_exception('no') }}", "{% if %}"])

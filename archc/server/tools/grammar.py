@@ -17,7 +17,7 @@ from archc.server.tools.call_format import (
     pattern,
 )
 from archc.server.tools.rules import MARGIN, Rules, either, quoted
-from archc.server.tools.schema import InexactError, Plain, types_of
+from archc.server.tools.schema import InexactError, Plain, Resolver, types_of
 from archc.server.tools.values import BARE_KEY, Values, unenforceable
 
 
@@ -155,10 +155,7 @@ class _Calls:
         except InexactError:
             if format.quote or len({format.tags["array"], format.tags["object"], format.tags["number"]}) > 1:
                 raise
-            values.resolver.exact = False
-            types = {type for plain in values.alternatives(schema) for type in types_of(plain)}
-            values.resolver.exact = True
-            if "string" in types:
+            if any("string" in types_of(plain) for plain in Resolver(values.resolver.root).alternatives(schema)):
                 raise
             ways = [tagged("number", values.value(schema))]  # what is no string is JSON, which llguidance enforces
         return self._rules.rule(either(ways))
@@ -175,12 +172,13 @@ class _Calls:
             return [f"{_exactly(before)} {values.text_until(plain, after)}"]
         # The template does not escape an apostrophe, so one ends the string only where the call goes on.
         least, most = values.count(plain, "Length")
-        text = rf"/(?s:.){{{least},}}/ & ~(TEXT /'\s*[,)]/ TEXT)"
-        if most is not None:  # with a count, that costs too much; this counts an apostrophe and what follows as one
-            text = rf"/[^']{{{least},{most}}}/" + rf" | /(?:[^']|'[^',)\s]){{{least},{most // 2}}}/" * (
-                least <= most // 2
-            )
-        return [f"{_exactly(before)} {rules.terminal(f'({text}) {quoted(tag)}')}"]
+        if most is None:
+            texts = [rf"(/(?s:.){{{least},}}/ & ~(TEXT /'\s*[,)]/ TEXT))"]
+        else:  # a count beside a negation costs too much, so here an apostrophe and the next character count as one
+            texts = [rf"/[^']{{{least},{most}}}/"]
+            if least <= most // 2:
+                texts.append(rf"/(?:[^']|'[^',)\s]){{{least},{most // 2}}}/")
+        return [f"{_exactly(before)} {rules.terminal(f'{either(texts)} {quoted(tag)}')}"]
 
 
 def _exactly(text: str) -> str:
