@@ -74,7 +74,7 @@ def _interpreting():
     types = patch.multiple(
         interpreter, _get_np_dtype=_numpy_type, _convert_float=_convert_float, _interpreter=_Memory()
     )
-    # It checks each integer operation for overflow, which is half its time, and discards the answer unless debugging.
+    # It checks each integer operation for overflow, which is slow, and discards the answer unless debugging.
     builder = interpreter.interpreter_builder
     unchecked = patch.object(builder, "options", replace(builder.options, sanitize_overflow=False))
     try:
