@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -164,6 +165,17 @@ class Findings:
             over = ((measured, measured.errors > self.limit(measured)) for measured in alike)
             failures += [measured.where(off) for measured, off in over if off.any()]
         return failures
+
+    def reported(self) -> list[Measurement]:
+        """The failures that say where a case went wrong. Every case that fails keeps at least one.
+
+        After a fault, later blocks get inputs that the case's own probe of rounding never saw. So in a case that fails
+        anyway, an error under the ceiling that rounding was seen to cause in another case is not blamed on its block.
+        """
+        failures = self.failures()
+        plain = [failure.errors.max() > self.ceiling(failure) or not self.is_rounding(failure) for failure in failures]
+        failed = {failure.case for failure in compress(failures, plain)}
+        return [failure for failure, kept in zip(failures, plain, strict=True) if kept or failure.case not in failed]
 
     def doubts(self, *, explained: bool) -> dict[Track, int]:
         """The tracks on which to measure rounding, each with the last position that matters.

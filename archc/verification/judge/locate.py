@@ -76,7 +76,7 @@ class Locator:
             )
 
         found: dict[object, Mismatch] = {}
-        for it in sorted(findings.failures(), key=rank):
+        for it in sorted(findings.reported(), key=rank):
             key = it.check, it.tensor, it.track
             known = found.get(key) or self._first(it, findings)
             worst = max(known.worst, float(it.errors.max()))
