@@ -27,8 +27,10 @@ from archc.verification.report.report import Block, Mismatch, Report
 
 TOKENS = 96
 SHARE = 0.03  # of a block's effect that may be lost, besides what the noise leaves in doubt
-DEVIATIONS = 5  # standard errors of the measurement that are left in doubt
-ALIGNMENT = 0.05  # the cosine that rounding errors may have with the effect, however many tokens are measured
+DEVIATIONS = 8  # standard errors that are left in doubt; a trained model's attention reaches 6 by rounding alone
+# The bounds of that doubt, over the size of the rest of the error. Rounding may always line up with the effect a
+# little, and never lies almost wholly along it.
+LEAST_ALIGNED, MOST_ALIGNED = 0.1, 4.0
 FAINTEST = 1e-5  # of a value's size; an effect under this is lost in the float32 rounding of the reference itself
 
 
@@ -115,9 +117,17 @@ def _loss(actual: Tensor, adapted: Tensor, plain: Tensor) -> Loss | None:
         return None
     sizes = torch.hypot(effect.norm(dim=1), error.norm(dim=1))[felt, None]
     effect, error = effect[felt] / sizes, error[felt] / sizes
-    power = effect.square().sum()
-    share = -(error * effect).sum() / power
-    noise = error + share * effect
-    # One token's errors are related, and so are one channel's. Each way to group them gives a standard error.
-    deviation = max(float((noise * effect).sum(axis).norm() / power) for axis in (0, 1))
-    return Loss(float(share), SHARE + max(DEVIATIONS * deviation, ALIGNMENT * float(noise.norm() / power.sqrt())))
+    share = -(error * effect).sum() / effect.square().sum()
+    noise = float((error + share * effect).norm() / effect.norm())
+    doubt = min(DEVIATIONS * _standard_error(error, effect), MOST_ALIGNED * noise)
+    return Loss(float(share), SHARE + max(doubt, LEAST_ALIGNED * noise))
+
+
+def _standard_error(error: Tensor, effect: Tensor) -> float:
+    """Of the share, if the error [tokens, channels] were noise with its own covariances along each axis.
+
+    Errors are far from independent. The rounding of one key that every token attends to moves them all alike.
+    """
+    across_tokens, across_channels = ((error @ error.T) * (effect @ effect.T)).sum(), (error @ effect.T).square().sum()
+    scale = (error.norm() * effect.norm() ** 3).clamp_min(torch.finfo(torch.float64).tiny)
+    return float((across_tokens * across_channels).sqrt() / scale)

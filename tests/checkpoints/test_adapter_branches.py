@@ -97,16 +97,17 @@ def test_a_merged_bundle_that_is_close_still_verifies(flags, tmp_path, monkeypat
     assert_verified(bundle, quick=True)
 
 
-def test_a_branch_at_half_strength_fails_in_its_block(light, monkeypatch):
+def test_branches_at_half_strength_fail_in_their_block(light, monkeypatch):
     """Every stored weight is right, and every error is within the tolerance for rounding."""
 
     def halve(graph, _):
-        (left,) = (node for node in graph.nodes if node.target == "layers.1.ffn.down_lora_b")
-        (product,) = left.users
-        (total,) = product.users
         recorder = GraphRecorder(graph)
-        with recorder.before(total):
-            total.replace_input_with(product, (recorder.value(product) * 0.5).node)
+        for name in ("gate", "up", "down"):
+            (left,) = graph.find_nodes(op="get_attr", target=f"layers.1.ffn.{name}_lora_b")
+            (product,) = left.users
+            (total,) = product.users
+            with recorder.before(total):
+                total.replace_input_with(product, (recorder.value(product) * 0.5).node)
 
     at = passes.PASSES.index(passes.branch_adapters) + 1
     with monkeypatch.context() as patch:
