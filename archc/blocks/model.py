@@ -3,21 +3,24 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from math import frexp, ldexp
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from archc.blocks.activation import GeGlu
 from archc.blocks.base import Block, Boundary, FeedForward, Mini, Mixer, Problem, Sublayer
+from archc.blocks.heads import Head
 from archc.blocks.parts import project
-from archc.blocks.residual import Additive, Residual
+from archc.blocks.residual import Additive, Residual, Streams
 from archc.ir import ops
 from archc.ir.builder import Builder, Place, Recorder
-from archc.ir.types import Role
+from archc.ir.signature import HIDDEN, PREVIOUS
+from archc.ir.types import Role, Shape, Type
 from archc.ir.value import Value
 from archc.options import Options
 from archc.plugins.linear import linear
 from archc.plugins.tokenwise import embed, pick
 
 MOST_LAYERS = 1024
+PREDICTION = "prediction."  # begins the names of a prediction head's own weights
 SIGNIFICANT_BITS = {"float32": 24, "bfloat16": 8, "float16": 11}
 
 
@@ -35,6 +38,7 @@ class Model(Block):
     """Its `label` is the model's name."""
 
     category = keyword = "model"
+    owner: ClassVar[str] = ""  # see `Builder.owner`
 
     vocab: Annotated[int, Mini(512)]
     width: Annotated[int, Mini(128)]
@@ -51,6 +55,7 @@ class Model(Block):
     layer_inputs: Annotated[int | None, Mini(16)] = None  # the width of each layer's own token embedding
     layer_inputs_share_norm: bool = False  # one weight norms every layer's projection of the main embedding
     layer_scalars: bool = False  # a stored number multiplies each layer's output
+    prediction_head: Head | None = None
 
     def conflicts(self) -> Iterator[Problem]:
         if not 0 < len(self.layers) <= MOST_LAYERS:
@@ -68,6 +73,19 @@ class Model(Block):
             self.layer_inputs or self.layer_scalars or any(block.skip_gain != 1 for block in self.blocks())
         ):
             yield Problem("residual", "must be `additive` for `layer_inputs`, `layer_scalars` or a `skip_gain`")
+        if (predictor := self.predictor) and not isinstance(self.residual, Additive):
+            if any(block.skip_gain != 1 for block in predictor.blocks()):
+                yield Problem("prediction_head", "has a `skip_gain`, which needs an `additive` residual")
+            if predictor.head.reads == "stream" and not isinstance(self.residual, Streams):
+                yield Problem("prediction_head", f"cannot read the stream of `{self.residual.keyword}`")
+
+    @property
+    def predictor(self) -> "Predictor | None":
+        """Its prediction head, as a model that can be lowered."""
+        if not (head := self.prediction_head):
+            return None
+        own = {"layers": (Layer(head.mixer, head.ffn),), "layer_inputs": None, "layer_scalars": False}
+        return Predictor(**self.options() | own, label=self.label, origin=head.origin)
 
     def blocks(self) -> list[Sublayer]:
         """Each distinct sublayer, in order of first use."""
@@ -84,7 +102,9 @@ class Model(Block):
         kept = {self.layers.index(layer) for layer in set(self.layers)}
         kept |= set([index for index in range(len(self.layers)) if index not in kept][: max(0, 4 - len(kept))])
         layers = (self.layers[index] for index in sorted(kept))
-        small = tuple(Layer(it.mixer and it.mixer.miniature(), it.ffn and it.ffn.miniature()) for it in layers)
+        small = tuple(
+            Layer(layer.mixer and layer.mixer.miniature(), layer.ffn and layer.ffn.miniature()) for layer in layers
+        )
         return replace(super().miniature(), layers=small)
 
     def lower(self, recorder: Recorder, options: Options, cuts: Collection[int] = ()) -> tuple[Builder, Value]:
@@ -96,7 +116,8 @@ class Model(Block):
         role: Role = "tied" if self.tied and options.packed_lookups else "head"
         table = g.weight("embedding", self.vocab, self.width, role=role, spread=spread, used=float(self.tied))
         embedding = self._scaled(g, embed(g.ids, table)) * self.embedding_gain
-        stream = self.residual.start(g, embedding)
+        g.owner = self.owner
+        stream = self._start(g, embedding)
         g.tap("residual", stream[-1])
         for index, layer in enumerate(self.layers):
             g.stage += index in cuts
@@ -104,9 +125,15 @@ class Model(Block):
                 stream = self._layer(g, stream, layer, embedding)
                 g.tap("residual", stream[-1])
         with g.scope("final", Place(len(self.layers), "head", self.origin)):
-            x = self.residual.finish(g, [pick(x, g.wanted) for x in stream])
+            x = self.residual.finish(g, picked := [pick(x, g.wanted) for x in stream])
+            if self.prediction_head:
+                g.outputs[HIDDEN] = x if self.prediction_head.reads == "normed" else picked[-1]
+            g.owner = ""
             head = table if self.tied else g.matrix("head", self.vocab, self.width, role="head")
             return g, linear(x * self.logit_gain, head).soft_cap(self.logit_cap)
+
+    def _start(self, g: Builder, embedding: Value) -> list[Value]:
+        return self.residual.start(g, embedding)
 
     def _layer(self, g: Builder, stream: list[Value], layer: Layer, embedding: Value) -> list[Value]:
         for order, block in enumerate(layer.sublayers()):
@@ -138,3 +165,31 @@ class Model(Block):
         digits = SIGNIFICANT_BITS[g.options.dtype]
         mantissa, exponent = frexp(embedding.type.size**0.5)
         return embedding * ldexp(round(mantissa * 2**digits), exponent - digits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predictor(Model):
+    """A prediction head as a model of one layer, which has its model's embedding and output matrix.
+
+    With each token it takes the hidden state of the token before. It gives one of its own, to guess further from.
+    """
+
+    owner = PREDICTION
+
+    @property
+    def head(self) -> Head:
+        assert self.prediction_head
+        return self.prediction_head
+
+    @property
+    def hidden_shape(self) -> Shape:
+        if self.head.reads == "stream" and isinstance(self.residual, Streams):
+            return self.residual.streams, self.width
+        return (self.width,)
+
+    def _previous(self, g: Builder) -> Value:
+        return g.recorder.input(PREVIOUS, Type(self.hidden_shape))
+
+    def _start(self, g: Builder, embedding: Value) -> list[Value]:
+        x = self.head.joined(g, embedding, self._previous(g))
+        return self.residual.start(g, x) if x.shape == embedding.shape else [x]

@@ -1,6 +1,6 @@
 """A checkpoint as the source of a model's weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from archc.blocks.model import Model
+from archc.blocks.model import PREDICTION, Model
 from archc.checkpoints.config.importer import import_config
 from archc.checkpoints.quantized.schemes import Quantization
 from archc.checkpoints.tensors import shards
 from archc.checkpoints.tensors.buffers import account_for_the_rest
 from archc.checkpoints.tensors.conversions import refuse_shifted_norms
-from archc.checkpoints.tensors.inventory import Inventory
+from archc.checkpoints.tensors.inventory import Inventory, bare
 from archc.checkpoints.tensors.layouts import Layout, Names, Site, verbatim
 from archc.checkpoints.tensors.names import COMMON, layouts
 from archc.checkpoints.tensors.placed import Placed
@@ -31,7 +31,9 @@ MOST_PROBLEMS = 12  # that an error lists
 
 
 def weights_of(model: Model) -> dict[str, Weight]:
-    return {weight.name: weight for weight in model.lower(Recorder(), Options())[0].weights}
+    """With those of its prediction head."""
+    parts = filter(None, (model, model.predictor))
+    return {weight.name: weight for part in parts for weight in part.lower(Recorder(), Options())[0].weights}
 
 
 def refuse(heading: str, problems: list[str]) -> None:
@@ -49,7 +51,8 @@ def counted(skipped: Mapping[str, int]) -> list[str]:
 class Checkpoint(Source):
     """A folder or a safetensors file, under archc's own names or those of the family that its `config.json` gives.
 
-    Opening it checks every tensor against the model.
+    Opening it checks every tensor against the model. Its `model` has no prediction head if the files have none that
+    fits, since a head changes no logit.
     """
 
     def __init__(self, path: str | Path, model: Model) -> None:
@@ -64,6 +67,11 @@ class Checkpoint(Source):
             self._names = COMMON | imported.family.names
             quantization, prediction_layers = imported.quantization, imported.prediction_layers
 
+        misfit = None
+        if model.prediction_head:
+            self._inventory = Inventory(self._entries, quantization)
+            misfit = self._misfit(weight for name, weight in weights_of(model).items() if name.startswith(PREDICTION))
+            self.model = model = replace(model, prediction_head=None) if misfit else model
         self._inventory = inventory = Inventory(self._entries, quantization)
         weights = weights_of(model)
         self._placed = {name: placed for name, weight in weights.items() if (placed := self._place(weight))}
@@ -74,6 +82,7 @@ class Checkpoint(Source):
         refuse(f"the tensors of {path} do not fit the model", [*inventory.problems, *unclaimed])
 
         self.skipped = counted(inventory.skipped)
+        self.skipped += [f"the model's prediction head, since {misfit}"] if misfit else []
         matrices = (self._placed[name] for name, weight in weights.items() if weight.role == "matrix")
         unpacked = sum(bool(placed.coded) and not placed.format for placed in matrices)
         self.notes = [f"{unpacked:,} of the quantised weights cannot stay packed, and are dequantised"] * (unpacked > 0)
@@ -97,6 +106,16 @@ class Checkpoint(Source):
 
     def fingerprint(self) -> str:
         return shards.fingerprint(self._entries)
+
+    def _misfit(self, head: Iterable[Weight]) -> str | None:
+        """Why the files do not hold these weights of a prediction head, if they do not."""
+        inventory = self._inventory
+        placed = list(map(self._place, head))
+        if not any(placed):
+            return "the checkpoint's files do not have it"
+        scopes = {name.rpartition(".")[0] for name in inventory.claimed}
+        strays = (name for name in inventory.unclaimed if name.endswith(".bias") and bare(name)[:-5] in scopes)
+        return next(iter([*inventory.problems, *(f"`{name}` is not part of it" for name in strays)]), None)
 
     def _layout(self, weight: Weight) -> Layout | None:
         if self._names is None:

@@ -81,6 +81,7 @@ def lower(model: Model, options: Options, cuts: Collection[int] = ()) -> fx.Grap
     recorder.graph.output(
         {"logits": logits.node}
         | {name + NEXT: value.node for name, value in g.updates.items()}
+        | {name: value.node for name, value in g.outputs.items()}
         | {TAP + name: value.node for name, value in g.taps.items()}
     )
     prune(recorder.graph)

@@ -67,6 +67,8 @@ class Builder:
         self.work: list[tuple[Place, int]] = []
         self.updates: dict[str, Value] = {}
         self.taps: dict[str, Value] = {}
+        self.outputs: dict[str, Value] = {}  # besides the logits
+        self.owner = ""  # begins each weight's name, so that a prediction head's differ from its model's
         self._prefix = ""
 
     @contextmanager
@@ -86,7 +88,7 @@ class Builder:
 
     def weight(self, name: str, *shape: int, role: Role = "exact", **details: Any) -> Value:
         """Declare a weight. `details` are the other fields of `Weight`."""
-        weight = Weight(self._prefix + name, shape, role, **details)
+        weight = Weight(self.owner + self._prefix + name, shape, role, **details)
         self.weights[weight] = self.recorder.place
         return self.recorder.static(weight, Type(shape, (), "int32" if role == "ids" else "float32"))
 

@@ -7,6 +7,8 @@ from typing import Any
 from archc.ir.types import ROWS, TOKENS, WANTED, State, Type
 
 IDS, LENGTHS, PAST, LOGITS = "input_ids", "lengths", "past", "logits"
+# With a prediction head, a model gives HIDDEN for each wanted token. The head takes it as PREVIOUS, and gives its own.
+HIDDEN, PREVIOUS = "hidden", "previous_hidden"
 NEXT = ".next"  # state NAME comes in as NAME and goes out as NAME.next
 SLOTS = "slots"  # the backends' own input: the row of the state for each row of the batch
 CARRY = "carry."  # begins the name of a value that one pipeline stage makes and later ones read

@@ -1,5 +1,6 @@
 """Noticing that a checkpoint's config no longer describes the model that it described when a bundle was built."""
 
+from dataclasses import replace
 from difflib import ndiff
 from pathlib import Path
 
@@ -21,21 +22,26 @@ def record_config(checkpoint: Path, bundle: Path) -> None:
 
 def check_config(bundle: Bundle, spec: Model, checkpoint: Path) -> list[str]:
     """Refuse a config that has changed. Returns a note if that cannot be told, as for an earlier release's bundle."""
-    if not (now := _described(checkpoint if checkpoint.is_dir() else checkpoint.parent)):
+    if not (now := _described(checkpoint if checkpoint.is_dir() else checkpoint.parent, spec)):
         return []
     if RECORD not in bundle.files:
         note = f"the checkpoint's {CONFIG} differs from model.arch, and the bundle does not record if it always did"
         return [] if now == grammar.render(spec) else [note]
-    then = grammar.render(grammar.read(bundle.path / RECORD))  # an earlier release may have worded it otherwise
+    then = _rendered(grammar.read(bundle.path / RECORD), spec)  # an earlier release may have worded it otherwise
     if changes := [line for line in ndiff(then.splitlines(), now.splitlines()) if line[0] in "+-"]:
         heading = f"the {CONFIG} of {checkpoint} has changed since {bundle.path} was built; build it again"
         raise ArchcError("\n  ".join([heading, *changes[:SHOWN]]))
     return []
 
 
-def _described(checkpoint: Path) -> str | None:
+def _rendered(model: Model, built: Model | None) -> str:
+    """A prediction head does not count if the bundle has none, since an earlier release imported none."""
+    return grammar.render(replace(model, prediction_head=None) if built and not built.prediction_head else model)
+
+
+def _described(checkpoint: Path, built: Model | None = None) -> str | None:
     """The folder's config as a .arch file. Weights under archc's own names need none, or may have a stranger's."""
     try:
-        return grammar.render(import_config(checkpoint / CONFIG).model)
+        return _rendered(import_config(checkpoint / CONFIG).model, built)
     except (ArchcError, OSError):
         return None

@@ -80,8 +80,8 @@ class Merged(Checkpoint):
             base = replace(model, tied=imported.model.tied, vocab=imported.model.vocab)
         super().__init__(path, base)
 
-        self.model = adapted
-        self._originals = weights_of(base)
+        self._originals = weights_of(self.model)
+        self.model = replace(adapted, prediction_head=self.model.prediction_head)
         self._originals.setdefault(HEAD, self._originals[EMBEDDING])
         weights = weights_of(self.model)
         self._changes, self._replaced = self._all_changes(weights), dict[str, bool]()

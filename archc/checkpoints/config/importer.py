@@ -10,6 +10,7 @@ from archc.checkpoints.config.keys import Keys, read_json
 from archc.checkpoints.config.leftovers import dismiss_leftovers
 from archc.checkpoints.families import FAMILIES, WRAPPERS
 from archc.checkpoints.families.family import Family
+from archc.checkpoints.families.parts import prediction_layers
 from archc.checkpoints.quantized.configs import read_quantization
 from archc.checkpoints.quantized.gptq_configs import with_side_file
 from archc.checkpoints.quantized.schemes import Quantization
@@ -49,7 +50,7 @@ OTHER_MEDIA = """
     language_model_only spatial_merge_size projection_hidden_size projection_layer_norm_eps use_unified_vision_chunk
     im_*_token patch_token_len use_im_start_end
 """
-PREDICTION_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+PREDICTION_HEADS = "the multi-token prediction heads"
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,12 @@ def _import(outer: Keys, path: Path) -> Imported:
         _dismiss_general(keys)
     if beside:
         _read_beside(path.parent, outer, quantization)
-    heads = max(text.size(key) for key in PREDICTION_COUNTS)
+    heads = prediction_layers(text)
     text.ignore("mtp_*", "use_mtp", "*_for_mtp_*")
     skipped = [f"the {medium} tower" for medium in ("vision", "audio") if f"{medium}_config" in outer]
-    skipped += ["the multi-token prediction heads"] * bool(heads)
+    if model.prediction_head and any(_problems(model.prediction_head)):
+        model = replace(model, prediction_head=None)
+    skipped += [PREDICTION_HEADS] * bool(heads and not model.prediction_head)
 
     dismiss_leftovers(outer, text)
     if unread := list(outer.unread()):

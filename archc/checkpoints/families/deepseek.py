@@ -6,13 +6,14 @@ from typing import Any
 
 from archc.blocks import Dsa, Mla, Reuse, Rope
 from archc.blocks.activation import Activation
-from archc.blocks.base import FeedForward
+from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
 from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
-from archc.checkpoints.families.parts import activation, after, expert_groups, gqa, grouped_routing, mlp, model, moe
+from archc.checkpoints.families.parts import activation, after, expert_groups, gqa, grouped_routing, mlp, model, moe, mtp
 from archc.checkpoints.families.rotary import rotary
 from archc.checkpoints.tensors.layouts import names
+from archc.checkpoints.tensors.names import prediction_names
 
 INDEXED = ("indexed_attention", "deepseek_sparse_attention")  # spellings in `layer_types`
 
@@ -82,19 +83,25 @@ def deepseek_v2(c: Keys) -> Model:
     return model(c, [attention] * c.depth, dense_then_routed(c, activation(c), _softmax_routing))
 
 
+def _with_head(c: Keys, mixer: Mixer, mixers: list[Mla] | None = None) -> Model:
+    """`mixer` is the prediction head's, and every layer's unless `mixers` are given."""
+    ffns = dense_then_routed(c, activation(c))
+    return model(c, mixers or [mixer] * c.depth, ffns, prediction_head=mtp(c, mixer, ffns[-1]))
+
+
 def deepseek_v3(c: Keys) -> Model:
-    return model(c, [mla(c, rope=_rope(c))] * c.depth, dense_then_routed(c, activation(c)))
+    return _with_head(c, mla(c, rope=_rope(c)))
 
 
 def deepseek_v32(c: Keys) -> Model:
     c.expect("rope_interleave", True)
     c.expect("indexer_rope_interleave", False)
-    return model(c, [_indexed(c)] * c.depth, dense_then_routed(c, activation(c)))
+    return _with_head(c, _indexed(c))
 
 
 def glm4(c: Keys) -> Model:
     attention = gqa(c, rope=rotary(c).partial(), qkv_bias=c.flag("attention_bias"), qk_norm=c.flag("use_qk_norm"))
-    return model(c, [attention] * c.depth, dense_then_routed(c, activation(c)))
+    return _with_head(c, attention)
 
 
 def reusing(c: Keys) -> list[bool]:
@@ -114,7 +121,7 @@ def glm(c: Keys) -> Model:
         if not c.flag(key, default=True):
             c.departs(key)
     shared = replace(own, label="reused", index=Reuse())
-    return model(c, [shared if reuses else own for reuses in reusing(c)], dense_then_routed(c, activation(c)))
+    return _with_head(c, own, [shared if reuses else own for reuses in reusing(c)])
 
 
 NAMES = names(
@@ -135,6 +142,8 @@ NAMES = names(
         "index.weights": "indexer.weights_proj.weight",
     },
 )
+HEAD_NAMES = prediction_names("layers.#.", {"final.norm": "shared_head.norm.weight"})
+NAMES |= HEAD_NAMES
 K25_NAMES = NAMES | names("", "", {"layers": "{layers,blocks}"})  # transformers saves K2.5's layers as `blocks`
 
 ROUTED = {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048, "routed_scaling_factor": 2.5}
@@ -170,7 +179,7 @@ FAMILIES = [
     Family(
         ("deepseek_v3", "kimi_k2"), deepseek_v3, V3, K25_NAMES, ("kimi_k25",), wrapper_has_head=True, wrapper_ties=True
     ),
-    Family(("glm4_moe",), glm4, GLM4),
+    Family(("glm4_moe",), glm4, GLM4, HEAD_NAMES),
     Family(("deepseek_v32",), deepseek_v32, V32, NAMES),
     Family(("glm_moe_dsa",), glm, GLM, NAMES),
 ]

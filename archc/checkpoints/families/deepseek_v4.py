@@ -6,10 +6,10 @@ from archc.blocks import Compressed, Dsa, HyperConnections, Moe, SwiGlu
 from archc.blocks.model import Model
 from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
-from archc.checkpoints.families.parts import after, model, moe, silu
+from archc.checkpoints.families.parts import after, model, moe, mtp, silu
 from archc.checkpoints.families.rotary import FRACTION, Rotary, parameters, rotary
 from archc.checkpoints.tensors.layouts import Names, names
-from archc.checkpoints.tensors.names import feed_forward
+from archc.checkpoints.tensors.names import feed_forward, prediction_names
 
 CSA, HCA, WINDOW = "compressed_sparse_attention", "heavily_compressed_attention", "sliding_attention"
 
@@ -33,7 +33,7 @@ def _rotated_channels(c: Keys, settings: Rotary, head_dim: int) -> int:
 
 
 def _kinds(c: Keys) -> list[tuple[str, int]]:
-    """Each layer's kind and rate. Lists may go on to the prediction heads."""
+    """Each layer's kind and rate, and last the prediction head's. That has only a window, unless the list goes on."""
     given = c.section("compress_rates")
     rates = {
         WINDOW: 0,
@@ -50,7 +50,7 @@ def _kinds(c: Keys) -> list[tuple[str, int]]:
         kinds = [(kind, rates[kind]) for kind in types or usual]
     if len(kinds) < c.depth:
         raise c.error("layer_types" if types else "compress_ratios", f"has fewer entries than the {c.depth} layers")
-    return kinds[: c.depth]
+    return [*kinds, (WINDOW, 0)][: c.depth + 1]
 
 
 def _mixers(c: Keys) -> list[Compressed]:
@@ -87,6 +87,7 @@ def _mixers(c: Keys) -> list[Compressed]:
 
 
 def _ffns(c: Keys) -> list[Moe]:
+    """Each layer's, and last the prediction head's."""
     silu(c)
     c.expect("norm_topk_prob", True)
     c.expect("n_shared_experts", 1)
@@ -105,7 +106,7 @@ def _ffns(c: Keys) -> list[Moe]:
     )
     hashed = replace(experts, label="hashed", hashed=True, router_bias=False)
     usual = after(c, c.size("num_hash_layers", default=3), hashed, experts)
-    return c.per_layer("mlp_layer_types", {"hash_moe": hashed, "moe": experts}) or usual
+    return [*(c.per_layer("mlp_layer_types", {"hash_moe": hashed, "moe": experts}) or usual), experts]
 
 
 def hyper_connections(c: Keys) -> HyperConnections:
@@ -117,7 +118,9 @@ def hyper_connections(c: Keys) -> HyperConnections:
 
 
 def deepseek_v4(c: Keys) -> Model:
-    return model(c, _mixers(c), _ffns(c), residual=hyper_connections(c))
+    (*mixers, head_mixer), (*ffns, head_ffn) = _mixers(c), _ffns(c)
+    head = mtp(c, head_mixer, head_ffn, reads="stream", join="sum")
+    return model(c, mixers, ffns, residual=hyper_connections(c), prediction_head=head)
 
 
 def deepseek_ref(c: Keys) -> Model:
@@ -173,6 +176,7 @@ NAMES = {
     **hyper_names("ffn", "{hc_ffn_,ffn_hc.}"),
     **hyper_names("final", "{hc_head_,hc_head.hc_}"),
     **feed_forward("{ffn,mlp}."),
+    **prediction_names("mtp.0.", {"join_embedding": "e_proj.weight", "join_hidden": "h_proj.weight"}),
 }
 DEFAULTS = defaults(129280, 4096, 43, 64, 1, 1048576, num_experts=256, num_experts_per_tok=6)
 

@@ -1,14 +1,14 @@
 """Nemotron-H and Nemotron 3, whose layers are each one sublayer."""
 
-from archc.blocks import Mamba2
+from archc.blocks import Mamba2, Mtp
 from archc.blocks.base import FeedForward, Mixer, Sublayer
 from archc.blocks.model import MOST_LAYERS, Model
 from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.mamba import BACKBONE, expect_unlimited_steps, mamba2_names
-from archc.checkpoints.families.parts import UNGATED, attention_bias, gqa, grouped_routing, mlp, model, moe
+from archc.checkpoints.families.parts import UNGATED, attention_bias, gqa, grouped_routing, mlp, model, moe, mtp
 from archc.checkpoints.tensors.layouts import names
-from archc.checkpoints.tensors.names import attention, feed_forward
+from archc.checkpoints.tensors.names import attention, feed_forward, prediction_names
 
 # For initialising or running the model, or left over from another: attention here has no rotary embedding.
 UNUSED = """
@@ -16,6 +16,7 @@ UNUSED = """
     rescale_prenorm_residual residual_in_fp32 use_mamba_kernels chunk_size mamba_chunk_size mamba_ssm_cache_dtype
     moe_shared_expert_overlap expand mamba_expand rope_theta partial_rotary_factor norm_eps rms_norm_eps
 """
+ATTENTION_THEN_EXPERTS = (None, "*E", ["attention", "moe"], ["full_attention", "moe"])  # spellings of the usual head
 
 
 def _mamba(c: Keys) -> Mamba2:
@@ -35,7 +36,7 @@ def _mamba(c: Keys) -> Mamba2:
     )
 
 
-def _sublayers(c: Keys) -> list[Sublayer]:
+def _sublayers(c: Keys) -> tuple[list[Sublayer], Mtp | None]:
     c.expect("sliding_window", None)
     c.expect("n_shared_experts", 1)
     activation = c.choice("mlp_hidden_act", UNGATED, "relu2")
@@ -64,15 +65,16 @@ def _sublayers(c: Keys) -> list[Sublayer]:
         )
     if dense.bias and experts in layers:
         raise c.error("mlp_bias", "is not implemented for layers of experts")
-    return layers
+    head_layers = c.lookup("mtp_layers_block_type")[1] or c.lookup("mtp_hybrid_override_pattern")[1]
+    return layers, mtp(c, full, experts) if head_layers in ATTENTION_THEN_EXPERTS else None
 
 
 def nemotron(c: Keys) -> Model:
     c.ignore(*UNUSED.split())
-    layers = _sublayers(c)
+    layers, head = _sublayers(c)
     mixers = [it if isinstance(it, Mixer) else None for it in layers]
     ffns = [it if isinstance(it, FeedForward) else None for it in layers]
-    return model(c, mixers, ffns, norm_eps=c.number("layer_norm_epsilon", default=1e-5))
+    return model(c, mixers, ffns, norm_eps=c.number("layer_norm_epsilon", default=1e-5), prediction_head=head)
 
 
 NAMES = {
@@ -82,6 +84,7 @@ NAMES = {
     **BACKBONE,
     **names("", "", {"ffn.pre_norm": "norm.weight"}),
     **mamba2_names("mixer."),
+    **prediction_names("mtp.layers.0.", {"final.norm": "/mtp.layers.1.final_layernorm.weight"}, ffn="mtp.layers.1."),
 }
 DEFAULTS = defaults(131072, 4096, 0, 32, 8, 4096, head_dim=128, intermediate_size=21504) | {
     "num_experts": 8,

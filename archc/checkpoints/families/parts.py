@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from archc.blocks import GeGlu, Gqa, Mlp, Moe, SquaredRelu, SwiGlu
+from archc.blocks import GeGlu, Gqa, Mlp, Moe, Mtp, SquaredRelu, SwiGlu
 from archc.blocks.activation import Activation
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Layer, Model
@@ -21,6 +21,7 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 UNGATED: dict[str, Activation] = {"relu2": SquaredRelu()}
 EXPERT_COUNT = ("num_experts", "num_local_experts", "n_routed_experts")
+PREDICTION_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
 def context(c: Keys) -> int:
@@ -36,6 +37,15 @@ def model(c: Keys, mixers: Iterable[Mixer | None], ffns: Iterable[FeedForward | 
         layers=tuple(Layer(mixer, ffn) for mixer, ffn in zip(mixers, ffns, strict=True)),
         **options,
     )
+
+
+def prediction_layers(c: Keys) -> int:
+    return max(c.size(key) for key in PREDICTION_COUNTS)
+
+
+def mtp(c: Keys, mixer: Mixer, ffn: FeedForward, **options: Any) -> Mtp | None:
+    """The prediction head, if the config declares any. Of several, this is the first."""
+    return Mtp(mixer=mixer, ffn=ffn, **options) if prediction_layers(c) else None
 
 
 def every(c: Keys, period: int, special: T, usual: T) -> list[T]:

@@ -10,10 +10,10 @@ from archc.blocks.model import Model
 from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.llama import optional_window, uniform, windowed
-from archc.checkpoints.families.parts import activation, attention_bias, every, gqa, mlp, model, moe, silu
+from archc.checkpoints.families.parts import activation, attention_bias, every, gqa, mlp, model, moe, mtp, silu
 from archc.checkpoints.families.rotary import rotary
 from archc.checkpoints.tensors.layouts import Layout, Rule, Site, columns, depthwise, names, parts, transposed
-from archc.checkpoints.tensors.names import COMMON
+from archc.checkpoints.tensors.names import COMMON, prediction_names
 
 
 def _dense(c: Keys, **options: Any) -> Model:
@@ -104,7 +104,8 @@ def _hybrid(c: Keys, ffns: list[FeedForward]) -> Model:
     linear, full = delta_net(c), gated_attention(c)
     usual: list[Mixer] = every(c, c.count("full_attention_interval", default=4), full, linear)
     mixers = c.per_layer("layer_types", {"linear_attention": linear, "full_attention": full}) or usual
-    return model(c, mixers, ffns, norm_offset=True)
+    head = None if c.flag("mtp_use_dedicated_embeddings") else mtp(c, full, ffns[-1])
+    return model(c, mixers, ffns, norm_offset=True, prediction_head=head)
 
 
 def hybrid_moe(c: Keys) -> Model:
@@ -174,6 +175,15 @@ NAMES = names("attention.", "self_attn.", {"q": _of_head(0), "gate": _of_head(1)
         "conv": Rule("conv1d.weight", depthwise()),
         "norm": "norm.weight",
         "out": "out_proj.weight",
+    },
+)
+NAMES |= prediction_names(
+    "mtp.layers.0.",
+    {
+        "embedding_norm": "/mtp.pre_fc_norm_embedding.weight",
+        "hidden_norm": "/mtp.pre_fc_norm_hidden.weight",
+        "join": "/mtp.fc.weight",
+        "final.norm": "/mtp.norm.weight",
     },
 )
 

@@ -1,10 +1,10 @@
 """The tensor names that families share, and finding a weight's layouts from a table of names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from archc.blocks.mixers.attention import Attention
 from archc.blocks.mixers.parallel import Parallel
-from archc.blocks.model import Model
+from archc.blocks.model import PREDICTION, Model
 from archc.checkpoints.tensors.layouts import Layout, Names, Rule, Site, each_expert, half, names, spellings, verbatim
 from archc.ir.types import Weight
 
@@ -57,6 +57,15 @@ def feed_forward(theirs: str) -> Names:
     return mlp("mlp.", theirs) | experts("moe.", theirs) | shared | names("moe.", theirs, routing)
 
 
+def prediction_names(scope: str, own: Mapping[str, str], *, ffn: str | None = None) -> Names:
+    """A prediction head's tensors lie under `scope`, in which `#` is the model's depth; those of its `ffn` may not.
+
+    `own` adds to the names of what only a head has. Its layer and its final norm are otherwise named like the model's.
+    """
+    usual = {"embedding_norm": "enorm.weight", "hidden_norm": "hnorm.weight", "join": "eh_proj.weight"}
+    return names(PREDICTION, "", {"scope": scope, "ffn_scope": ffn or scope, **usual, **own})
+
+
 COMMON = names("", "", ENDS | NORMS | {"layers": "layers"}) | attention() | feed_forward("{mlp,block_sparse_moe}.")
 
 
@@ -65,18 +74,25 @@ def layouts(weight: Weight, model: Model, table: Names) -> Iterator[Layout]:
     scope, layer, block, keys = "", 0, None, [weight.name]
     if weight.name == "embedding" and model.tied:  # a file may hold the one tensor under either name
         table = table | {"embedding": table["embedding"] + table["final.head"]}
-    if weight.name.startswith("layers."):
-        _, number, local = weight.name.split(".", 2)
+    name, head_scope = weight.name.removeprefix(PREDICTION), None
+    if name != weight.name:
+        scopes = table.get(PREDICTION + ("ffn_scope" if ".ffn." in name else "scope"))
+        if not (scopes and (predictor := model.predictor)):
+            return
+        scope = head_scope = scopes[0].pattern.replace("#", str(len(model.layers)))
+        model, keys = predictor, [weight.name, name]
+    if name.startswith("layers."):
+        _, number, local = name.split(".", 2)
         category, _, rest = local.partition(".")
-        scope, layer, keys = f"{table['layers'][0].pattern}.{number}.", int(number), [local]
+        scope, layer, keys = head_scope or f"{table['layers'][0].pattern}.{number}.", int(number), [local]
         if block := getattr(model.layers[layer], category, None):
             if isinstance(block, Parallel) and rest.startswith(("first.", "second.")):
                 part, _, rest = rest.partition(".")
                 block = getattr(block, part)
             keys.insert(0, f"{'attention' if isinstance(block, Attention) else block.keyword}.{rest}")
     for pattern, arrange in _rules(keys, table):
-        for name in spellings(pattern[1:] if pattern.startswith("/") else scope + pattern):
-            yield arrange(name, Site(weight.shape, block, layer, len(model.layers)))
+        for spelling in spellings(pattern[1:] if pattern.startswith("/") else scope + pattern):
+            yield arrange(spelling, Site(weight.shape, block, layer, len(model.layers)))
 
 
 def _rules(keys: list[str], table: Names) -> list[Rule]:
