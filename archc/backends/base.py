@@ -14,6 +14,7 @@ from archc.backends.weight_store import WeightStore
 from archc.errors import ArchcError
 from archc.options import Options
 from archc.passes.context import Context
+from archc.runtime.runners.onnx_format import MODEL_FILE
 from archc.weights.formats import FORMATS
 from archc.weights.source import Source
 
@@ -34,13 +35,13 @@ class Job:
     source: Source
     options: Options
     folder: Path
-    store: WeightStore  # writes to `folder`
+    store: WeightStore  # writes to the folder that `Backend.graph_file` will be in
     status: Callable[[str], None] = lambda _: None  # says what is being done now
 
 
 class Backend(ABC):
     formats: ClassVar[frozenset[str]] = frozenset(FORMATS)  # the quantised formats that it can hold
-    weight_copies: ClassVar[int] = 1  # in a bundle
+    graph_file: ClassVar[str | None] = MODEL_FILE  # that names the weights' places, unless the graph holds them itself
     own_options: ClassVar[frozenset[str]] = frozenset()  # those of `OWN_OPTIONS` that it takes
     builds_for_cuda: ClassVar[bool] = False  # whether `--device cuda` changes what it writes
 
@@ -58,6 +59,10 @@ class Backend(ABC):
             if getattr(options, name) and name not in self.own_options:
                 raise ArchcError(f"--{name.replace('_', '-')} is for {owners}")
         return replace(options, device="cuda" if self.builds_for_cuda and options.device == "cuda" else None)
+
+    def weight_copies(self, *, with_head: bool) -> int:
+        """In a bundle."""
+        return 1
 
     def check(self, options: Options) -> None:  # noqa: B027
         """Refuse, before any work, options that the target or this machine cannot serve, with the model's dtypes."""

@@ -44,12 +44,17 @@ class WeightStore:
         if journal and journal.exists():
             self._earlier = journal.read_text().split("\n")[-2::-1]  # what follows the last newline may be torn
         self._journal_bytes = 0
+        self._added: dict[str, Location] = {}
 
     def add(self, name: str, pieces: Callable[[], Iterable[Tensor]]) -> Location:
         """Append the bytes of the pieces as one tensor. `pieces` is not called if they are there already.
 
         A piece is written while the next is made, so pieces must not share a buffer.
+        A tensor that an earlier graph added, with the same name and bytes, is not stored again.
         """
+        if (earlier := self._added.get(name)) and self._holds(earlier, pieces()):
+            self.advance(earlier.length)
+            return earlier
         if self._offset >= SHARD_BYTES:
             self._shard, self._offset, self._hash = self._shard + 1, 0, xxh3_128()
         path = self.folder / f"{SHARD}{self._shard:05}.bin"
@@ -60,7 +65,14 @@ class WeightStore:
             self._offset = file.tell()
         self.files[path.name] = File(self._offset, self._hash.hexdigest())
         self._record(name, found)
-        return Location(path.name, start, self._offset - start)
+        self._added[name] = Location(path.name, start, self._offset - start)
+        return self._added[name]
+
+    def _holds(self, location: Location, pieces: Iterable[Tensor]) -> bool:
+        with (self.folder / location.file).open("rb") as file:
+            file.seek(location.offset)
+            same = all(file.read(len(data)) == data.tobytes() for data in map(_bytes, pieces))
+            return same and file.tell() == location.offset + location.length
 
     def _resume(self, name: str, file: BinaryIO) -> bool:
         """Step over the tensor if the journal has it next and its bytes are intact."""
@@ -93,7 +105,7 @@ class WeightStore:
         pending = deque([self._writer.submit(write, bytes(start - self._offset))])
         try:
             for piece in pieces:
-                pending.append(self._writer.submit(write, piece.contiguous().flatten().view(torch.uint8).numpy().data))
+                pending.append(self._writer.submit(write, _bytes(piece)))
                 if len(pending) > AHEAD:
                     pending.popleft().result()
         finally:
@@ -108,3 +120,7 @@ class WeightStore:
                 journal.truncate(self._journal_bytes)
                 journal.write(line)
         self._journal_bytes += len(line)
+
+
+def _bytes(piece: Tensor) -> memoryview:
+    return piece.contiguous().flatten().view(torch.uint8).numpy().data

@@ -12,7 +12,7 @@ from xxhash import xxh3_128
 
 from archc.errors import ArchcError
 from archc.file_kinds import kind_of
-from archc.ir.signature import CARRY, Signature
+from archc.ir.signature import CARRY, PREVIOUS, Signature
 from archc.options import Options
 
 FORMAT = 2
@@ -20,6 +20,7 @@ READABLE = (1, 2)  # the graph of an ONNX target in format 1 has no `slots`
 MANIFEST = "manifest.json"
 ARCH = "model.arch"
 TOKENIZER = "tokenizer.json"
+HEAD = "head"  # the folder of a prediction head, which is a bundle of its own
 SHARD = "weights-"  # begins the name of a file of weights, which loading does not hash
 
 
@@ -81,7 +82,7 @@ class Bundle:
         """Read the manifest, and check the size of every file and the hash of all but the weights."""
         bundle = cls.read(Path(path))
         for name, file in bundle.files.items():
-            bundle._check(name, file, hashed=not name.startswith(SHARD))
+            bundle._check(name, file, hashed=not Path(name).name.startswith(SHARD))
         return bundle
 
     @classmethod
@@ -145,6 +146,8 @@ class Bundle:
 
     def require_whole(self) -> None:
         names = self.signature.inputs | self.signature.outputs
+        if PREVIOUS in names:
+            raise ArchcError(f"{self.path} is a model's prediction head; name the folder that holds it")
         if any(name.startswith(CARRY) for name in names):
             raise ArchcError(f"{self.path} is one stage of a model; name the folder that holds all the stages")
 
@@ -153,6 +156,10 @@ class Bundle:
         name, manifest = list(self.stages.items())[index]
         self._check(f"{name}/{MANIFEST}", manifest, hashed=True)
         return self.open(self.path / name)
+
+    def head(self) -> Self | None:
+        """The prediction head, if there is one. Its files are listed here too, so opening this bundle checked them."""
+        return self.read(self.path / HEAD) if f"{HEAD}/{MANIFEST}" in self.files else None
 
     def check_hashes(self) -> None:
         """Hash every file, the weights too, here and in each stage whose folder is here."""
@@ -180,6 +187,11 @@ class Bundle:
 
     def _damaged(self, how: str) -> ArchcError:
         return ArchcError(f"the bundle {self.path} is damaged: {how}; copy or build it again")
+
+
+def graph_path(folder: Path, details: Mapping[str, Any], usual: str) -> Path:
+    """A graph's file. A prediction head's lies in its model's folder, beside the weights that the two share."""
+    return folder.parent / details["graph"] if "graph" in details else folder / usual
 
 
 def _checksum(data: dict[str, Any]) -> str:

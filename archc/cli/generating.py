@@ -15,12 +15,17 @@ DraftBundle = Annotated[
     Path | None, Option(metavar="DIR", help="A smaller bundle with the same tokenizer, which guesses tokens ahead.")
 ]
 NoSpeculation = Annotated[bool, Option("--no-speculation", help="Decode one token a step, without guessing.")]
+Guesses = Annotated[
+    int | None,
+    Option(metavar="N", help="Guess this many tokens a step, whatever they cost; by default, as many as pay."),
+]
 
 
 def open_session(
     bundle: Path,
     draft: Path | None,
     no_speculation: bool,
+    guesses: int | None,
     chat_template: Path | None,
     threads: int | None,
     device: str | None,
@@ -33,4 +38,4 @@ def open_session(
     if template is not None:
         model.codec = model.codec.with_template(template)
     drafter = None if draft is None else archc.load(draft, threads=threads, device=device)
-    return model, model.new_session(draft=drafter, speculate=not no_speculation, **sizes)
+    return model, model.new_session(draft=drafter, speculate=not no_speculation, guesses=guesses, **sizes)

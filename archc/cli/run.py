@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from archc.cli.common import BundleArgument, ChatTemplateFile, Device, Threads, complain, counted
-from archc.cli.generating import DraftBundle, NoSpeculation, open_session
+from archc.cli.generating import DraftBundle, Guesses, NoSpeculation, open_session
 from archc.errors import ArchcError
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ def run(
     logprobs: Annotated[int | None, Option(metavar="N", help="With --json: logprobs, and N alternatives.")] = None,
     draft: DraftBundle = None,
     no_speculation: NoSpeculation = False,
+    guesses: Guesses = None,
     chat_template: ChatTemplateFile = None,
     threads: Threads = None,
     device: Device = None,
@@ -73,7 +74,7 @@ def run(
         prompt = _read(prompt_file)
 
     sizes = {} if chats else {"memory": 0}
-    model, session = open_session(bundle, draft, no_speculation, chat_template, threads, device, **sizes)
+    model, session = open_session(bundle, draft, no_speculation, guesses, chat_template, threads, device, **sizes)
     options: dict[str, Any] = {
         "max_tokens": max_tokens,
         "temperature": temperature,
@@ -162,7 +163,7 @@ def _document(answer: "Answer[Any]", text: str) -> dict[str, Any]:
     }
     if scored := [asdict(it) for it in answer.tokens if it.logprob is not None]:
         document["logprobs"] = scored
-    return document | answer.usage
+    return document | answer.usage | {"guessed_tokens": answer.usage["speculated_tokens"]}
 
 
 def _read(path: Path | None) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from archc.cli.common import BundleArgument, ChatTemplateFile, Device, Threads, counted
-from archc.cli.generating import DraftBundle, NoSpeculation, open_session
+from archc.cli.generating import DraftBundle, Guesses, NoSpeculation, open_session
 from archc.errors import ArchcError
 from archc.install import not_installed
 
@@ -22,6 +22,7 @@ def serve(
     prefix_memory: Annotated[int, counted("Bytes kept for later prompts to reuse; 0 reuses nothing.")] = 4 * 2**30,
     draft: DraftBundle = None,
     no_speculation: NoSpeculation = False,
+    guesses: Guesses = None,
     chat_template: ChatTemplateFile = None,
     threads: Threads = None,
     device: Device = None,
@@ -41,7 +42,7 @@ def serve(
     with listen.bind(host, port) as listener:
         local = listen.is_loopback(listener)
         model, scheduler = open_session(
-            bundle, draft, no_speculation, chat_template, threads, device, rows=parallel, memory=prefix_memory
+            bundle, draft, no_speculation, guesses, chat_template, threads, device, rows=parallel, memory=prefix_memory
         )
         app = create_app(
             model, scheduler, Limits(requests=parallel + queue, body_bytes=max_body, api_key=api_key, local=local)

@@ -104,6 +104,9 @@ def build(
     model, dtype = subject.model, dtype or subject.dtype
     max_context = context_for(model, max_context)
     stages = count_of("--stages", stages, len(model.layers))
+    if stages > 1 and model.prediction_head:
+        model = replace(model, prediction_head=None)
+        subject = replace(subject, model=model, skipped=[*subject.skipped, "the prediction head, because of --stages"])
     options = replace(options, dtype=dtype, cache_dtype=cache_dtype or dtype, max_context=max_context)
     path = Path("build", subject.name) if output is None else Path(output)
     writer = Writer(subject, options, backend, draft := Draft(path), progress, template)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isfinite
 
+from archc.blocks.model import PREDICTION
 from archc.compiler.subject import Subject
 from archc.errors import MismatchError
 from archc.options import Options
@@ -105,7 +106,9 @@ class Mender:
 
 def _drift(report: Report) -> float:
     """The median error of the logits, over the most that is left unmended. One case may fail where most do not."""
-    failed = (mismatch.tolerance for mismatch in report.mismatches if mismatch.check == "logits")
+    failed = (
+        mismatch.tolerance for mismatch in report.mismatches if mismatch.check == "logits" and not mismatch.in_head
+    )
     return max([report.typical.get("logits", 0.0), *failed]) / (
         DRIFT * min(report.tolerance.logits, TOLERANCES["bfloat16"].logits)
     )
@@ -142,6 +145,8 @@ def _listed(scopes: list[str]) -> str:
     for scope in scopes:
         match = re.fullmatch(r"layers\.(\d+)\.?(.*)", scope)
         part = (match[2] or "own weights") if match else "head" if scope == "final" else scope
+        if scope.startswith(PREDICTION):
+            part = "prediction head"
         layers.setdefault(part, []).extend([match[1]] if match else [])
     return "; ".join(
         f"the {part}" + (f" of layer{'s' * (len(numbers) > 1)} {', '.join(numbers)}" if numbers else "")

@@ -22,9 +22,10 @@ def headline(subject: Subject, options: Options) -> str:
         weights = f"with seeded random weights (seed {origin.seed})"
     precision = f"{options.dtype}, {options.quantize} weights" if options.quantize else options.dtype
     precision += f", {options.activations} activations" if options.activations else ""
+    head = " and a prediction head" * bool(model.prediction_head)
     return (
         f"building {what} {weights}\n"
-        f"  {len(model.layers)} layers of width {model.width}, {precision}, context {options.max_context:,}, "
+        f"  {len(model.layers)} layers of width {model.width}{head}, {precision}, context {options.max_context:,}, "
         f"target {options.target}"
     )
 

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from torch import fx
 
 from archc import grammar
 from archc.backends.base import Backend, Job
 from archc.backends.weight_store import WeightStore
-from archc.bundle.manifest import ARCH, MANIFEST, Bundle, File, Text
+from archc.bundle.manifest import ARCH, HEAD, MANIFEST, Bundle, File, Text
 from archc.bundle.publish import Draft
+from archc.compiler.head import head_costs, head_options
 from archc.compiler.subject import Subject
 from archc.compiler.summary import plugins_by_kind, weight_bytes
 from archc.compiler.tokenizer import write_tokenizer
@@ -18,7 +20,7 @@ from archc.graph.listing import listing
 from archc.graph.lower import lower, signature
 from archc.ir.signature import Signature
 from archc.options import Options
-from archc.passes import PASSES, run_passes
+from archc.passes import PASSES, optimize, run_passes
 from archc.progress import Progress
 from archc.runtime.runners.stages import joined
 from archc.verification.configs import record_config
@@ -49,16 +51,17 @@ class Writer:
 
     def write(self, graphs: list[fx.Graph], cuts: Sequence[int]) -> None:
         """Fill the draft."""
-        sizes = [0 if self.options.graph_only else weight_bytes(graph) for graph in graphs]
+        head = self._head_graph()
+        sizes = [0 if self.options.graph_only else weight_bytes(graph) for graph in filter(None, [*graphs, head])]
         self.backend.check_memory(max(sizes))
-        self.draft.require_room(sum(sizes) * self.backend.weight_copies)
+        self.draft.require_room(sum(sizes) * self.backend.weight_copies(with_head=bool(head)))
         self.progress.expect(sum(sizes))
         whole = self.draft.folder
         text = write_tokenizer(self.subject, whole, self.chat_template, self.progress)
         if self.subject.folder:
             record_config(self.subject.folder, whole)
         if len(graphs) == 1:
-            parts = [self._emit(graphs[0], whole, text)]
+            parts = [self._emit(graphs[0], whole, text, head)]
         else:
             parts = [self._emit(graph, whole / f"stage-{index}") for index, graph in enumerate(graphs)]
             stages = {part.path.name: File.of(part.path / MANIFEST) for part in parts}
@@ -70,14 +73,39 @@ class Writer:
         for line in plugins_by_kind(graphs, kernels):
             self.progress.say(line)
 
-    def _emit(self, graph: fx.Graph, folder: Path, text: Text | None = None) -> Bundle:
-        bundle = self._begin(folder, signature(graph), text)
-        store = WeightStore(folder, self.draft.root / f"{folder.name}.journal", self.progress.advance)
-        self.progress.status(f"writing {folder.name}")
-        details = self.backend.write(Job(graph, self.subject.source, self.options, folder, store, self.progress.status))
+    def _head_graph(self) -> fx.Graph | None:
+        if not (predictor := self.subject.model.predictor):
+            return None
+        options = head_options(self.subject, self.options)
+        return optimize(lower(predictor, options), self.backend.context(options, self.subject.source))
+
+    def _emit(self, graph: fx.Graph, folder: Path, text: Text | None = None, head: fx.Graph | None = None) -> Bundle:
+        bundle, store = self._begin(folder, signature(graph), text), self._store(folder)
+        details = self._written(graph, folder, store)
+        if head:
+            costs = head_costs(self.subject, self.options)
+            replace(self, options=head_options(self.subject, self.options))._emit_head(head, folder, store, costs)
         if store.resumed:
             self.progress.say(f"resumed after {store.resumed / 1e6:,.1f} MB that an interrupted build wrote")
         return replace(bundle, details=details).save(store.files)
+
+    def _emit_head(
+        self, graph: fx.Graph, model_folder: Path, model_store: WeightStore, costs: dict[str, float]
+    ) -> None:
+        """A graph may name only files in its own folder, so one that shares the model's weights moves to theirs."""
+        bundle, shared = self._begin(folder := model_folder / HEAD, signature(graph), None), self.backend.graph_file
+        details = self._written(graph, folder, model_store if shared else self._store(folder))
+        if shared:
+            details["graph"] = (folder / shared).replace(model_folder / Path(shared).with_stem(HEAD)).name
+        replace(bundle, details=details | costs).save({})
+
+    def _store(self, folder: Path) -> WeightStore:
+        return WeightStore(folder, self.draft.root / f"{folder.name}.journal", self.progress.advance)
+
+    def _written(self, graph: fx.Graph, folder: Path, store: WeightStore) -> dict[str, Any]:
+        """Write a graph and its weights, and return the target's details."""
+        self.progress.status(f"writing {folder.name}")
+        return self.backend.write(Job(graph, self.subject.source, self.options, folder, store, self.progress.status))
 
     def _begin(self, folder: Path, signature: Signature, text: Text | None) -> Bundle:
         subject = self.subject

@@ -12,6 +12,7 @@ from archc.errors import ArchcError, UnavailableError
 from archc.install import compiler_module, not_installed
 from archc.ir.signature import Signature
 from archc.runtime.cuda.placement import PlacingRunner
+from archc.runtime.generation.head import Head
 from archc.runtime.generation.text_model import TextModel
 from archc.runtime.runners.base import Runner
 from archc.runtime.runners.stages import Chain
@@ -25,7 +26,11 @@ def load(path: str | PathLike[str], threads: int | None = None, device: str | No
     device = None if device is None else arguments.text("device", device)
     bundle = Bundle.open(arguments.path("path", path))
     bundle.require_whole()
-    return TextModel(open_runner(bundle, threads=threads, device=device), bundle)
+    runner, head = open_runner(bundle, threads=threads, device=device), None
+    if head_bundle := bundle.head():
+        head = Head(open_runner(head_bundle, threads=threads, device=device), head_bundle)
+        bundle.require_unchanged()
+    return TextModel(runner, bundle, head)
 
 
 def open_runner(bundle: Bundle, *, taps: bool = False, threads: int | None = None, device: str | None = None) -> Runner:
@@ -86,7 +91,7 @@ def _open_stored_engine(
     from archc.runtime.runners.tensorrt.settings import ENGINE_FILE, Settings
 
     gpu = gpu_for(Settings(**details["settings"]), device)
-    return load_engine(folder / ENGINE_FILE, gpu, signature, details, taps=False)
+    return load_engine(folder / details.get("engine", ENGINE_FILE), gpu, signature, details, taps=False)
 
 
 def _under_torchrun() -> bool:

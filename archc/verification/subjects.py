@@ -22,6 +22,7 @@ from archc.verification.comparison import Comparison, Status
 from archc.verification.configs import check_config
 from archc.verification.foreign.host import ForeignRunner
 from archc.verification.foreign.repeats import farthest
+from archc.verification.head import check_hidden, with_head
 from archc.verification.judge.quality import checkpoint_codec, read_text, sample_text
 from archc.verification.plan.budget import Coverage
 from archc.verification.plan.chat import sample_chat
@@ -129,6 +130,7 @@ def _bundle(bundle: Bundle, weights: Name | None, adapter: Name | None, oracle: 
         spec, source, options, request.coverage, cuts=cuts, sample=sample, chat=chat, status=request.status
     )
     comparison.check_taps(runner)
+    wrong_states = check_hidden(runner, spec, source, options, request.coverage.seed) if spec.prediction_head else []
     adapted = source if isinstance(source, Merged) else None
     effect = AdapterEffect.record(runner, adapted, options, sample, request.coverage.seed) if adapted else None
     del runner  # two at once may not fit in memory
@@ -148,6 +150,13 @@ def _bundle(bundle: Bundle, weights: Name | None, adapter: Name | None, oracle: 
     )
     del comparison  # and its weights, before other references read theirs
     report = effect.added_to(report, cuts) if effect else report
+    if predictor := spec.predictor:
+        if not (head := bundle.head()):
+            raise ArchcError(
+                f"the model of {bundle.path} has a prediction head, and the bundle lacks it; build it again"
+            )
+        report = replace(report, mismatches=[*report.mismatches, *wrong_states])
+        report = with_head(report, head, predictor, source, request.coverage, request.device, request.status)
     if options.target == "torch" and (request.device or default_device()) == "cpu":
         return replace(report, notes=[*report.notes, *notes, NO_TRITON])
     return replace(report, notes=[*report.notes, *notes], kernels=list(bundle.details.get("plugins", ())))

@@ -56,7 +56,7 @@ class Graph:
 def _opened(bundle):
     """Runs in a process of its own, in which it replaces PyTorch's CUDA."""
     from archc.backends.torch import cuda
-    from archc.backends.torch.runner import read_graph
+    from archc.backends.torch.runner import GRAPH_FILE, read_graph
     from archc.options import Options
 
     class Runner(cuda.CudaRunner):
@@ -81,7 +81,7 @@ def _opened(bundle):
         **dict.fromkeys(["Event", "Stream"], Mock),
         CUDAGraph=Graph,
     )
-    return Model(Runner(read_graph(bundle), Options(dtype="float16")), 256, chunk=3)
+    return Model(Runner(read_graph(bundle / GRAPH_FILE), Options(dtype="float16")), 256, chunk=3)
 
 
 def _answers(bundle):

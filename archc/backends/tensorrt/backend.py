@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from archc.backends.base import Backend, Job
@@ -11,14 +12,15 @@ from archc.backends.tensorrt.graph import EngineWriter, plugin_nodes
 from archc.backends.tensorrt.limits import check_memory, check_options, settings_for
 from archc.backends.tensorrt.triton_server import write_repository
 from archc.graph.lower import signature
+from archc.ir.signature import HIDDEN, PREVIOUS
 from archc.options import Options
 from archc.passes.context import Context
-from archc.runtime.runners.tensorrt.settings import ENGINE_FILE
+from archc.runtime.runners.tensorrt.settings import ENGINE_FILE, GUESSING_ENGINE_FILE
 from archc.weights.source import Source
 
 
 class TensorRT(Backend):
-    weight_copies = 2  # beside the graph, and in the engine
+    graph_file = None
     own_options = frozenset({"sm", "max_rows", "max_tokens", "max_wanted", "triton_server"})
 
     def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
@@ -30,6 +32,10 @@ class TensorRT(Backend):
 
     def adopt(self, options: Options) -> Options:
         return replace(super().adopt(options), packed_lookups=options.plugins)
+
+    def weight_copies(self, *, with_head: bool) -> int:
+        """One beside the graph, and one in each engine."""
+        return 2 + with_head
 
     def check(self, options: Options) -> None:
         check_options(options)
@@ -51,9 +57,16 @@ class TensorRT(Backend):
         if library:
             details |= {"library": library.path.name, "cuda": library.cuda}
         job.status("building the engine")
-        details |= build_engine(job.folder, job.folder / ENGINE_FILE, settings, library.path if library else None)
+        build = partial(build_engine, job.folder, settings=settings, library=library.path if library else None)
+        # A host must bind every output of an engine, so one that knows no prediction head gets an engine without its.
+        interface = signature(job.graph)
+        for_head = [HIDDEN] if HIDDEN in interface.outputs and PREVIOUS not in interface.inputs else []
+        details |= build(job.folder / ENGINE_FILE, without=for_head)
+        if for_head:
+            details |= build(job.folder / GUESSING_ENGINE_FILE) | {"engine": GUESSING_ENGINE_FILE}
         if job.options.triton_server:
-            write_repository(job.folder, signature(job.graph), settings.rows)
+            outputs = {name: type for name, type in interface.outputs.items() if name not in for_head}
+            write_repository(job.folder, replace(interface, outputs=outputs), settings.rows)
         return details
 
 

@@ -35,6 +35,9 @@ def main(request: dict[str, Any]) -> None:
     model = (folder / MODEL_FILE).read_bytes() + ((folder / TAPS_FILE).read_bytes() if request["taps"] else b"")
     if not parser.parse(model, str(folder / MODEL_FILE)):
         sys.exit(" ".join(str(parser.get_error(0)).split()))
+    for output in [network.get_output(index) for index in range(network.num_outputs)]:
+        if output.name in request["without"]:
+            network.unmark_output(output)
     if library and not any(layer.type == trt.LayerType.PLUGIN_V3 for layer in network):
         sys.exit("its parser took the plugins' portable forms in their place")
     for tokens, wanted in ((request["tokens"], request["wanted"]), (1, 1)):  # prefill, then decode

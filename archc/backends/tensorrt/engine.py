@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,16 +29,23 @@ WRONG_ENGINE = re.compile(r"unused input|is unused|ignor|out(side)? of .*range|o
 
 
 def build_engine(
-    folder: Path, engine: Path, settings: Settings, library: Path | None = None, *, taps: bool = False
+    folder: Path,
+    engine: Path,
+    settings: Settings,
+    library: Path | None = None,
+    *,
+    taps: bool = False,
+    without: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Write the engine of the graph in `folder`, with its plugin library inside.
+    """Write the engine of the graph in `folder`, with its plugin library inside and `without` some outputs.
 
     Returns TensorRT's "version", the engine's "layers" by kind, and the "scratch_bytes" of an execution context.
     """
     with TemporaryDirectory() as name:
         scratch = Path(name)
         paths = {"folder": folder, "engine": engine, "library": library, "report": scratch / "report.json"}
-        request = {key: path and str(path.resolve()) for key, path in paths.items()} | {"taps": taps} | asdict(settings)
+        request = {key: path and str(path.resolve()) for key, path in paths.items()} | asdict(settings)
+        request |= {"taps": taps, "without": without}
         command = [sys.executable, "-P", "-m", "archc.backends.tensorrt.child", json.dumps(request)]
         child = subprocess.run(command, env=_environment(settings.package, scratch), capture_output=True, text=True)
         if child.returncode:
@@ -79,7 +87,7 @@ def open_runner(
 def current_engine(folder: Path, details: dict[str, Any]) -> Path:
     """The bundle's engine. That of a format 1 bundle with plugins is built again, once, into archc's cache."""
     if "library" in details or not details["plugins"]:
-        return folder / ENGINE_FILE
+        return folder / details.get("engine", ENGINE_FILE)
     settings = Settings(**details["settings"])
     with TemporaryDirectory(dir=cache_folder("engines")) as name:
         scratch = Path(name)

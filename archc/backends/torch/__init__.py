@@ -18,6 +18,8 @@ from archc.weights.quantize import Quantized
 
 
 class Torch(GpuBackend):
+    graph_file = GRAPH_FILE
+
     def check(self, options: Options) -> None:
         if not options.plugins:
             raise ArchcError("--target torch has no form without plugins; --device cpu runs their definitions")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from archc.bundle.manifest import graph_path
 from archc.errors import ArchcError, UnavailableError
 from archc.graph.eager import Eager, torch_dtype
 from archc.graph.serialize import from_json
@@ -65,11 +66,11 @@ def open_runner(
     threads: int | None = None,
     device: str | None = None,
 ) -> Runner:
-    device = device or default_device()
+    device, file = device or default_device(), graph_path(folder, details, GRAPH_FILE)
     if device == "cpu":
         if threads:
             torch.set_num_threads(threads)
-        return CpuRunner(read_graph(folder), taps=taps)
+        return CpuRunner(read_graph(file), taps=taps)
     if device != "cuda":
         raise ArchcError(f"unknown device `{device}`; use cpu or cuda")
     if not torch.cuda.is_available():
@@ -80,15 +81,15 @@ def open_runner(
         raise UnavailableError('the GPU kernels need Triton and cuda-bindings; run `pip install ".[gpu]"` in a clone')
     from archc.backends.torch.cuda import CudaRunner
 
-    graph, options = read_graph(folder), Options(target="torch", dtype=details["dtype"])
+    graph, options = read_graph(file), Options(target="torch", dtype=details["dtype"])
     if not details.get("narrowed"):  # format 1 left this pass to the runner
         narrow_activations(graph, Context(options, Source(), narrows_activations=True))
     return CudaRunner(graph, options, taps=taps)
 
 
-def read_graph(folder: Path) -> fx.Graph:
+def read_graph(file: Path) -> fx.Graph:
     """The bundle's graph, with a `Mapped` recipe for each weight."""
-    content = json.loads((folder / GRAPH_FILE).read_bytes())
+    content, folder = json.loads(file.read_bytes()), file.parent
     graph = from_json(content["graph"])
     shards = {
         name: torch.from_file(str(folder / name), size=(folder / name).stat().st_size, dtype=torch.uint8)

@@ -10,7 +10,17 @@ from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
 from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
-from archc.checkpoints.families.parts import activation, after, expert_groups, gqa, grouped_routing, mlp, model, moe, mtp
+from archc.checkpoints.families.parts import (
+    activation,
+    after,
+    expert_groups,
+    gqa,
+    grouped_routing,
+    mlp,
+    model,
+    moe,
+    mtp,
+)
 from archc.checkpoints.families.rotary import rotary
 from archc.checkpoints.tensors.layouts import names
 from archc.checkpoints.tensors.names import prediction_names

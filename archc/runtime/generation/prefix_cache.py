@@ -34,8 +34,11 @@ class PrefixCache:
         self._snapshot_bytes = 0
         self._idle_bytes: dict[int, int] = {}  # of each idle row that holds tokens, in the order of `idle`
 
-    def take(self, prefix: np.ndarray, turn_end: int) -> tuple[int, int]:
-        """An idle row, which holds as much of `prefix` as it can. Also returns how much of it any row had."""
+    def take(self, prefix: np.ndarray, turn_end: int) -> tuple[int, int, int]:
+        """An idle row, which holds as much of `prefix` as it can.
+
+        Also returns the row that it got that from, and how much of the prefix any row had.
+        """
         first_idle, state = self.idle[0], self.state
         held = [row for row in range(state.batch) if self.budget and state.length(row)] or [first_idle]
         shared = {row: common_length(state.tokens(row), prefix) for row in held}
@@ -47,7 +50,7 @@ class PrefixCache:
         self.idle.remove(row)
         self._idle_bytes.pop(row, None)
         self._turn_ends[row] = turn_end
-        return row, max(shared.values())
+        return row, source, max(shared.values())
 
     def release(self, row: int) -> None:
         self.idle.append(row)

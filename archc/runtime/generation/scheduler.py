@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from archc.ir.signature import HIDDEN, LOGITS
+from archc.runtime.generation.acceptance import Acceptance, Cost
+from archc.runtime.generation.head import USUAL_ANSWER, Head, HeadGuesser
 from archc.runtime.generation.job import Job, Piece
 from archc.runtime.generation.prefix_cache import PrefixCache, common_length
 from archc.runtime.generation.sampling import Token
-from archc.runtime.generation.speculation import Draft, Savings, guess
+from archc.runtime.generation.speculation import STRONG_MATCH, TOKEN_COST, Draft, Savings, guess, look_up
 from archc.runtime.model import Model
 
 PREFIX_MEMORY = 4 * 2**30  # the default budget of `PrefixCache`
 SHARED_PREFILL = 256  # prompt tokens in a step that answers are waiting for
 MOST_LOGITS = 2**24  # of a prompt that is being scored, in one step
+MOST_FOR_HEAD = 2**26  # logits in one step that come with the hidden states of a prompt
 MOST_SPECULATING = 4  # with more answers than this, a step has no arithmetic to spare for guesses
 WORTH_WAITING = 64  # tokens of a shared prefix, from which a new prompt waits for a running one to compute them
 SNAPSHOT_GAP = 8  # a snapshot this close after another saves less than it costs
@@ -28,17 +32,30 @@ class Running:
     row: int
     prompt: np.ndarray
     marks: set[int]  # lengths at which to take a snapshot
+    acceptance: Acceptance  # of the prediction head's guesses
+    head_from: int  # the prompt's first position whose hidden state the head reads
     last: int | None = None  # the newest token of the answer, which the row has yet to see
     savings: Savings = field(default_factory=Savings)
 
 
 class Scheduler:
-    """Runs jobs on `rows` rows of one state. One thread uses it."""
+    """Runs jobs on `rows` rows of one state. One thread uses it.
+
+    A `draft` takes the place of the model's `head`. `guesses` fixes their number, which otherwise follows their cost.
+    """
 
     def __init__(
-        self, model: Model, rows: int = 1, prefix_memory: int = 0, speculate: bool = True, draft: Draft | None = None
+        self,
+        model: Model,
+        rows: int = 1,
+        prefix_memory: int = 0,
+        speculate: bool = True,
+        draft: Draft | None = None,
+        head: Head | None = None,
+        guesses: int | None = None,
     ) -> None:
-        self.model, self.speculate, self.draft = model, speculate, draft
+        self.model, self.speculate, self.draft, self.guesses = model, speculate, draft, guesses
+        self.guesser = HeadGuesser(head, rows) if head and speculate and not draft else None
         self.cache = PrefixCache(model, rows, prefix_memory)
         self.waiting: list[Job] = []
         self.running: list[Running] = []
@@ -57,6 +74,7 @@ class Scheduler:
         except BaseException:  # any row may be half advanced
             self.running = []
             self.cache.discard_all()
+            self._forget_emptied()
             raise
 
     def _admit(self) -> None:
@@ -70,15 +88,33 @@ class Scheduler:
                 continue
             self.waiting.remove(job)
             turn_end = len(prompt) if job.prompt.turn_end is None else job.prompt.turn_end
-            row, shared = self.cache.take(reusable, min(turn_end, len(prompt) - 1))
+            row, source, shared = self.cache.take(reusable, min(turn_end, len(prompt) - 1))
             job.cached = self.cache.state.length(row)
             # Snapshots are taken where a later prompt is likely to part from this one.
             marks = {job.cached, turn_end, len(prompt)} - {0}
             for mark in (shared, job.prompt.last_message, len(prompt) - 1):
                 if not any(0 <= mark - other < SNAPSHOT_GAP for other in marks):
                     marks.add(mark)
-            self.running.append(Running(job, row, prompt, marks if self.cache.takes_snapshots else set()))
+            marks = marks if self.cache.takes_snapshots else set()
+            acceptance = Acceptance(horizon=min(job.max_tokens, USUAL_ANSWER))
+            self.running.append(Running(job, row, prompt, marks, acceptance, self._head_from(job)))
+            if self.guesser:
+                self.guesser.resume(row, source, prompt, job.cached)
             self.cache.snapshot(row)
+
+    def _head_from(self, job: Job) -> int:
+        """An answer of one or two tokens has no room for a guess."""
+        length = len(job.prompt.ids)
+        if not self.guesser or job.max_tokens < 3:
+            return length
+        if self.guesses:
+            return 0
+        return length - min(self.guesser.head.affordable(length - job.cached, job.max_tokens), self._most_for_head)
+
+    @property
+    def _most_for_head(self) -> int:
+        """Of a prompt's tokens in one step."""
+        return self.model.runner.most_wanted or max(MOST_FOR_HEAD // self.model.vocab, 1)
 
     def _being_computed(self, prefix: np.ndarray) -> bool:
         """Whether a running job has yet to compute a long part of this prefix. It is told to keep that part."""
@@ -93,12 +129,12 @@ class Scheduler:
     def _advance(self) -> list[Piece]:
         decoding = [answer for answer in self.running if answer.last is not None]
         chunks = self._chunks(SHARED_PREFILL if decoding else self.model.chunk)
-        guessing = self.speculate and not chunks and len(decoding) <= MOST_SPECULATING
-        guesses = {answer: self._guess(answer) if guessing else [] for answer in decoding}
+        guesses, by_head = self._guesses(decoding) if self.speculate and not chunks else ({}, {})
+        guesses = {answer: guesses.get(answer, []) for answer in decoding}
         feeds = {answer: [answer.last, *ids] for answer, ids in guesses.items()} | chunks
         if not feeds:
             return []
-        every_logits = self.model.advance(
+        outputs = self.model.outputs(
             list(feeds.values()),
             self.cache.state,
             rows=[answer.row for answer in feeds],
@@ -107,7 +143,7 @@ class Scheduler:
         )
         added = {answer: list[Piece]() for answer in feeds}
         due = {}  # the logits that each answer's next tokens are to be chosen from
-        for answer, logits in zip(feeds, every_logits, strict=True):
+        for answer, logits in zip(feeds, outputs[LOGITS], strict=True):
             if answer in guesses:
                 due[answer] = logits
                 continue
@@ -122,11 +158,18 @@ class Scheduler:
                 added[answer] = [Piece(answer.job, finish="length")]
         added |= self._decoded(due, guesses)
         for answer, guessed in guesses.items():
-            answer.savings.record(len(guessed), len(added[answer]) - 1, len(decoding))
+            right = len(added[answer]) - 1
+            if answer in by_head:
+                answer.acceptance.record(len(guessed), right, self._cost(len(decoding))(len(guessed)))
+            answer.savings.record(*((0, 0) if answer in by_head else (len(guessed), right)), len(decoding))
         pieces = [piece for new in added.values() for piece in new]
         wrong = {answer.row: len(due[answer]) - len(added[answer]) for answer in guesses}
         if wrong := {row: count for row, count in wrong.items() if count}:
             self.cache.state.rewind(list(wrong.values()), rows=list(wrong))
+        if self.guesser:
+            for answer, hidden in zip(feeds, outputs[HIDDEN], strict=True):
+                kept = hidden[: len(hidden) - wrong.get(answer.row, 0)]
+                self.guesser.note(answer.row, self._past(answer), kept, answer.prompt)
         finishes = {piece.job: piece.finish for piece in pieces}
         for answer in feeds:
             if finish := finishes.get(answer.job):
@@ -140,6 +183,7 @@ class Scheduler:
             if answer.last is None:
                 past = self._past(answer)
                 count = min([len(answer.prompt), *(mark for mark in answer.marks if mark > past)]) - past
+                count = min(count, max(answer.head_from - past, 0) + self._most_for_head)
                 wanted[answer] = min(count, most_scored) if answer.job.score_prompt else count
         given, left = dict.fromkeys(wanted, 0), budget
         shortest_first = sorted(wanted, key=lambda answer: len(answer.prompt) - self._past(answer))
@@ -149,15 +193,42 @@ class Scheduler:
             given[answer], left = given[answer] + more, left - more
         return {answer: answer.prompt[self._past(answer) :][:count] for answer, count in given.items() if count}
 
-    def _guess(self, answer: Running) -> list[int]:
-        tokens = np.append(self.cache.state.tokens(answer.row), answer.last or 0)
-        room = answer.job.max_tokens - answer.job.generated - 1
-        return guess(answer.row, tokens, room, answer.savings, self.draft, self.model.vocab)
+    def _guesses(self, decoding: list[Running]) -> tuple[dict[Running, list[int]], dict[Running, int]]:
+        """Each answer's guesses, and for those that were left to the prediction head, how many it made."""
+        guesses, by_head, tokens = {}, {}, {}
+        looks_up = len(decoding) <= MOST_SPECULATING
+        for answer in decoding if self.guesser or self.guesses or looks_up else ():
+            text = tokens[answer.row] = np.append(self.cache.state.tokens(answer.row), answer.last or 0)
+            room = answer.job.max_tokens - answer.job.generated - 1
+            if self.guesses and not self.guesser:
+                guesses[answer] = self._fixed_guesses(answer.row, text, min(self.guesses, room))
+            elif not self.guesses and looks_up and (not self.guesser or look_up(text)[0] >= STRONG_MATCH):
+                guesses[answer] = guess(answer.row, text, room, answer.savings, self.draft, self.model.vocab)
+            if self.guesser and not guesses.get(answer):
+                by_head[answer] = min(self.guesses or answer.acceptance.count(self._cost(len(decoding)), room), room)
+        if self.guesser:
+            made = self.guesser.guess(tokens, {answer.row: count for answer, count in by_head.items() if count})
+            guesses |= {answer: made.get(answer.row, []) for answer in by_head}
+        return guesses, by_head
+
+    def _fixed_guesses(self, row: int, tokens: np.ndarray, count: int) -> list[int]:
+        """Without a head, they are the draft's, or else what followed any earlier match."""
+        if self.draft and count:
+            return self.draft.guess(row, tokens, count, self.model.vocab)
+        following = look_up(tokens)[1]
+        return np.resize(following, count).tolist() if len(following) else []
+
+    def _cost(self, rows: int) -> Cost:
+        """Of a step in which each of these rows has so many of the head's guesses, in steps that have none."""
+        assert self.guesser
+        head_cost = self.guesser.head.step_cost
+        return lambda count: 1 + count * (head_cost + TOKEN_COST * rows / (1 + TOKEN_COST * (rows - 1)))
 
     def _logits_wanted(self, answer: Running, fed: int) -> int:
         if answer.last is not None or answer.job.score_prompt:
             return fed
-        return int(self._past(answer) + fed == len(answer.prompt))
+        end = self._past(answer) + fed
+        return max(end - answer.head_from, int(end == len(answer.prompt)))
 
     def _prefilled(self, answer: Running, logits: Sequence[Any]) -> None:
         job, past = answer.job, self._past(answer)
@@ -189,6 +260,13 @@ class Scheduler:
     def _end(self, answer: Running, *, sound: bool = True) -> None:
         self.running.remove(answer)
         self.cache.release(answer.row) if sound else self.cache.discard(answer.row)
+        self._forget_emptied()
+
+    def _forget_emptied(self) -> None:
+        """The head's rows give their memory back when the model's do."""
+        if self.guesser:
+            for row in [row for row in self.guesser.trails if not self.cache.state.length(row)]:
+                self.guesser.forget(row)
 
     def _past(self, answer: Running) -> int:
         return self.cache.state.length(answer.row)

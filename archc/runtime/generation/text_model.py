@@ -10,11 +10,12 @@ from tokenizers import Tokenizer
 from archc import arguments
 from archc.bundle.manifest import SHARD, TOKENIZER, Bundle
 from archc.errors import ArchcError
+from archc.runtime.generation.head import Head
 from archc.runtime.generation.job import Job, Piece, Prompt
 from archc.runtime.generation.prompts import TooLongError, chat_prompt, text_prompt
 from archc.runtime.generation.sampling import Constraint, Sampler, Sampling, Token
 from archc.runtime.generation.scheduler import PREFIX_MEMORY, Scheduler
-from archc.runtime.generation.speculation import Draft
+from archc.runtime.generation.speculation import MOST_GUESSES, Draft
 from archc.runtime.model import Model
 from archc.runtime.runners.base import Runner
 from archc.runtime.text.chat import Messages
@@ -28,9 +29,9 @@ T = TypeVar("T", str, int)
 
 
 class TextModel(Model):
-    def __init__(self, runner: Runner, bundle: Bundle) -> None:
+    def __init__(self, runner: Runner, bundle: Bundle, head: Head | None = None) -> None:
         super().__init__(runner, bundle.options.max_context)
-        self.bundle, self.identity = bundle, bundle.checksum
+        self.bundle, self.identity, self.head = bundle, bundle.checksum, head
         self.stop_ids = bundle.text.stop_ids if bundle.text else []
         # A later build may replace the folder, so all that comes from it is read now. Only parsing is put off.
         self._tokenizer_file = bundle.content(TOKENIZER) if self.has_tokenizer else None
@@ -99,14 +100,27 @@ class TextModel(Model):
         return Answer(self._scheduler(session), self.new_job(Prompt(row.tolist()), sampling, max_tokens), max_tokens)
 
     def new_session(
-        self, *, draft: "TextModel | None" = None, speculate: bool = True, rows: int = 1, memory: int = PREFIX_MEMORY
+        self,
+        *,
+        draft: "TextModel | None" = None,
+        speculate: bool = True,
+        guesses: int | None = None,
+        rows: int = 1,
+        memory: int = PREFIX_MEMORY,
     ) -> Scheduler:
-        """A state that outlasts a call of `generate`, so that the next call computes only what is new in its prompt."""
+        """A state that outlasts a call of `generate`, so that the next call computes only what is new in its prompt.
+
+        With `guesses`, each step checks that many, whatever they cost.
+        """
         rows, speculate = arguments.integer("rows", rows, 1), arguments.flag("speculate", speculate)
         if draft is not None and not speculate:
             raise ArchcError("a draft model is for speculation, which is turned off")
+        guesses = None if guesses is None else arguments.integer("guesses", guesses, 0, MOST_GUESSES)
+        if guesses and not speculate:
+            raise ArchcError("a number of guesses is for speculation, which is turned off")
         drafter = None if draft is None else self._drafter(draft, rows)
-        return Scheduler(self, rows, arguments.integer("memory", memory, 0), speculate, drafter)
+        memory = arguments.integer("memory", memory, 0)
+        return Scheduler(self, rows, memory, speculate and guesses != 0, drafter, self.head, guesses)
 
     def new_job(
         self,
@@ -152,7 +166,7 @@ class TextModel(Model):
     def _scheduler(self, session: Scheduler | None) -> Scheduler:
         if session is not None and (not isinstance(session, Scheduler) or session.model is not self):
             raise ArchcError("the session is not this model's; make one with its `new_session`")
-        return session or Scheduler(self)
+        return session or Scheduler(self, head=self.head)
 
     def _drafter(self, draft: "TextModel", rows: int) -> Draft:
         if not isinstance(draft, TextModel):

@@ -26,6 +26,7 @@ class Runner(ABC):
     full_rows = 1  # a call's padded tokens fill at most this many chunks, which bounds the memory of its activations
     pads_past = False  # whether each row of a call attends over as many tokens as its longest row holds
     most_tokens: int | None = None  # of a row in one step, where the target has a limit
+    most_wanted: int | None = None  # of those, how many get logits before the step has to be cut
     fresh_outputs = False  # whether no later step writes to the arrays that a step returned
     chooser: Chooser | None = None  # of tokens from `resident_steps`, for a runner that has those
 

@@ -21,6 +21,7 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
+from archc.bundle.manifest import graph_path
 from archc.errors import ArchcError, UnavailableError
 from archc.install import how_to_install
 from archc.ir.onnx_types import ELEMENT_TYPES
@@ -221,11 +222,14 @@ def open_runner(
         _check_processor(details)
         with _reported("cannot load the bundle's kernels", UnavailableError):
             options.register_custom_ops_library(str(folder.resolve() / details["library"]))
-    model: Path | bytes = folder / MODEL_FILE
+    file = graph_path(folder, details, MODEL_FILE)
+    model: Path | bytes = file
     steps_timed = details.get("steps", {}) if profile_to else {}
     if taps or steps_timed:
-        model = (folder / MODEL_FILE).read_bytes() + (folder / (TAPS_FILE if taps else TICKS_FILE)).read_bytes()
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
+        model = file.read_bytes() + (folder / (TAPS_FILE if taps else TICKS_FILE)).read_bytes()
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(file.parent.resolve())
+        )
     session = _cuda_session(model, options, gpu) if gpu else _session(model, options, device)
     reopen = partial(open_runner, folder, signature, details, threads=threads, device=device)
     runner = OrtRunner(session, signature, set(details.get("in_place", ())), reopen, taps=taps, gpu=gpu)

@@ -22,6 +22,7 @@ CHECKS = {
     "adapter": "the size of the adapter's own effect",
     "state": "an entry written to the cache",
     "head": "the head's output",
+    "hidden": "the hidden state for the prediction head",
     "logits": "the logits, end to end",
     "shipped": "the logits without taps",
     "transformers": "the logits against transformers",
@@ -56,8 +57,11 @@ class Mismatch:
     worst: float = 0.0
     remedy: str | None = None  # the flag that would do, if rounding alone causes such errors
     weight: str | None = None  # its name and first wrong row, for the check `weights`, whose `tokens` count rows
+    in_head: bool = False  # it is in the prediction head, which is checked as a model of one layer
 
     def __str__(self) -> str:
+        if self.in_head:
+            return f"the prediction head: {replace(self, in_head=False, layer=None)}"
         if self.check == "quality":
             return f"{CHECKS[self.check]} is {self.error:.3g}, and --max-kl is {self.tolerance:g}"
         where = "" if self.layer is None or self.check == "head" else f"layer {self.layer}, "
@@ -163,6 +167,7 @@ class Report:
     span: int
     divergence: Divergence | None = None
     audit: Audit | None = None
+    head_worst: dict[str, float] = field(default_factory=dict)  # as `worst`, in a prediction head
     target: str = ""
     weights: str = ""  # their fingerprint, or their seed
     archc: str = __version__
@@ -196,9 +201,9 @@ class Report:
 
     def distinct(self) -> list[Mismatch]:
         """The first mismatch of each check in each layer."""
-        firsts: dict[tuple[str, int | None], Mismatch] = {}
+        firsts: dict[tuple[str, int | None, bool], Mismatch] = {}
         for mismatch in self.mismatches:
-            firsts.setdefault((mismatch.check, mismatch.layer), mismatch)
+            firsts.setdefault((mismatch.check, mismatch.layer, mismatch.in_head), mismatch)
         return list(firsts.values())
 
     def headline(self) -> str:
@@ -216,6 +221,7 @@ class Report:
             "not reached": ", ".join(map(str, self.unreached)),
             "weights": self.audit and str(self.audit),
             "worst errors": ", ".join(f"{check} {error:.2g}" for check, error in self.worst.items()),
+            "in the prediction head": ", ".join(f"{check} {error:.2g}" for check, error in self.head_worst.items()),
             "tolerances": ", ".join(f"{name} {limit:g}" for name, limit in self.tolerance._asdict().items()),
             "widened": self.widened and self._widenings(),
             "near-ties": self.choices and f"{self.flips:,} of {self.choices:,} choices flipped within the margin",
@@ -246,6 +252,7 @@ class Report:
             lines.append(f"and {len(distinct) - SHOWN} more")
         if mendable := next((it for it in distinct if it.remedy), None):
             where = "the model" if mendable.layer is None else f"layer {mendable.layer}"
+            where = "the prediction head" if mendable.in_head else where
             lines.append(f"cause: {where} is too sensitive to rounding; build with {mendable.remedy}")
         if distinct and self.command:
             lines.append(f"reproduce: {self.reproduce(distinct[0])}")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from archc.backends.torch.runner import GRAPH_FILE
 from archc.bundle import Bundle
+from archc.bundle.manifest import graph_path
 from archc.graph.serialize import from_json
 from archc.runtime.runners.onnx_format import MODEL_FILE
 
@@ -32,20 +33,21 @@ class Stored:
 
 def stored_tensors(bundle: Bundle) -> list[Stored]:
     """Those that the graph of a bundle, or of one stage, refers to."""
-    return _of_torch_graph(bundle.path) if GRAPH_FILE in bundle.files else _of_onnx_graph(bundle.path)
+    read, usual = (_of_torch_graph, GRAPH_FILE) if bundle.options.target == "torch" else (_of_onnx_graph, MODEL_FILE)
+    return read(graph_path(bundle.path, bundle.details, usual))
 
 
-def _of_onnx_graph(folder: Path) -> list[Stored]:
-    tensors = []
-    for tensor in onnx.load(folder / MODEL_FILE, load_external_data=False).graph.initializer:
+def _of_onnx_graph(file: Path) -> list[Stored]:
+    tensors, folder = [], file.parent
+    for tensor in onnx.load(file, load_external_data=False).graph.initializer:
         if at := {entry.key: entry.value for entry in tensor.external_data}:
             name = tensor.name.partition("#")[0]  # a name that is used again gets a number
             tensors.append(Stored(name, folder / at["location"], int(at["offset"]), int(at["length"]), tensor.dims[0]))
     return tensors
 
 
-def _of_torch_graph(folder: Path) -> list[Stored]:
-    content = json.loads((folder / GRAPH_FILE).read_bytes())
+def _of_torch_graph(file: Path) -> list[Stored]:
+    content, folder = json.loads(file.read_bytes()), file.parent
     nodes = {node.name: node for node in from_json(content["graph"]).find_nodes(op="get_attr")}
     return [
         Stored(str(node.target), folder / at["file"], at["offset"], at["length"], node.meta["type"].shape[0])

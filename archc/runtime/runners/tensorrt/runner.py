@@ -43,7 +43,7 @@ class EngineRunner(PlacingRunner):
         self._results = signature.outputs | (signature.taps if taps else {})
         self._lock, self._plugins = Lock(), bool(details["plugins"])
         self.chunk = self.most_tokens = self.settings.tokens
-        self.full_rows = self.settings.rows
+        self.full_rows, self.most_wanted = self.settings.rows, self.settings.wanted
         self._dtypes = {name: type.dtype for name, type in signature.inputs.items()}
         self._dtypes |= {SLOTS: "int32"} if self.settings.state_rows else {}
 

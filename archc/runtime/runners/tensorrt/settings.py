@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 ENGINE_FILE = "model.engine"
+GUESSING_ENGINE_FILE = "guessing.engine"  # the same, but it also gives the hidden states that a prediction head reads
 DOMAIN = "archc"  # of plugin nodes in ONNX, and the namespace of their creators in TensorRT
 PREFILL, DECODE = 0, 1  # the optimisation profiles
 

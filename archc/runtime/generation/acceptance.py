@@ -1,0 +1,48 @@
+"""How many tokens a prediction head should guess for an answer, by how its guesses have fared there.
+
+Costs are in plain decoding steps. They are estimated and not timed, so the same request makes the same calls.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+MOST_GUESSES = 8  # a head is trained on one guess, and later ones are seldom right
+MEMORY = 0.97  # what a guess counts for after each later one
+RETRY_LOSS = 0.006  # of an answer's time, which goes to trying again when guessing does not pay
+MOST_LOSS = 0.015  # of an answer's time, at which guessing stops however good it looks
+MOST_SAVED = 8.0  # savings past this are forgotten, so that an answer soon stops when its guesses turn bad
+LEAST_GAIN = 1.03  # a smaller one is within the error of the estimates
+
+Cost = Callable[[int], float]  # of a step with this many guesses
+
+
+@dataclass
+class Acceptance:
+    """One answer's record. It starts as if a little over two guesses of three had been right."""
+
+    horizon: int  # tokens that the answer is taken to have, until it has more
+    right: float = 2.2
+    tried: float = 3.0  # guesses whose predecessors were all right
+    saved: float = 0.0  # steps, less what guessing has cost
+    tokens: int = 0
+
+    def count(self, cost: Cost, room: int) -> int:
+        """The number of guesses that gives the most tokens for their cost."""
+        rate, tokens, best, best_gain = self.right / self.tried, 1.0, 0, LEAST_GAIN
+        allowed = self.saved + MOST_LOSS * max(self.tokens, self.horizon)
+        for count in range(1, min(room, MOST_GUESSES) + 1 if allowed > 0 else 0):
+            tokens += rate**count
+            if (gain := tokens / cost(count)) <= best_gain or (best and cost(count) - 1 > allowed):
+                break
+            best, best_gain = count, gain
+        return best or int(room > 0 and self._may_retry(cost(1)))
+
+    def record(self, guessed: int, right: int, cost: float) -> None:
+        tried = min(right + 1, guessed)
+        self.right, self.tried = self.right * MEMORY**tried + right, self.tried * MEMORY**tried + tried
+        self.saved = min(self.saved + right + 1 - cost, MOST_SAVED)
+        self.tokens += right + 1
+
+    def _may_retry(self, cost: float) -> bool:
+        """Whether a right guess would pay, and a wrong one can be afforded."""
+        return LEAST_GAIN * cost < 2 and self.saved + RETRY_LOSS * self.tokens >= cost - 1
