@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, prod
 from typing import NamedTuple
 
@@ -57,8 +57,13 @@ class Ledger:
         self.entries: list[Entry] = []
         g, _ = model.lower(Recorder(), options, cuts)
         for weight, place in g.weights.items():
-            self._add(place, self._weight(weight, looked_up=place.layer is None or not weight.used))
-            if place.layer is None and weight.used and (cuts or options.quantize):  # a tied head needs its own copy
+            is_table = weight.name == "embedding"
+            cost = self._weight(weight, looked_up=is_table or not weight.used)
+            if not weight.name.startswith(model.owner):  # a prediction head uses it, and its model holds it
+                self._add(place, replace(cost, parameters=0, weight_bytes=0))
+                continue
+            self._add(place, cost)
+            if is_table and weight.used and (cuts or options.quantize):  # a tied head needs its own copy
                 self._add(Place(len(model.layers)), Cost(weight_bytes=self._bytes(weight, looked_up=False)))
         for state, place in g.states.items():
             self._add(place, self._state(state))
@@ -67,6 +72,11 @@ class Ledger:
 
     def total(self) -> Cost:
         return Cost.sum(entry.cost for entry in self.entries)
+
+    def prediction_head(self) -> Cost | None:
+        """What the model's head adds to `total`. Its arithmetic is that of one guess."""
+        predictor = self.model.predictor
+        return Ledger(predictor, self.options, self.state_dtype).total() if predictor else None
 
     def by_kind(self) -> dict[str, tuple[int, Cost]]:
         """For each block's name, in order of first use: how many layers have it, and what they cost together."""

@@ -35,6 +35,8 @@ class Estimate:
         data |= {"cache_dtype": options.cache_dtype, "state_dtype": ledger.state_dtype, "quantize": options.quantize}
         data |= _data(total) | {"memory_bytes": total.memory_bytes(self.batch)}
         data["kinds"] = [{"kind": kind, "layers": n} | _data(cost) for kind, (n, cost) in ledger.by_kind().items()]
+        if head := ledger.prediction_head():
+            data["prediction_head"] = _data(head)
         if self.plan:
             data["stages"] = len(self.plan)
             data["plan"] = [
@@ -66,7 +68,10 @@ def tables(estimates: Sequence[Estimate], by_kind: bool) -> Iterator[str]:
         ledger, total = estimate.ledger, estimate.ledger.total()
         if by_kind or len(named) == 1:
             rows = [[name, "layers", *COLUMNS], *(_row(kind, *sums) for kind, sums in ledger.by_kind().items())]
-            yield _table([*rows, _row("total", len(ledger.model.layers), total)])
+            rows.append(_row("total", len(ledger.model.layers), total))
+            if head := ledger.prediction_head():
+                rows.append(_row("+ prediction head", 1, head))
+            yield _table(rows)
         if estimate.plan:
             yield _plan(name, estimate.plan, estimate.batch)
         elif estimate.batch > 1:

@@ -33,6 +33,7 @@ from archc.weights.recipes import Computed
 from archc.weights.source import Source
 
 PERIOD = 61  # positions after which the made-up hidden states repeat; a prime, so that no window or tile shares it
+MODELS_OWN_CASES = ("text", "chat", "length-")  # a head's plan may lack these
 TOKENS = 12  # at which a graph's own hidden states are checked
 
 
@@ -74,7 +75,7 @@ def with_head(
 ) -> Report:
     """The model's report, with what the same checks find in its head. `bundle` is the head's."""
     self_fed = _SelfFedPredictor(**spec.options(), origin=spec.origin)
-    asked = replace(asked, cases=[case for case in asked.cases if case not in ("text", "chat")])
+    asked = replace(asked, cases=[case for case in asked.cases if not case.startswith(MODELS_OWN_CASES)])
     comparison = Comparison(self_fed, source, bundle.options, asked, status=lambda doing: status(f"the head: {doing}"))
     runner = _SelfFedRunner(open_runner(bundle, taps=True, device=device))
     comparison.check_taps(runner)

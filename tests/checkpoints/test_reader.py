@@ -104,7 +104,10 @@ def test_accepts_stored_copies_that_agree(name, edit, edited):
 def test_skips_only_the_prediction_layers_that_the_config_declares(edited):
     head = put("model.layers.4.eh_proj.weight", torch.ones(2, 2))
     _, source = opened(edited("deepseek_v3", head, num_nextn_predict_layers=1))
-    assert source.skipped == ["the multi-token prediction heads (1 tensor)"]
+    assert source.skipped == [
+        "the multi-token prediction heads (1 tensor)",
+        "the model's prediction head, since the checkpoint's files do not have it",
+    ]
     with pytest.raises(ArchcError, match="eh_proj"):
         opened(edited("deepseek_v3", head))
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -42,7 +43,8 @@ def test_an_example_has_the_released_parameters(name):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_released_config_imports_to_its_example(name, shared):
     imported = import_config(shared / "models/published" / f"{name}.json").model
-    assert imported == read(EXAMPLES / f"{name}.arch")
+    example = read(EXAMPLES / f"{name}.arch")  # most leave the prediction head out
+    assert example == (imported if example.prediction_head else replace(imported, prediction_head=None))
     assert parse(render(imported)) == imported
 
 

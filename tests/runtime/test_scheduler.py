@@ -49,7 +49,9 @@ def drain(scheduler, answers=None):
 
 @pytest.mark.parametrize("name", FLAGSHIPS)
 def test_a_flagship_reuses_the_first_turn_and_speculates_exactly(name, tmp_path, monkeypatch):
-    model = archc.load(archc.build(EXAMPLES / f"{name}.arch", tmp_path / "out", verify=False), threads=1)
+    model = archc.load(
+        archc.build(EXAMPLES / f"{name}.arch", tmp_path / "out", verify=False, set="prediction_head=none"), threads=1
+    )
     first = ids(150)
     expected = plainly(model, first, 60)
 
