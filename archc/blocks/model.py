@@ -84,8 +84,8 @@ class Model(Block):
         """Its prediction head, as a model that can be lowered."""
         if not (head := self.prediction_head):
             return None
-        own = {"layers": (Layer(head.mixer, head.ffn),), "layer_inputs": None, "layer_scalars": False}
-        return Predictor(**self.options() | own, label=self.label, origin=head.origin)
+        own = replace(self, layers=(Layer(head.mixer, head.ffn),), layer_inputs=None, layer_scalars=False)
+        return Predictor(**own.options(), label=self.label, origin=head.origin)
 
     def blocks(self) -> list[Sublayer]:
         """Each distinct sublayer, in order of first use."""
