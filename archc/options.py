@@ -43,6 +43,7 @@ class Options:
     max_tokens: int | None = None  # of each row
     max_wanted: int | None = None  # tokens of each row whose logits it gives
     triton_server: bool = False  # whether an engine's bundle has a model repository for that server
+    genai: bool = False  # whether the bundle also has the files that ONNX Runtime GenAI opens
     # What the build found that the model needs. A block is named by its scope, such as "layers.3.mixer".
     wide_blocks: tuple[str, ...] = ()  # whose plain matrices, products and caches are float32
     wide_caches: tuple[str, ...] = ()  # blocks whose caches are in `dtype`, and not in `cache_dtype`

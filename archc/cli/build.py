@@ -38,6 +38,7 @@ def build(
     triton_server: Annotated[
         bool, Option("--triton-server", help="With an engine, write a model repository for Triton Inference Server.")
     ] = False,
+    genai: Annotated[bool, Option("--genai", help="Also write the files that ONNX Runtime GenAI opens.")] = False,
     cpu: Annotated[
         str | None, Option(help="The processors to compile for: avx512-bf16, avx512-vnni, avx512, avx2 or aarch64.")
     ] = None,

@@ -9,6 +9,9 @@ from xxhash import xxh3_128_hexdigest
 
 import archc
 from archc import arguments
+from archc.backends.genai import add_genai_files, check_genai
+from archc.backends.genai.agreement import disagreements
+from archc.bundle import Bundle
 from archc.bundle.publish import Draft
 from archc.compiler.mend import Mender
 from archc.compiler.subject import Subject, choose, context_for, count_of
@@ -52,6 +55,7 @@ def build(
     max_tokens: int | str | None = None,
     max_wanted: int | None = None,
     triton_server: bool = False,
+    genai: bool = False,
     cpu: str | None = None,
     device: str | None = None,
     dump_after: str | None = None,
@@ -95,8 +99,11 @@ def build(
         max_tokens=max_tokens,
         max_wanted=max_wanted,
         triton_server=arguments.flag("triton_server", triton_server),
+        genai=arguments.flag("genai", genai),
         device=device,
     )
+    if options.genai:
+        check_genai(options, stages)
     backend = backend_of(target).for_options(options)
     options = backend.adopt(options)
 
@@ -127,6 +134,8 @@ def build(
                 options = mender.rehearsed(mender.scaled(options))
             writer = replace(writer, options=options)
             writer.write(writer.graphs(cuts, dump_after), cuts)
+            if options.genai:
+                add_genai_files(Bundle.read(draft.folder), lambda line: progress.say(f"note: {line}"))
             if graph_only or not verify:
                 outcome = "built, not executed: the graph has no weights" if graph_only else "built, not verified"
             else:
@@ -134,6 +143,8 @@ def build(
             if options == writer.options:
                 draft.publish()
                 break
+    for note in disagreements(Bundle.read(path)) if options.genai and not verify else ():  # else the report has them
+        progress.say(f"note: {note}")
     progress.say(f"{outcome}\nwrote {path}")
     return path
 

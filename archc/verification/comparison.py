@@ -89,6 +89,16 @@ class Comparison:
                 if last:
                     self.findings.logits("shipped", track, last, track.logits, unreplayed=True)
 
+    def check_genai(self, runner: Runner) -> None:
+        """Likewise for GenAI's graph. That has no `slots`, so each case keeps its rows together."""
+        model = Model(runner, self.options.max_context)
+        for name, tracks in self.cases.items():
+            self.status(f"verifying {name} in the GenAI graph")
+            together = [replace(track, case=replace(track.case, slots=())) for track in tracks]
+            for track, last in zip(tracks, last_logits(model, together), strict=True):
+                if last:
+                    self.findings.logits("genai", track, last, track.logits, unreplayed=True)
+
     def check_logits(self, runner: Runner, *, all_logits: bool) -> None:
         """All that can be checked of a graph with no taps. Without `all_logits` it gives only a call's last."""
         self._check_cases(runner, self.plan.stride if all_logits else None)

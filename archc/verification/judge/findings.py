@@ -22,6 +22,7 @@ from archc.verification.tracks import Logits, Track
 # Tensors besides the taps and the state: the head's own result, the whole model's, and the reference's.
 HEAD, LOGITS, REFERENCE = "head", "logits", "reference"
 RESIDUAL = "residual"  # a check, and the end of its taps' names
+RERUNS = "shipped", "genai"  # the checks that hold another run of the same arithmetic to the run with taps
 FLIPS = "flips"  # the check of how many of a row's choices differ
 
 
@@ -134,7 +135,7 @@ class Findings:
     def is_rounding(self, failure: Measurement) -> bool:
         """Whether rounding alone was seen to cause errors like these, in any case. They fail all the same."""
         seen = self._rounding[failure.quantity].values()
-        return failure.check != "shipped" and any(failure.errors.max() <= self._explained(failure, x) for x in seen)
+        return failure.check not in RERUNS and any(failure.errors.max() <= self._explained(failure, x) for x in seen)
 
     def counted(self) -> list[Measurement]:
         """The measurements, less what a flipped choice may explain in runs that could not replay one.
@@ -186,7 +187,7 @@ class Findings:
         worst: dict[tuple[object, str | None], Measurement] = {}
         for failure in self.failures():
             may_pass = failure.errors.max() <= self.ceiling(failure)
-            if failure.check not in (REFERENCE, "shipped") and (
+            if failure.check not in (REFERENCE, *RERUNS) and (
                 may_pass or (explained and not self.is_rounding(failure))
             ):
                 key = failure.quantity, failure.case if may_pass else None
@@ -203,7 +204,7 @@ class Findings:
         return worst if measured.typical <= max(self.tabled(measured), typical) else typical
 
     def _entry(self, table: dict[str, Tolerance], measured: Measurement) -> float:
-        if measured.check == "shipped":
+        if measured.check in RERUNS:
             return SHIPPED[self.dtype]
         if measured.check == FLIPS:
             return FLIP_RATES[self.precision(measured.tensor)]
