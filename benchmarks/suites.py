@@ -95,6 +95,13 @@ def onnx(model: Model, sizes: Sizes) -> Iterator[Row]:
         yield Row(model, "float32", model.archc("float32", work, "onnx"), peers, {"prefill": 1, "decode": 1})
 
 
+def genai(model: Model, sizes: Sizes) -> Iterator[Row]:
+    """GenAI runs both graphs. Its builder's rounds activations to 8 bits, so archc's does too."""
+    work = sizes.workload(model, 0)
+    if model.name in (SMOL, "qwen3_6") and (peers := model.genai("int4", work)):
+        yield Row(model, "int4", model.archc_in_genai("int4-int8", work), peers, {"prefill": 2, "decode": 2})
+
+
 @dataclass(frozen=True)
 class Suite:
     title: str
@@ -112,6 +119,7 @@ SUITES = {
     "all-logits": Suite("Long context, with archc giving every token's logits (tokens a second)", all_logits),
     "batch": Suite("Sixteen rows (tokens a second, summed)", batch),
     "onnx": Suite("The `onnx` target (tokens a second)", onnx),
+    "genai": Suite("Under ONNX Runtime GenAI, against its builder's graph (tokens a second)", genai),
     "perplexity": Suite("Perplexity (lower is better)", perplexity, SMOL),
     "memory": Suite("Peak memory (GB, lower is better)", memory, "deepseek_v4"),
 }

@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks.engines.base import Workload
 
 ROOT = Path(__file__).resolve().parent.parent
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}  # ONNX Runtime GenAI reports its use unless told not to
 
 
 class BenchmarkError(Exception):
@@ -24,7 +25,7 @@ def failure(log: Path) -> BenchmarkError:
 
 
 def environment(*paths: Path, **variables: str) -> dict[str, str]:
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, *paths)))} | variables
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, *paths))), **NO_TELEMETRY} | variables
 
 
 @dataclass(frozen=True)

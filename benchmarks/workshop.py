@@ -105,9 +105,9 @@ class Model:
         ids = Tokenizer.from_file(str(self.checkpoint / "tokenizer.json")).encode((HERE / "alice.txt").read_text()).ids
         return [ids[start : start + length] for start in range(0, count * length, length)]
 
-    def bundle(self, precision: str, target: str, context: int) -> Path:
+    def bundle(self, precision: str, target: str, context: int, *, genai: bool = False) -> Path:
         """A precision such as `int4-int8` names the weights' and then the activations'."""
-        stem = f"archc-{target}-{precision}-{context}"
+        stem = f"archc-{target}-{precision}-{context}{'-genai' * genai}"
         name = f"{stem}@{self.tools.revision}"
         older = [path for path in self.folder.glob(f"{stem}@*") if path.is_dir() and path.name != name]
         if older and self.tools.reuse_bundles:
@@ -115,7 +115,7 @@ class Model:
         weights, _, activations = precision.partition("-")
         quantize = weights if weights.startswith("int") else None
         options = {"target": target, "dtype": "bfloat16" if quantize else weights, "max_context": context}
-        options |= {"quantize": quantize, "activations": activations or None}
+        options |= {"quantize": quantize, "activations": activations or None, "genai": genai}
         bundle = self.convert(name, sys.executable, "to_bundle", json.dumps(options))
         for path in older:
             shutil.rmtree(path)
@@ -170,6 +170,11 @@ class Model:
             return []
         export = partial(self.convert, f"genai-{kind}", python, "to_genai", kind)
         return [Contender(f"GenAI {kind}", "genai", python, workload, self.folder, export)]
+
+    def archc_in_genai(self, precision: str, workload: Workload) -> Contender:
+        """Call it only where `genai` has a contender."""
+        bundle = partial(self.bundle, precision, "onnxruntime", workload.context, genai=True)
+        return Contender("archc", "genai", str(self.tools.genai_python), workload, self.folder, bundle)
 
     def exported(self, workload: Workload) -> list[Contender]:
         python = self.tools.peer_python
