@@ -36,6 +36,9 @@ class OnnxWriter(ABC):
         self.slots = gs.Variable(SLOTS, ELEMENT_TYPES["int32"], (SLOTS,)) if self.takes_slots and has_state else None
         self.graph = gs.Graph(name="archc", opset=OPSET, producer_name="archc", ir_version=IR_VERSION)
         self.tensors: dict[fx.Node, Any] = {}  # what each node so far has become
+        self.optional: list[gs.Variable] = []  # inputs that a host may leave out, whose first axis is then empty
+        if self.slots and self.slots_optional:
+            self.optional.append(self.slots)
         self._weights: list[onnx.TensorProto] = []
         self._weight_inputs: list[gs.Variable] = []
         self._names: Counter[str] = Counter()
@@ -94,11 +97,11 @@ class OnnxWriter(ABC):
             if name.endswith(NEXT) or name in interface.outputs:
                 tensor.dtype, tensor.shape = declared.dtype, declared.shape
                 self.graph.outputs.append(tensor)
-        if self.slots:
+        if self.slots and not self.slots_optional:
             self.graph.inputs.append(self.slots)
-        if self.slots and self.slots_optional:  # an input that has an initializer is optional
-            self._weights.append(make_tensor(SLOTS, ELEMENT_TYPES["int32"], [0], []))
-        self.graph.inputs += self._weight_inputs
+        for input in self.optional:  # an input that has an initializer is optional
+            self._weights.append(make_tensor(input.name, input.dtype, [0, *input.shape[1:]], []))
+        self.graph.inputs += [*self.optional, *self._weight_inputs]
 
         model = gs.export_onnx(self.graph)
         model.graph.initializer.extend(self._weights)

@@ -1,7 +1,7 @@
 """Lowering a subject, running the passes, and writing the files of its bundle."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from archc.compiler.summary import plugins_by_kind, weight_bytes
 from archc.compiler.tokenizer import write_tokenizer
 from archc.graph.listing import listing
 from archc.graph.lower import lower, signature
+from archc.graph.reads import reads
 from archc.ir.signature import Signature
 from archc.options import Options
 from archc.passes import PASSES, optimize, run_passes
@@ -67,7 +68,8 @@ class Writer:
             stages = {part.path.name: File.of(part.path / MANIFEST) for part in parts}
             readers = {name: index for index, part in enumerate(parts) for name in part.signature.inputs}
             bundle = self._begin(whole, joined([part.signature for part in parts]), text)
-            replace(bundle, stages=stages, details={"last_reader": readers, "cuts": list(cuts)}).save({})
+            details = {"last_reader": readers, "cuts": list(cuts), "reads": asdict(reads(graphs, self.options))}
+            replace(bundle, stages=stages, details=details).save({})
         self.progress.expect(None)
         kernels = {plugin for part in parts for plugin in part.details.get("plugins", ())}
         for line in plugins_by_kind(graphs, kernels):
@@ -81,7 +83,7 @@ class Writer:
 
     def _emit(self, graph: fx.Graph, folder: Path, text: Text | None = None, head: fx.Graph | None = None) -> Bundle:
         bundle, store = self._begin(folder, signature(graph), text), self._store(folder)
-        details = self._written(graph, folder, store)
+        details = self._written(graph, folder, store) | {"reads": asdict(reads([graph], self.options))}
         if head:
             costs = head_costs(self.subject, self.options)
             replace(self, options=head_options(self.subject, self.options))._emit_head(head, folder, store, costs)

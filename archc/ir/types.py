@@ -72,12 +72,12 @@ class State:
     """A tensor carried between calls, of shape [batch, *shape]. All zeros is the empty state.
 
     A cache [heads, capacity, width] grows with the context, a ring of the same layout keeps position p in entry
-    p % capacity, and recurrent state is float32 of any shape.
+    p % capacity, and recurrent state is float32 of any shape. A journal is a target's own, and in no signature.
     """
 
     name: str
     shape: Shape
-    kind: Literal["cache", "ring", "recurrent"]
+    kind: Literal["cache", "ring", "recurrent", "journal"]
     dtype: str
     rate: int = 1  # tokens for each entry of a cache
     scale: float = 1.0  # what is stored is the entry over this

@@ -11,6 +11,7 @@ from archc.errors import ArchcError
 from archc.ir.signature import LENGTHS, LOGITS
 from archc.ir.types import TOKENS, WANTED
 from archc.runtime.generation.choosing import HostChooser
+from archc.runtime.generation.step_costs import Reads
 from archc.runtime.runners.base import Arrays, Memory, Runner
 from archc.runtime.runners.batching import Feed, chunks, feed, inputs_of, plan
 from archc.runtime.state.file import load_state
@@ -25,6 +26,7 @@ class Model:
     """A language model that is ready to run."""
 
     identity = ""  # of its bundle, which a saved state must name
+    reads = Reads(0, 0)  # by which guesses are priced; a bundle gives its own
 
     def __init__(self, runner: Runner, max_context: int, chunk: int | None = None) -> None:
         self.runner, self.signature, self.max_context = runner, runner.signature, max_context
@@ -126,6 +128,11 @@ class Model:
                         start = ends[target := order[piece.row]]
                         arrays[target][start : start + count] = values[index, :count]
                         ends[target] = start + count
+
+    def apply_journals(self, feeds: Sequence[Feed], memory: Memory) -> None:
+        """Call the graph on rows with no new tokens, in ascending order, so that it only replays their journals."""
+        for start in range(0, len(feeds), self.chunk):
+            self.runner.step(self._inputs(feeds[start : start + self.chunk]), memory)
 
     def step(
         self,

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from archc.backends.base import Job
 from archc.backends.onnx_file import OnnxWriter
+from archc.backends.onnxruntime.journal import Journal
 from archc.backends.onnxruntime.registration import DOMAIN
 from archc.backends.onnxruntime.steps import BoundCall, Step, nodes_of
 from archc.codegen.cpu.calls import Variant
@@ -22,9 +23,11 @@ from archc.codegen.cpu.processors import Processor
 from archc.graph.lower import GraphRecorder, results
 from archc.ir import ops
 from archc.ir.onnx_types import ELEMENT_TYPES
+from archc.ir.op import Op
 from archc.ir.types import ROWS, Type
 from archc.ir.value import Value
 from archc.passes.hoist_pick import only_picked
+from archc.plugins.cache import write_ring
 from archc.runtime.runners.onnx_format import TICKS_FILE
 
 
@@ -39,6 +42,9 @@ class OnnxRuntimeWriter(OnnxWriter):
         self.plugins: set[str] = set()
         self._recorder = GraphRecorder(job.graph)
         self._slots = Value(self._recorder, None, Type((), ROWS, "int32"))  # it has no node in the fused graph
+        self._journal = Journal(self._recorder)
+        self.optional += self._journal.inputs
+        self.graph.nodes += self._journal.nodes
         self._written: dict[tuple[fx.Node, str | None], gs.Tensor] = {}
         self.graph.import_domains = [make_opsetid("", self.graph.opset), make_opsetid(DOMAIN, 1)]
 
@@ -54,20 +60,27 @@ class OnnxRuntimeWriter(OnnxWriter):
         machine = Machine(self.processor, options, self._recorder.value(wanted) if wanted else None)
         launch = node.target.form("cpu")(machine, **self._recorder.arguments(node))
         types = node.meta["type"] if isinstance(node.meta["type"], tuple) else (node.meta["type"],)
-        if any(it.meta["type"].is_state for it in node.all_input_nodes):
+        for replay in self._journal.before(node):
+            self._add_step(write_ring, node, replay, ())
+        outputs = self._add_step(node.target, node, self._journal.added_to(node, launch), types)
+        return outputs[: len(types)] if isinstance(node.meta["type"], tuple) else outputs[0]
+
+    def _add_step(self, operator: Op, node: fx.Node, launch: Launch, types: tuple[Type, ...]) -> list[gs.Tensor]:
+        """Run a kernel on a node's behalf, and return its results."""
+        if any(operand.meta["type"].is_state for operand in node.all_input_nodes):
             launch = replace(launch, fields=launch.fields | {"state_rows": self._slots})
         call = BoundCall(launch, types, self._past(launch))
-        name = self.unique(f"layers.{node.meta['place'].layer}.{node.target.name}")
-        inputs = [self._operand(value.node, packed) for value, packed in call.inputs]
+        name = self.unique(f"layers.{node.meta['place'].layer}.{operator.name}")
+        inputs = [self._operand(value, packed) for value, packed in call.inputs]
         outputs = [
             gs.Variable(f"{name}.{i}", ELEMENT_TYPES[self.held_as(type.dtype)], self.axes(type))
             for i, type in enumerate(call.outputs)
         ]
-        self._name_kernel(node.target.name, call.variant)
+        self._name_kernel(operator.name, call.variant)
         panels = [self._panel_shapes[id(tensor)] for tensor in inputs if id(tensor) in self._panel_shapes]
         kernel, layer = list(self.kernels).index(call.variant), node.meta["place"].layer or 0
-        self._steps.append(Step(node.target, layer, kernel, call, inputs, outputs, panels))
-        return outputs[: len(types)] if isinstance(node.meta["type"], tuple) else outputs[0]
+        self._steps.append(Step(operator, layer, kernel, call, inputs, outputs, panels))
+        return outputs
 
     def _walk(self) -> None:
         super()._walk()
@@ -90,10 +103,10 @@ class OnnxRuntimeWriter(OnnxWriter):
             earlier = sum(other.rstrip(digits) == name.title() for other in self.kernels.values())
             self.kernels[variant] = name.title() + (str(earlier + 1) if earlier else "")
 
-    def _operand(self, node: fx.Node | None, packed: str | None) -> gs.Tensor:
+    def _operand(self, value: Value, packed: str | None) -> gs.Tensor:
         """`packed` is the type that a matrix is multiplied with, and None for any other operand."""
-        if node is None:
-            return self.slots
+        if (node := value.node) is None:
+            return self.slots if value is self._slots else self._journal.tensors[id(value)]
         if node.op != "get_attr":
             return self.tensors[node]
         if (node, packed) not in self._written:

@@ -13,6 +13,7 @@ from archc.codegen.cpu.processors import LANES
 from archc.codegen.cpu.vectors import exp, full, sigmoid, zeros
 from archc.ir.value import Value
 from archc.plugins.cache.cpu import AHEAD, state_row, token_at
+from archc.plugins.recur.cpu_journal import journal_fits, operand, record, replayed, rewindable
 
 TOKENS_FOR_TASK = 16
 
@@ -60,7 +61,14 @@ def recur(on: Machine, state: Value, decay: Value | None, beta: Value | None, **
 
 @routine
 def recur_kernel(c: Call) -> None:
+    if not journal_fits(c):
+        return
     parallel(_recur_strip, c.batch * c.heads * cdiv(c.width, PANEL), True, (c,))
+    if rewindable(c):
+        record(c, c.k, c.k_column, c.key_heads * c.depth)
+        record(c, c.v, c.v_column, c.heads * c.width)
+        record(c, c.decay, c.decay_column, c.heads * c.decays)
+        record(c, c.beta, c.beta_column, c.heads if address(c.beta) else 0)
 
 
 @inlined
@@ -68,10 +76,16 @@ def _keys_at(c: Call, keys: Ptr, token: int, head: int) -> Ptr:
     return keys + (token * c.key_heads + head // (c.heads // c.key_heads)) * c.depth
 
 
+@inlined
+def _key(c: Call, row: int, t: int, head: int) -> Ptr:
+    return _keys_at(c, operand(c, row, t, c.k, c.k_column, c.key_heads * c.depth), 0, head)
+
+
 @routine
-def _prepare(c: Call, token: int, head: int, factors: Ptr, decayed_key: Ptr) -> None:
+def _prepare(c: Call, row: int, t: int, head: int, factors: Ptr, decayed_key: Ptr) -> None:
     """Each row's decay factor, and the key times it."""
-    logs, key = c.decay + (token * c.heads + head) * c.decays, _keys_at(c, c.k, token, head)
+    logs = operand(c, row, t, c.decay, c.decay_column, c.heads * c.decays) + head * c.decays
+    key = _key(c, row, t, head)
     factor = exp(full(logs[0])) if c.decays == 1 else full(1.0)
     for i in range(0, c.depth, LANES):
         if c.decays > 1:
@@ -102,6 +116,12 @@ def _advance(
     return out, found
 
 
+@inlined
+def _copy_strip(to: Ptr, to_stride: int, source: Ptr, stride: int, depth: int, columns: int) -> None:
+    for i in range(depth):
+        store_tile(load_tile(zeros(1, VECTORS), source + i * stride, 0, columns), to + i * to_stride, 0, columns)
+
+
 @routine
 def _recur_strip(task: int, c: Call) -> None:
     strips, padded = cdiv(c.width, PANEL), round_up(c.depth, LANES)
@@ -112,36 +132,39 @@ def _recur_strip(task: int, c: Call) -> None:
     strip, columns, length = cast(memory, "float32"), c.width - start, c.lengths[row]
     factors, next_factors, probe = strip + padded * PANEL, strip + padded * (PANEL + 1), strip + padded * (PANEL + 2)
     state = c.state + (state_row(c, row) * c.heads + head) * c.depth * c.width + start
-    copied = c.tokens > 1 or columns < PANEL  # one token works on the state where it is
+    first = -replayed(c, row)
+    copied = c.tokens - first > 1 or columns < PANEL or rewindable(c)  # one token works on the state where it is
     strip, stride = (strip, PANEL) if copied else (state, c.width)
     next_head = state + (c.depth * (c.width + start) - start)  # this task's share of it, to fetch in order
 
     found = zeros(1, VECTORS)  # what the decayed state holds for the coming token's key
-    _prepare(c, row * c.tokens, head, factors, probe)
+    _prepare(c, row, first, head, factors, probe)
     for i in range(c.depth):
         fetch(next_head + i * PANEL, PANEL)
         line = load_tile(found, state + i * c.width, 0, columns)
         if copied:
             store_tile(line, strip + i * PANEL, 0)
         found += line * probe[i]
-    for t in range(c.tokens):
-        token, out = row * c.tokens + t, zeros(1, VECTORS)
-        place = (token * c.heads + head) * c.width + start
+    for t in range(first, c.tokens):
+        if t == 0 and first < 0 and rewindable(c):
+            _copy_strip(state, c.width, strip, PANEL, c.depth, columns)
+        token, out = row * c.tokens + max(t, 0), zeros(1, VECTORS)  # a replayed token's output is dropped
         if t < length:
             _fetch_token(c, token + AHEAD, head, start)
-            write = load_tile(out, c.v + place, 0, columns)
+            values = operand(c, row, t, c.v, c.v_column, c.heads * c.width)
+            write = load_tile(out, values + head * c.width + start, 0, columns)
             if t + 1 < length:
-                _prepare(c, token + 1, head, next_factors, probe)
-            key, q = _keys_at(c, c.k, token, head), _keys_at(c, c.q, token, head)
+                _prepare(c, row, t + 1, head, next_factors, probe)
+            key, q = _key(c, row, t, head), _keys_at(c, c.q, token, head)
             if address(c.beta):
-                write = (write - found) * c.beta[token * c.heads + head]
+                write = (write - found) * operand(c, row, t, c.beta, c.beta_column, c.heads)[head]
                 out, found = _advance(strip, stride, c.depth, factors, key, write, q, probe)
             else:  # a copy of the loop in which the probe's work is dropped
                 out = _advance(strip, stride, c.depth, factors, key, write, q, probe)[0]
             factors, next_factors = next_factors, factors
-        store_tile(out, c.out + place, 0, columns)
-    for i in range(c.depth if copied else 0):
-        store_tile(load_tile(found, strip + i * PANEL, 0), state + i * c.width, 0, columns)
+        store_tile(out, c.out + (token * c.heads + head) * c.width + start, 0, columns)
+    if copied and not rewindable(c):
+        _copy_strip(state, c.width, strip, PANEL, c.depth, columns)
     release(memory)
 
 
@@ -152,20 +175,34 @@ def scan(on: Machine, state: Value, **operands: Value) -> Launch:
 
 @routine
 def scan_kernel(c: Call) -> None:
+    if not journal_fits(c):
+        return
     parallel(_scan_strip, c.batch * cdiv(c.width, PANEL), True, (c,))
+    if rewindable(c):
+        record(c, c.k, c.k_column, c.depth)
+        record(c, c.v, c.v_column, c.width)
+        record(c, c.step, c.step_column, c.width)
 
 
 @routine
 def _scan_strip(task: int, c: Call) -> None:
     row, start = task // cdiv(c.width, PANEL), task % cdiv(c.width, PANEL) * PANEL
-    state, columns = c.state + state_row(c, row) * c.depth * c.width + start, c.width - start
-    for t in range(c.tokens):
-        token, out = row * c.tokens + t, zeros(1, VECTORS)
-        step = load_tile(out, c.step + token * c.width + start, 0, columns)
-        write = load_tile(out, c.v + token * c.width + start, 0, columns) * step
+    memory = allocate(c, 4 * c.depth * PANEL)
+    if not address(memory):
+        return
+    strip, stride, columns = c.state + state_row(c, row) * c.depth * c.width + start, c.width, c.width - start
+    for t in range(-replayed(c, row), c.tokens):
+        if t == 0 and rewindable(c):  # the new tokens work on a copy
+            _copy_strip(cast(memory, "float32"), PANEL, strip, stride, c.depth, columns)
+            strip, stride = cast(memory, "float32"), PANEL
+        token, out = row * c.tokens + max(t, 0), zeros(1, VECTORS)  # a replayed token's output is dropped
+        step = load_tile(out, operand(c, row, t, c.step, c.step_column, c.width) + start, 0, columns)
+        write = load_tile(out, operand(c, row, t, c.v, c.v_column, c.width) + start, 0, columns) * step
+        key = operand(c, row, t, c.k, c.k_column, c.depth)
         for i in range(c.depth if t < c.lengths[row] else 0):
             factor = exp(load_tile(out, c.rates + i * c.width + start, 0, columns) * step)
-            line = load_tile(out, state + i * c.width, 0, columns) * factor + write * c.k[token * c.depth + i]
-            store_tile(line, state + i * c.width, 0, columns)
+            line = load_tile(out, strip + i * stride, 0, columns) * factor + write * key[i]
+            store_tile(line, strip + i * stride, 0, columns)
             out += line * c.q[token * c.depth + i]
         store_tile(out, c.out + token * c.width + start, 0, columns)
+    release(memory)

@@ -3,8 +3,9 @@
 Costs are in plain decoding steps. They are estimated and not timed, so the same request makes the same calls.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
+
+from archc.runtime.generation.step_costs import Cost
 
 MOST_GUESSES = 8  # a head is trained on one guess, and later ones are seldom right
 MEMORY = 0.97  # what a guess counts for after each later one
@@ -12,8 +13,6 @@ RETRY_LOSS = 0.006  # of an answer's time, which goes to trying again when guess
 MOST_LOSS = 0.015  # of an answer's time, at which guessing stops however good it looks
 MOST_SAVED = 8.0  # savings past this are forgotten, so that an answer soon stops when its guesses turn bad
 LEAST_GAIN = 1.03  # a smaller one is within the error of the estimates
-
-Cost = Callable[[int], float]  # of a step with this many guesses
 
 
 @dataclass

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from archc.ir.signature import HIDDEN, LOGITS
-from archc.runtime.generation.acceptance import Acceptance, Cost
+from archc.runtime.generation.acceptance import Acceptance
 from archc.runtime.generation.head import USUAL_ANSWER, Head, HeadGuesser
 from archc.runtime.generation.job import Job, Piece
 from archc.runtime.generation.prefix_cache import PrefixCache, common_length
 from archc.runtime.generation.sampling import Token
-from archc.runtime.generation.speculation import STRONG_MATCH, TOKEN_COST, Draft, Savings, guess, look_up
+from archc.runtime.generation.speculation import STRONG_MATCH, Draft, Savings, guess, look_up
+from archc.runtime.generation.step_costs import Cost, StepCosts
 from archc.runtime.model import Model
 
 PREFIX_MEMORY = 4 * 2**30  # the default budget of `PrefixCache`
@@ -57,6 +58,7 @@ class Scheduler:
         self.model, self.speculate, self.draft, self.guesses = model, speculate, draft, guesses
         self.guesser = HeadGuesser(head, rows) if head and speculate and not draft else None
         self.cache = PrefixCache(model, rows, prefix_memory)
+        self.costs = StepCosts(model.reads, self.cache.state.memory)
         self.waiting: list[Job] = []
         self.running: list[Running] = []
 
@@ -160,8 +162,9 @@ class Scheduler:
         for answer, guessed in guesses.items():
             right = len(added[answer]) - 1
             if answer in by_head:
-                answer.acceptance.record(len(guessed), right, self._cost(len(decoding))(len(guessed)))
-            answer.savings.record(*((0, 0) if answer in by_head else (len(guessed), right)), len(decoding))
+                answer.acceptance.record(len(guessed), right, self._cost(answer, len(decoding))(len(guessed)))
+            looked_up = (0, 0) if answer in by_head else (len(guessed), right)
+            answer.savings.record(*looked_up, self._loss(answer, len(decoding)))
         pieces = [piece for new in added.values() for piece in new]
         wrong = {answer.row: len(due[answer]) - len(added[answer]) for answer in guesses}
         if wrong := {row: count for row, count in wrong.items() if count}:
@@ -203,9 +206,11 @@ class Scheduler:
             if self.guesses and not self.guesser:
                 guesses[answer] = self._fixed_guesses(answer.row, text, min(self.guesses, room))
             elif not self.guesses and looks_up and (not self.guesser or look_up(text)[0] >= STRONG_MATCH):
-                guesses[answer] = guess(answer.row, text, room, answer.savings, self.draft, self.model.vocab)
+                loss = self._loss(answer, len(decoding))
+                guesses[answer] = guess(answer.row, text, room, answer.savings, loss, self.draft, self.model.vocab)
             if self.guesser and not guesses.get(answer):
-                by_head[answer] = min(self.guesses or answer.acceptance.count(self._cost(len(decoding)), room), room)
+                count = self.guesses or answer.acceptance.count(self._cost(answer, len(decoding)), room)
+                by_head[answer] = min(count, room)
         if self.guesser:
             made = self.guesser.guess(tokens, {answer.row: count for answer, count in by_head.items() if count})
             guesses |= {answer: made.get(answer.row, []) for answer in by_head}
@@ -218,11 +223,15 @@ class Scheduler:
         following = look_up(tokens)[1]
         return np.resize(following, count).tolist() if len(following) else []
 
-    def _cost(self, rows: int) -> Cost:
+    def _cost(self, answer: Running, rows: int) -> Cost:
         """Of a step in which each of these rows has so many of the head's guesses, in steps that have none."""
         assert self.guesser
-        head_cost = self.guesser.head.step_cost
-        return lambda count: 1 + count * (head_cost + TOKEN_COST * rows / (1 + TOKEN_COST * (rows - 1)))
+        head_cost, past = self.guesser.head.step_cost, self._past(answer)
+        return lambda count: self.costs.step(count, rows, past) + count * head_cost
+
+    def _loss(self, answer: Running, rows: int) -> Cost:
+        """What one answer's guesses add to a step. Every row is padded to them and waits, so it counts for each."""
+        return lambda count: (self.costs.step(count, rows, self._past(answer)) - 1) * rows
 
     def _logits_wanted(self, answer: Running, fed: int) -> int:
         if answer.last is not None or answer.job.score_prompt:

@@ -1,8 +1,7 @@
 """Guessing the next few tokens, so that one step of the model can check them all.
 
 The sampler chooses every token from the model's own logits, and a guess is kept only where it equals that choice.
-So guesses change the speed and never the answer. Costs are estimated, in plain decoding steps, and not timed: the same
-request then makes the same calls, and rounds the same way.
+So guesses change the speed and never the answer. Costs are in plain decoding steps, as `StepCosts` estimates them.
 """
 
 from dataclasses import dataclass
@@ -10,30 +9,37 @@ from typing import Any
 
 import numpy as np
 
+from archc.runtime.generation.step_costs import Cost
 from archc.runtime.model import Model
-from archc.runtime.state.rows import MOST_REWOUND
+from archc.runtime.state.journal import MOST_REWOUND
 
 MOST_GUESSES = MOST_REWOUND - 1  # a step also feeds the answer's newest token
 SHORTEST_MATCH, STRONG_MATCH, LONGEST_MATCH = 2, 4, 8  # tokens at the end of the text that also occur earlier
-TOKEN_COST = 0.1  # of one more token in a step
-ALLOWED_LOSS = 0.02  # added to an answer's savings at each step, so that one that has stopped guessing tries again
+ALLOWED_LOSS = 0.01  # added to an answer's savings at each step, so that one that has stopped guessing tries again
 MOST_SAVED = 8.0  # savings past this are forgotten, so that an answer soon stops when its guesses turn bad
-MOST_LOST = 2.0  # a strong match is usually right, so it is still tried until guesses have lost this many steps
+MOST_LOST = 0.75  # the lowest that a step's guesses may bring the savings, even if all of them are wrong
 
 
 @dataclass
 class Savings:
     """The steps that guessing has saved one answer, less what it has cost.
 
-    While that is negative, the answer guesses only from a strong match.
+    While that is negative, the answer does not guess from a short match. Looking up can thus lose it at most one step,
+    and `ALLOWED_LOSS` of the others.
     """
 
-    steps: float = 1.0
+    steps: float = 1 - MOST_LOST
     draft_length: int = 3  # of a draft model's next guess: it grows while all are right
 
-    def record(self, guessed: int, right: int, rows: int) -> None:
-        """After a step of `rows` answers. All of them waited for these guesses, so the cost counts for each."""
-        self.steps = min(self.steps + right + ALLOWED_LOSS - TOKEN_COST * guessed * rows, MOST_SAVED)
+    def affordable(self, count: int, loss: Cost) -> int:
+        """How many of these guesses the answer can afford to have wrong, if they would pay when right."""
+        while count and loss(count) > self.steps + MOST_LOST:
+            count -= 1
+        return count if count and loss(count) < count else 0
+
+    def record(self, guessed: int, right: int, loss: Cost) -> None:
+        """After each step."""
+        self.steps = min(self.steps + right + ALLOWED_LOSS - (loss(guessed) if guessed else 0), MOST_SAVED)
         if guessed:
             self.draft_length = min(self.draft_length + 1, MOST_GUESSES) if right == guessed else right + 1
 
@@ -79,16 +85,18 @@ class Draft:
         return guesses
 
 
-def guess(row: int, tokens: np.ndarray, room: int, savings: Savings, draft: Draft | None, vocab: int) -> list[int]:
-    """Up to `room` tokens that may follow `tokens`."""
+def guess(
+    row: int, tokens: np.ndarray, room: int, savings: Savings, loss: Cost, draft: Draft | None, vocab: int
+) -> list[int]:
+    """Up to `room` tokens that may follow `tokens`. `loss` is what some guesses add to a step's cost."""
     if room < 1 or savings.steps <= -MOST_LOST:
         return []
     length, following = look_up(tokens)
     if length >= STRONG_MATCH or (length >= SHORTEST_MATCH and savings.steps > 0 and not draft):
-        count = 2 * length if length >= STRONG_MATCH else length
-        return np.resize(following, min(count, room, MOST_GUESSES)).tolist()  # repeated, if it reaches the end
-    if draft and savings.steps > 0:
-        guesses = draft.guess(row, tokens, min(savings.draft_length, room), vocab)
+        count = savings.affordable(min(2 * length if length >= STRONG_MATCH else length, room, MOST_GUESSES), loss)
+        return np.resize(following, count).tolist()  # repeated, if it reaches the end
+    if draft and (count := savings.affordable(min(savings.draft_length, room), loss)):
+        guesses = draft.guess(row, tokens, count, vocab)
         savings.steps -= draft.cost * len(guesses)
         return guesses
     return []

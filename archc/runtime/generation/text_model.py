@@ -16,6 +16,7 @@ from archc.runtime.generation.prompts import TooLongError, chat_prompt, text_pro
 from archc.runtime.generation.sampling import Constraint, Sampler, Sampling, Token
 from archc.runtime.generation.scheduler import PREFIX_MEMORY, Scheduler
 from archc.runtime.generation.speculation import MOST_GUESSES, Draft
+from archc.runtime.generation.step_costs import Reads
 from archc.runtime.model import Model
 from archc.runtime.runners.base import Runner
 from archc.runtime.text.chat import Messages
@@ -36,6 +37,8 @@ class TextModel(Model):
         # A later build may replace the folder, so all that comes from it is read now. Only parsing is put off.
         self._tokenizer_file = bundle.content(TOKENIZER) if self.has_tokenizer else None
         self._weight_bytes = max(sum(path.stat().st_size for path in bundle.path.rglob(f"{SHARD}*")), 1)
+        reads = bundle.details.get("reads")
+        self.reads = Reads(**reads) if reads else Reads.of_unknown_model(self._weight_bytes)
 
     @cached_property
     def codec(self) -> Codec:

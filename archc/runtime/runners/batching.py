@@ -10,6 +10,7 @@ from archc.ir.signature import CALL_INPUTS, IDS, LENGTHS, PAST, SLOTS, SLOTS_INP
 from archc.ir.types import TOKENS, WANTED, Type
 from archc.runtime.cuda.placement import Placement
 from archc.runtime.runners.base import Arrays, Runner
+from archc.runtime.state.journal import MOST_REWOUND, REPLAY
 
 SPARE_SHARE = 16  # a call is worth chunk / 16 tokens of padding, since it has to read the weights again
 SPARE_TOKENS = 32  # the same, for the idle rows between those of one call
@@ -24,6 +25,8 @@ class Feed(NamedTuple):
     ids: np.ndarray
     wanted: int  # how many of the last tokens need logits
     given: Mapping[str, np.ndarray] = {}  # [tokens, ...] for each of `Signature.given`
+    replayed: int = 0  # of the `past` tokens, the last ones, which the row's journal holds
+    recorded: bool = False  # whether the new tokens go to the journal. The feeds of a call agree on this.
 
     def values_of(self, output: Type) -> int:
         """How many of this output's values belong to these tokens."""
@@ -34,7 +37,8 @@ class Feed(NamedTuple):
         ids, later = self.ids[start : start + size], max(len(self.ids) - start - size, 0)
         given = {name: values[start : start + size] for name, values in self.given.items()}
         wanted = min(max(self.wanted - later, 0), len(ids))
-        return Feed(self.row, self.past + min(start, len(self.ids)), ids, wanted, given)
+        past, replayed = self.past + min(start, len(self.ids)), 0 if start else self.replayed
+        return Feed(self.row, past, ids, wanted, given, replayed, self.recorded)
 
 
 def chunks(feeds: Sequence[Feed], size: int) -> list[list[Feed]]:
@@ -47,6 +51,8 @@ def chunks(feeds: Sequence[Feed], size: int) -> list[list[Feed]]:
 
 def plan(feeds: Sequence[Feed], chunk: int, runner: Runner) -> list[list[Feed]]:
     """The feeds of each call, in ascending order of row."""
+    if any(feed.recorded for feed in feeds):  # a second call would apply the first one's tokens for good
+        chunk = max(chunk, MOST_REWOUND)
     parts = chunks(feeds, chunk)
     if runner.pads_past and len(feeds) > 1:
         parts = [alike for pieces in parts for alike in _by_past(pieces)]
@@ -85,17 +91,20 @@ def _grouped(pieces: list[Feed], chunk: int, room: int) -> list[list[Feed]]:
 
 
 def inputs_of(feeds: Sequence[Feed], types: Mapping[str, Type]) -> Arrays:
-    """A graph's inputs of these `types`, and `slots`, for one call in which some row has a token."""
-    rows, past, ids, wanted, given = zip(*feeds, strict=True)
+    """A graph's inputs of these `types`, with `slots` and any `replay`, for one call."""
+    rows, past, ids, wanted, given, replayed, recorded = zip(*feeds, strict=True)
     lengths = list(map(len, ids))
     numbers, inputs = {LENGTHS: lengths, PAST: past, SLOTS: rows}, {}
     for name, type in {**types, **SLOTS_INPUT}.items():
         if type.lead == TOKENS:
-            array = inputs[name] = np.zeros((len(rows), max(lengths), *type.shape), type.dtype)
+            array = inputs[name] = np.zeros((len(rows), max(*lengths, 1), *type.shape), type.dtype)
             for index, length in enumerate(lengths):
-                array[index, :length] = ids[index] if name == IDS else given[index][name]
+                if length:
+                    array[index, :length] = ids[index] if name == IDS else given[index][name]
         else:
             inputs[name] = np.asarray(_last(wanted, lengths) if type.lead == WANTED else numbers[name], type.dtype)
+    if any(replayed) or any(recorded):
+        inputs[REPLAY] = np.array([any(recorded), *replayed], np.int32)
     return inputs
 
 

@@ -10,7 +10,7 @@ import json
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -25,8 +25,10 @@ from safetensors.numpy import load, save
 from archc.bundle import Bundle
 from archc.errors import ArchcError, UnavailableError
 from archc.ir.onnx_types import numpy_dtype
+from archc.ir.types import State
 from archc.runtime.runners.base import Arrays, Memory, Runner
 from archc.runtime.runners.stages import spans_in, through
+from archc.runtime.state.journal import journal_of
 from archc.runtime.state.memory import Span
 
 Request = dict[str, Any]  # plain JSON: nothing that crosses the network is unpickled
@@ -80,7 +82,8 @@ class Stage:
                     self.bundle.check_hashes()
                 held[new] = self.open_runner(self.bundle, **options)
             case {"do": "allocate", "new": new, "runner": runner, "batch": batch}:
-                held[new] = held[runner].allocate(batch)
+                memory = held[new] = held[runner].allocate(batch)
+                return arrays | {name: np.array(memory.tensors[name].shape) for name in memory.journals}
             case {"do": "empty", "new": new, "memory": memory}:
                 held[new] = held[memory].empty()
             case {"do": "copy", "memory": memory, "source": source, "rows": rows, "spans": spans}:
@@ -113,12 +116,12 @@ class Ring:
         atexit.register(self._stop)
 
     def open(self, **options: Any) -> "RingRunner":
-        return RingRunner(self, self.make("open", build=self.stage.build, options=options))
+        return RingRunner(self, self.make("open", build=self.stage.build, options=options)[0])
 
-    def make(self, do: str, **request: Any) -> int:
-        """Have every stage make something, and return its number."""
-        self.ask(do, {}, new=(number := next(self._numbers)), **request).result()
-        return number
+    def make(self, do: str, **request: Any) -> tuple[int, Arrays]:
+        """Have every stage make something, and return its number and what they say of it."""
+        number = next(self._numbers)
+        return number, self.ask(do, {}, new=number, **request).result()
 
     def ask(self, do: str, arrays: Arrays, **request: Any) -> Future[Arrays]:
         with self._lock:
@@ -146,12 +149,12 @@ class Held:
 class RingMemory(Held, Memory):
     """Tensors travel as bytes, since safetensors' NumPy reader knows neither bfloat16 nor float8."""
 
-    def __init__(self, ring: Ring, number: int, batch: int) -> None:
+    def __init__(self, ring: Ring, number: int, tensors: Mapping[str, State], batch: int) -> None:
         Held.__init__(self, ring, number)
-        Memory.__init__(self, ring.stage.whole.signature.state, batch)
+        Memory.__init__(self, tensors, batch)
 
     def empty(self) -> Self:
-        return type(self)(self.ring, self.ring.make("empty", memory=self.number), self.batch)
+        return type(self)(self.ring, self.ring.make("empty", memory=self.number)[0], self.tensors, self.batch)
 
     def read(self, name: str, row: int, entries: slice = slice(None)) -> np.ndarray:
         content = self._ask("read", {}, row=int(row), span=self.span_read(name, entries))[name]
@@ -181,7 +184,9 @@ class RingRunner(Held, Runner):
         self.cut_calls_as(ring.stage.held[number])
 
     def allocate(self, batch: int) -> RingMemory:
-        return RingMemory(self.ring, self.ring.make("allocate", runner=self.number, batch=int(batch)), batch)
+        number, shapes = self.ring.make("allocate", runner=self.number, batch=int(batch))
+        journals = {name: journal_of(name, tuple(shape.tolist())) for name, shape in shapes.items()}
+        return RingMemory(self.ring, number, self.signature.state | journals, batch)
 
     def step(self, inputs: Arrays, memory: Memory) -> Arrays:
         return next(self.steps([inputs], memory))

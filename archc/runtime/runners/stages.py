@@ -7,6 +7,7 @@ import numpy as np
 
 from archc.ir.signature import CARRY, SLOTS, Signature
 from archc.runtime.runners.base import Arrays, Memory, Profile, Runner
+from archc.runtime.state.journal import REPLAY
 from archc.runtime.state.memory import Span
 
 
@@ -26,7 +27,7 @@ def through(stage: Runner, values: Arrays, memory: Memory) -> Arrays:
 
 
 def _inputs(stage: Runner, values: Arrays) -> Arrays:
-    return {name: value for name, value in values.items() if name in stage.signature.inputs or name == SLOTS}
+    return {name: value for name, value in values.items() if name in stage.signature.inputs or name in (SLOTS, REPLAY)}
 
 
 def spans_in(memory: Memory, spans: Iterable[Sequence[Any]]) -> list[Span]:

@@ -13,7 +13,7 @@ from archc.runtime.runners.batching import Feed
 
 @dataclass(frozen=True)
 class Undo:
-    """A rewindable call. The backup has the row's recurrent state from before it, and the ring entries it wrote."""
+    """A rewindable call. Without a journal, the backup has the recurrent state and ring entries that it overwrote."""
 
     base: int  # tokens that the tensors held before it
     floor: int  # the row's tokens before it, pending ones included
@@ -26,6 +26,7 @@ class History:
 
     tokens: array = field(default_factory=lambda: array("i"))
     settled: int = 0
+    journaled: int = 0  # the last of the settled tokens, which its journal holds and its rings and recurrent state lack
     undo: Undo | None = None
     given: Arrays = field(default_factory=dict)  # `Feed.given` of the last rewindable call, for its pending tokens
 
@@ -34,8 +35,8 @@ class History:
         return len(self.tokens) - self.settled
 
     @classmethod
-    def of(cls, tokens: np.ndarray) -> "History":
-        return cls(array("i", tokens.astype(np.int32).tobytes()), len(tokens))
+    def of(cls, tokens: np.ndarray, journaled: int = 0) -> "History":
+        return cls(array("i", tokens.astype(np.int32).tobytes()), len(tokens), journaled)
 
     def copy(self) -> "History":
         return replace(self, tokens=self.tokens[:])
@@ -53,6 +54,8 @@ class History:
         self.undo, floor, fed = None, len(self.tokens), new
         if not len(new.ids):
             return new
+        if self.journaled:
+            fed = new._replace(replayed=self.journaled)
         if self.pending:
             old = self.replay(new.row)
             given = {name: np.concatenate([old.given[name], values]) for name, values in new.given.items()}
@@ -66,11 +69,12 @@ class History:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Snapshot:
-    """A row's rings and recurrent state at one moment. Its caches only grow, so they need no copy."""
+    """A row's rings, recurrent state and journal at one moment. Its caches only grow, so they need no copy."""
 
     runner: Runner
     tokens: np.ndarray
     tensors: Arrays
+    journaled: int = 0  # see `History`
 
     @property
     def past(self) -> int:

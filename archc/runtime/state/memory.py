@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple, Self
 
@@ -11,9 +12,11 @@ import numpy as np
 from archc.errors import UnavailableError
 from archc.ir.onnx_types import numpy_dtype
 from archc.ir.types import Shape, State
+from archc.runtime.state.journal import MOST_REWOUND
 from archc.runtime.state.reservation import PAGE, Reservation, zero
 
 KINDS = ("cache", "ring", "recurrent")
+OVERWRITTEN = ("ring", "recurrent")  # the kinds of state that a new token changes, where a cache only grows
 SMALL = 2**16  # bytes that are cheaper to overwrite with zeros than to give back
 STRIDE = 512  # tokens that a row grows by between two checks for huge pages that it has filled
 NEARLY_FULL = 7 / 8  # a tensor this full gets huge pages over the unused ends of its heads too
@@ -67,6 +70,7 @@ class Memory(ABC):
     def __init__(self, tensors: Mapping[str, State], batch: int) -> None:
         self.tensors, self.batch = tensors, batch
         self.layouts = {name: Layout.of(tensor) for name, tensor in tensors.items()}
+        self.journals = [name for name, tensor in tensors.items() if tensor.kind == "journal"]
 
     @abstractmethod
     def empty(self) -> Self:
@@ -104,6 +108,15 @@ class Memory(ABC):
         """What a row of this many tokens has written."""
         tensors = ((name, tensor) for name, tensor in self.tensors.items() if tensor.kind in kinds)
         return [Span(name, 0, entries) for name, tensor in tensors if (entries := entries_held(tensor, tokens))]
+
+    @cached_property
+    def longest_undone(self) -> int:
+        """The longest call of which any tokens can be taken back just by restoring what they overwrote.
+
+        A recurrence cannot run backwards, and a ring shorter than the call has overwritten the tokens to keep.
+        """
+        tensors = (tensor for tensor in self.tensors.values() if tensor.kind in OVERWRITTEN)
+        return min((tensor.shape[1] if tensor.kind == "ring" else 0 for tensor in tensors), default=MOST_REWOUND)
 
     def bytes_of(self, spans: Iterable[Span]) -> int:
         layouts = self.layouts
@@ -244,12 +257,14 @@ class HostMemory(AddressedMemory):
     def erase(self, row: int, spans: Sequence[Span]) -> None:
         for name, start, stop in spans:
             part = self._bytes[name][row, :, start:stop]
-            if part.size <= SMALL:
+            if part.size > SMALL:
+                self._checked.pop(row, None)
+                for extent in self._extents(name, row, start, stop):
+                    self._range.release(*extent)
+            elif start:  # the end of what the row has written, which has its pages
+                part.fill(0)
+            else:
                 zero(part)
-                continue
-            self._checked.pop(row, None)
-            for extent in self._extents(name, row, start, stop):
-                self._range.release(*extent)
 
     def _extents(self, name: str, row: int, start: int, stop: int) -> list[tuple[int, int]]:
         layout = self.layouts[name]

@@ -16,14 +16,13 @@ from archc.runtime.runners.base import Arrays
 from archc.runtime.runners.batching import Feed
 from archc.runtime.state.file import save_state
 from archc.runtime.state.history import Counts, History, Snapshot, refuse_assignment
-from archc.runtime.state.memory import Memory, Span, entries_held
+from archc.runtime.state.journal import MOST_REWOUND
+from archc.runtime.state.memory import OVERWRITTEN, Memory, Span, entries_held
 
 if TYPE_CHECKING:
     from archc.runtime.model import Model
 
 MOST_ROWS = 2**20
-MOST_REWOUND = 16  # new tokens of a row in a rewindable call
-OVERWRITTEN = ("ring", "recurrent")  # the kinds of state that a new token changes, where a cache only grows
 _unknown_ids = count(-1, -1)  # for tokens that nobody named: each differs, so that no two rows seem to share a prefix
 
 
@@ -101,11 +100,11 @@ class State:
     def snapshot(self, row: int) -> Snapshot:
         """What `restore` needs to bring a row back to this length later."""
         self.settle([row := self._sure(self._row(row))])
-        tokens = self._rows[row].ids()
+        tokens, journaled = self._rows[row].ids(), self._rows[row].journaled
         tokens.flags.writeable = False
-        spans = self.memory.held(len(tokens), OVERWRITTEN)
+        spans = self.memory.held(len(tokens), OVERWRITTEN) + self._entries(journaled)
         tensors = {name: self.memory.read(name, row, slice(stop)) for name, _, stop in spans}
-        return Snapshot(self.model.runner, tokens, tensors)
+        return Snapshot(self.model.runner, tokens, tensors, journaled)
 
     def restore(self, row: int, snapshot: Snapshot) -> None:
         """Go back to a snapshot. The row's tokens must begin with the snapshot's, since its caches are kept."""
@@ -136,7 +135,8 @@ class State:
         name = arguments.path("path", path)
         self._chosen(None, self.batch)  # refuses rows that are half advanced
         self.settle()
-        save_state(self, name)
+        with self._journals_applied():
+            save_state(self, name)
 
     def assume(self, row: int, past: int, tokens: np.ndarray | None = None) -> None:
         """Declare that a row holds `past` tokens, for one whose memory was written directly."""
@@ -167,39 +167,69 @@ class State:
                 raise ArchcError(
                     f"a rewindable call takes at most {MOST_REWOUND} tokens a row, and row {row} got {len(ids):,}"
                 )
-        if rewindable:  # each partial rewind adds to what is pending, which must not grow without end
+        recorded = rewindable and bool(self.memory.journals)
+        backed_up = rewindable and not recorded and not self.can_truncate
+        if backed_up:  # each partial rewind adds to what is pending, which must not grow without end
             self.settle([row for row in chosen if self._rows[row].pending > MOST_REWOUND])
             self._backup = self._backup or self.memory.empty()
         self._unsure.update(chosen)
         feeds = []
         for row, ids, number, values in zip(chosen, new, wanted, given, strict=True):
             history = self._rows[row]
-            feeds.append(history.extend(Feed(row, history.settled, ids, number, values), rewindable=rewindable))
-            if undo := history.undo:
+            feed = Feed(row, history.settled, ids, number, values, recorded=recorded)
+            feeds.append(history.extend(feed, rewindable=rewindable))
+            if backed_up and (undo := history.undo):
                 assert self._backup
                 self._backup.copy_from(self.memory, row, row, self._overwritten(undo.base, undo.end))
         return feeds
 
     def finish(self, feeds: list[Feed]) -> None:
         for feed in feeds:
-            self._rows[feed.row].settled = feed.past + len(feed.ids)
+            history = self._rows[feed.row]
+            history.settled = feed.past + len(feed.ids)
+            if len(feed.ids):
+                history.journaled = len(feed.ids) * feed.recorded
             self._unsure.remove(feed.row)
 
     def _rewind(self, history: History, row: int, number: int) -> None:
-        """Take back a row's last tokens.
+        """Take back a row's last tokens."""
+        del history.tokens[-number:]
+        kept = self._from_backup(history, row) if self._backup else len(history.tokens)
+        if history.journaled:
+            history.journaled -= number
+        self.memory.erase(row, self._between(kept, history.settled, ("cache",)))
+        history.settled = kept
 
-        A recurrence cannot run backwards, and a ring shorter than the call has overwritten the tokens to keep. A row
-        with either returns to where it was before the call, and the tokens that it keeps are pending until its next.
+    def _from_backup(self, history: History, row: int) -> int:
+        """Restore the rings and recurrent state of a row that has no journal, and return the tokens that they hold.
+
+        After a call longer than `Memory.longest_undone`, the row returns to where it was before the call, and the
+        tokens that it keeps are pending until its next.
         """
         assert history.undo and self._backup
         base, end = history.undo.base, history.undo.end
-        del history.tokens[-number:]
-        tensors = [tensor for tensor in self.memory.tensors.values() if tensor.kind in OVERWRITTEN]
-        direct = all(tensor.kind == "ring" and tensor.shape[1] >= end - base for tensor in tensors)
-        kept = len(history.tokens) if direct else base
+        kept = len(history.tokens) if end - base <= self.memory.longest_undone else base
         self.memory.copy_from(self._backup, row, row, self._overwritten(kept, end))
-        self.memory.erase(row, self._between(kept, history.settled, ("cache",)))
-        history.settled = kept
+        return kept
+
+    def _entries(self, number: int) -> list[Span]:
+        """The first entries of a row's journal, which has a part in each stage."""
+        return [Span(name, 0, number) for name in self.memory.journals if number]
+
+    @contextmanager
+    def _journals_applied(self) -> Iterator[None]:
+        """For a while, rings and recurrent state hold every token. Afterwards each row can be rewound as before."""
+        before = {row: self.snapshot(row) for row, history in self._rows.items() if history.journaled}
+        self._unsure.update(before)
+        feeds = [Feed(row, old.past, old.tokens[:0], 0, replayed=old.journaled) for row, old in sorted(before.items())]
+        self.model.apply_journals(feeds, self.memory)
+        try:
+            yield
+        finally:
+            for row, snapshot in before.items():
+                for name, values in snapshot.tensors.items():
+                    self.memory.write(name, row, 0, values)
+                self._unsure.remove(row)
 
     def _overwritten(self, start: int, end: int) -> list[Span]:
         """The recurrent state, and the ring entries of these positions."""
@@ -251,12 +281,13 @@ class State:
                 memory.copy_from(memory, source, target, caches)
             for name, values in snapshot.tensors.items():
                 memory.write(name, target, 0, values)
-            self._rows[target] = History.of(snapshot.tokens)
+            self._rows[target] = History.of(snapshot.tokens, snapshot.journaled)
 
     def _copy_history(self, state: "State", source: int, target: int) -> None:
         history = self._rows[target] = state._rows[source].copy()
-        if undo := history.undo:
-            assert state._backup
+        if history.journaled:
+            self.memory.copy_from(state.memory, source, target, self._entries(history.journaled))
+        if state._backup and (undo := history.undo):
             self._backup = self._backup or self.memory.empty()
             self._backup.copy_from(state._backup, source, target, self._overwritten(undo.base, undo.end))
 
