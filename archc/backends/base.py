@@ -21,7 +21,7 @@ from archc.weights.source import Source
 # The options that only some backends take, and where to send a user who gave one to another.
 OWN_OPTIONS = {
     "cpu": "--target onnxruntime on a CPU",
-    "activations": "--target onnxruntime on a CPU; no other kernels have integer products",
+    "activations": "--target onnxruntime on a CPU, and for --target onnx; no other kernels have integer products",
     "sm": "--target tensorrt, and for --target onnxruntime with --device cuda",
     **dict.fromkeys(("max_rows", "max_tokens", "max_wanted", "triton_server"), "--target tensorrt"),
 }
@@ -58,6 +58,12 @@ class Backend(ABC):
         for name, owners in OWN_OPTIONS.items():
             if getattr(options, name) and name not in self.own_options:
                 raise ArchcError(f"--{name.replace('_', '-')} is for {owners}")
+        if options.activations and not options.quantize:
+            raise ArchcError(
+                f"--activations {options.activations} needs integer weights; add --quantize int8 or --quantize int4"
+            )
+        if options.activations == "float32":
+            options = replace(options, activations=None)
         return replace(options, device="cuda" if self.builds_for_cuda and options.device == "cuda" else None)
 
     def weight_copies(self, *, with_head: bool) -> int:

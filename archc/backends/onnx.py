@@ -1,7 +1,10 @@
 """The `onnx` target: standard operators only."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import onnx_graphsurgeon as gs
@@ -9,16 +12,25 @@ from torch import fx
 
 from archc.backends.base import Backend, Job
 from archc.backends.onnx_file import OnnxWriter
-from archc.backends.onnx_matrices import declare_matrix
+from archc.backends.onnx_matrices import declare_integers, declare_matrix
 from archc.codegen.onnx.storage import Matrix
-from archc.codegen.onnx.tensor import Dialect, Scope, Tensor, concat, require
+from archc.codegen.onnx.tensor import Dialect, Scope, Tensor, concat, require, split
+from archc.errors import ArchcError
 from archc.graph.lower import signature
+from archc.ir import ops
 from archc.ir.op import traits_of
 from archc.ir.signature import SLOTS
 from archc.ir.types import TOKENS
+from archc.options import QUANTIZATIONS, Options
+from archc.passes.context import Context
 from archc.plugins.experts import expert_linear, experts
+from archc.plugins.tokenwise.portable import rms
 from archc.weights.formats import FORMATS
+from archc.weights.recipes import AsStored, Stacked
+from archc.weights.source import Source
 
+# How many terms of 8 bits make the activations of an integer product at least as fine as each type.
+TERMS = {"int8": 1, "int16": 2, "bfloat16": 2, "float16": 2, "float32": 3}
 BAD_SLOTS = "`slots` must name a different row of the state for each row of the batch"
 
 
@@ -35,7 +47,8 @@ class StandardWriter(OnnxWriter):
         return "uint8" if dtype == "float8" else dtype
 
     def translate(self, node: Any, arguments: dict[str, Any]) -> gs.Tensor | list[gs.Tensor]:
-        self.scope.label = node.name
+        block = re.sub(r"\.(?!\d)", "/", node.meta["place"].block)  # a viewer makes a folder of each part
+        self.scope.label = f"{block}/{node.target.name}"
         self.scope.dialect = replace(self._dialect, products="float32") if node.meta["place"].wide else self._dialect
         operands: Any = fx.map_arg(node.kwargs, lambda operand: self.operand(operand, node))
         results = self.apply(node, dict(operands))
@@ -79,6 +92,7 @@ class StandardWriter(OnnxWriter):
     def _checked(self) -> dict[str, Tensor]:
         """Inputs that have passed their checks. Every write to state needs `lengths`, so it gets them all."""
         nodes = self.job.graph.find_nodes(op="placeholder")
+        label, self.scope.label = self.scope.label, "inputs/check"
         inputs = {node.target: self._tensor(node) for node in nodes}
         tokens = next(self._tensor(node) for node in nodes if node.meta["type"].lead == TOKENS).dim(1).to("int32")
         limit, lengths = self.job.options.max_context, inputs["lengths"]
@@ -96,6 +110,7 @@ class StandardWriter(OnnxWriter):
             state = next(self._tensor(node) for node in nodes if node.meta["type"].is_state)
             rows, holds = _rows(Tensor(self.scope, self.slots, "int32"), inputs["lengths"].dim(0), state.dim(0))
             checked[SLOTS], lengths = require(rows, holds, BAD_SLOTS), require(lengths, holds, BAD_SLOTS)
+        self.scope.label = label
         return checked | {"lengths": lengths}
 
 
@@ -107,14 +122,84 @@ def _rows(slots: Tensor, batch: Tensor, state_rows: Tensor) -> tuple[Tensor, Ten
     return rows, (rows >= 0) & (rows < state_rows) & alone & complete
 
 
+class FusingWriter(StandardWriter):
+    """Also writes several nodes as one standard operator, and integer products as ONNX Runtime fuses them."""
+
+    has_integer_products = False
+
+    def apply(self, node: Any, operands: dict[str, Any]) -> Any:
+        if node.target is ops.rms and (gain := _gain_of(node)):
+            return rms(**operands, gain=self.operand(gain, node))
+        if node.target is ops.binary and _gain_of(node.kwargs["x"]):
+            return operands["x"]
+        if node.target is ops.narrow and (parts := _parts_of(node.kwargs["x"])):
+            sizes = [part.kwargs["size"] for part in parts]
+            return split(operands["x"], sizes, node.kwargs["axis"], len(parts))[parts.index(node)]
+        return super().apply(node, operands)
+
+    def operand(self, operand: fx.Node, user: fx.Node) -> Any:
+        if self.job.options.device == "cuda" or operand not in _integer_matrices(user):
+            return super().operand(operand, user)
+        self.has_integer_products = True
+        recipe, options = operand.meta["recipe"], user.meta["place"].within(self.job.options)
+        own_format = isinstance(recipe.parts[0] if isinstance(recipe, Stacked) else recipe, AsStored)
+        precision = options.dtype if own_format else options.activations or "float32"
+        return declare_integers(self, self.scope, recipe, operand.meta["storage"], TERMS[precision])
+
+
+def _gain_of(node: Any) -> fx.Node | None:
+    """If the node is an RMS norm, and only a product with a weight for each channel reads it, that weight."""
+    if node.target is not ops.rms or len(node.users) != 1:
+        return None
+    (user,) = node.users
+    if user.target is not ops.binary or user.kwargs["fn"] != "mul" or not isinstance(gain := user.kwargs["y"], fx.Node):
+        return None
+    return gain if gain.op == "get_attr" and gain.meta["type"].shape == node.meta["type"].shape[-1:] else None
+
+
+def _parts_of(node: Any) -> list[Any]:
+    """The slices that read the node, in order, if together they are the whole of one axis."""
+    parts = sorted((user for user in node.users if user.target is ops.narrow), key=lambda part: part.kwargs["start"])
+    axis, *others = {part.kwargs["axis"] for part in parts}
+    bounds = [*(part.kwargs["start"] for part in parts), node.meta["type"].shape[axis]]
+    return parts if not others and bounds == [0, *accumulate(part.kwargs["size"] for part in parts)] else []
+
+
+def _integer_matrices(node: Any) -> list[fx.Node]:
+    """The matrices that the node multiplies by, if all of them are stored as integers."""
+    traits = traits_of(node)
+    if not (traits.matrix and traits.multiplies):
+        return []
+    names = ("gate", "up", "down") if node.target is experts else (traits.matrix,)
+    matrices = [node.kwargs[name] for name in names if node.kwargs.get(name)]
+    formats = [FORMATS.get(matrix.meta["storage"]) for matrix in matrices]
+    return matrices if all(format and format.code in QUANTIZATIONS for format in formats) else []
+
+
 class Onnx(Backend):
+    formats = frozenset(FORMATS)
+    own_options = frozenset({"activations"})
     builds_for_cuda = True
+
+    def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
+        return replace(super().context(options, source, cuts), mixes_activations=True)
+
+    def adopt(self, options: Options) -> Options:
+        """Beside `--quantize`, activations are int8 by default, since ONNX Runtime's fused products round them."""
+        if options.device == "cuda" and options.activations == "int8":
+            raise ArchcError("--activations int8 is for a CPU; no GPU kernels have integer products")
+        if options.quantize and options.device != "cuda":
+            options = replace(options, activations=options.activations or "int8")
+        return super().adopt(options)
 
     def write(self, job: Job) -> dict[str, Any]:
         # Only the CUDA provider has 16-bit products. The CPU's would widen them, or refuse the graph.
         narrow = job.options.device == "cuda" and job.options.dtype != "float32"
-        StandardWriter(job, Dialect(products=job.options.dtype if narrow else "float32")).write()
-        return {"in_place": list(signature(job.graph).state)} | ({"device": "cuda"} if narrow else {})
+        writer = FusingWriter(job, Dialect(products=job.options.dtype if narrow else "float32"))
+        writer.write()
+        details: dict[str, Any] = {"in_place": list(signature(job.graph).state)}
+        details |= {"integer_products": True} if writer.has_integer_products else {}
+        return details | ({"device": "cuda"} if narrow else {})
 
 
 BACKEND = Onnx()

@@ -1,17 +1,22 @@
 """Weights as the initializers of a graph of standard operators."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
+from math import prod
 
 import torch
+from torch.nn import functional
 
 from archc.backends.onnx_file import OnnxWriter
-from archc.codegen.onnx.storage import Matrix
-from archc.codegen.onnx.tensor import Scope, Tensor
+from archc.codegen.onnx.integers import IntegerMatrices
+from archc.codegen.onnx.storage import Matrix, widened
+from archc.codegen.onnx.tensor import Scope, Tensor, op
 from archc.weights.formats import FORMATS
-from archc.weights.packing import narrow_scales, packed_codes
-from archc.weights.quantize import Quantized
+from archc.weights.packing import narrow_scales, pack_nibbles, packed_codes
+from archc.weights.quantize import Quantized, joined
 from archc.weights.recipes import Recipe
+
+TRANSPOSED = ".transposed"  # follows the name of a matrix that is stored as [inputs, outputs]
 
 
 def declare_matrix(writer: OnnxWriter, scope: Scope, recipe: Recipe, storage: str, *, indexed: bool) -> Matrix:
@@ -39,6 +44,54 @@ def declare_matrix(writer: OnnxWriter, scope: Scope, recipe: Recipe, storage: st
     zeros = declared(".zeros", "int8", groups, lambda piece: piece.zeros) if format.zero_point else None
     shared = declared(".global", "float32", 1, lambda piece: piece.global_scales) if format.global_scale else None
     return Matrix(codes, recipe.shape, storage, scales, zeros, shared)
+
+
+def declare_integers(writer: OnnxWriter, scope: Scope, recipe: Recipe, storage: str, terms: int) -> IntegerMatrices:
+    """Write an integer weight for fused products: transposed, and each matrix of a stack as tensors of its own.
+
+    Transposing holds one matrix in memory, as its codes.
+    """
+    format, source, (*stack, outputs, inputs) = FORMATS[storage], writer.job.source, recipe.shape
+    groups, code = format.groups(inputs), format.code
+    # Zero points must have the type of the codes, and GPTQ can give one that is just outside int4.
+    if format.zero_point and any(_exceeds_int4(piece) for piece in recipe.pieces(source, storage)):
+        code = "int8"
+
+    def declared(index: int) -> Tensor:
+        @cache
+        def whole() -> Quantized:
+            pieces = [recipe.stored(source, storage, index, index + 1)] if stack else recipe.pieces(source, storage)
+            matrix = joined([piece for piece in pieces if isinstance(piece, Quantized)])
+            return matrix.map_rows(lambda part: part.reshape(outputs, -1))
+
+        def tensor(ending: str, dtype: str, rows: int, part: Callable[[Quantized], torch.Tensor | None]) -> Tensor:
+            def pieces() -> Iterator[torch.Tensor]:
+                values = part(whole())
+                assert values is not None
+                flat = functional.pad(values, (0, rows - values.shape[1])).T.flatten()
+                yield pack_nibbles(functional.pad(flat, (0, len(flat) % 2))) if dtype == "int4" else flat
+
+            name = recipe.name + TRANSPOSED + (f".{index}" if stack else "") + ending
+            return Tensor(scope, writer.weight(name, dtype, (rows, outputs), pieces), dtype)
+
+        codes = tensor("", code, groups * format.group, lambda matrix: matrix.codes)
+        scales = widened(
+            tensor(".scales", "uint8" if format.scale == "float8" else format.scale, groups, narrow_scales)
+        )
+        zeros = [tensor(".zeros", code, groups, lambda matrix: matrix.zeros)] if format.zero_point else []
+        if format.global_scale:
+            scales = scales * tensor(".global", "float32", 1, lambda matrix: matrix.global_scales)
+        return op("DequantizeLinear", codes, scales, *zeros, dtype="float32", axis=0, block_size=format.group)
+
+    return IntegerMatrices([declared(index) for index in range(prod(stack))], recipe.shape, format.group, terms)
+
+
+def _exceeds_int4(piece: torch.Tensor | Quantized) -> bool:
+    return (
+        isinstance(piece, Quantized)
+        and piece.zeros is not None
+        and not torch.equal(piece.zeros.clamp(-8, 7), piece.zeros)
+    )
 
 
 def _with_positive_scales(piece: Quantized) -> Quantized:

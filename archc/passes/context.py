@@ -15,4 +15,5 @@ class Context:
     expands_latents: bool = False  # whether it takes `attend_latent` where there is no selection
     narrows_activations: bool = False  # whether its kernels pass activations to each other in 16 bits
     widens_matrices: bool = False  # whether its kernels multiply a 16-bit matrix in float32 where asked
+    mixes_activations: bool = False  # whether `--activations` may leave out matrices in a checkpoint's own format
     cuts: tuple[int, ...] = ()  # the layers that begin a pipeline stage; the graph was lowered with the same

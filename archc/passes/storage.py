@@ -28,7 +28,8 @@ def choose_storage(graph: fx.Graph, context: Context) -> None:
         wide = any(user.meta["place"].wide for user in node.users) and not _stays_narrow(node, context)
         plain = plain_storage(recipe.role, "float32" if wide else context.options.dtype)
         rounded = recipe.rounded_to(context.source, context.options.quantize)
-        if context.options.activations and not rounded and quantized_as(recipe.role, context.options.quantize):
+        left_out = not rounded and quantized_as(recipe.role, context.options.quantize)
+        if context.options.activations and left_out and not context.mixes_activations:
             raise ArchcError(
                 f"--activations {context.options.activations} takes only matrices that --quantize has rounded, but "
                 f"`{recipe.name}` stays in the checkpoint's own format; leave out --activations"

@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +16,8 @@ from archc.codegen.onnx.tensor import Dialect, Scope
 from archc.errors import ArchcError
 from archc.options import Options
 from archc.plugins.cache.definition import narrowed
-from archc.runtime.model import feed
+from archc.runtime.model import Model, feed
+from archc.verification.reference.eager import Reference, reference_graph
 from archc.weights.source import Seeded
 from tests.backends.onnx_graphs import job_for, nodes, running
 from tests.operators.operands import random_quantized
@@ -56,9 +58,13 @@ def test_logits_and_state_match_eager_up_to_a_full_context(name, tmp_path):
 def test_loops_of_many_pieces_change_nothing(name, most_tokens, tmp_path, monkeypatch):
     monkeypatch.setattr("archc.plugins.attend.portable.KEYS", 20)
     monkeypatch.setattr("archc.plugins.select.portable.ENTRIES", 14)
+    for name_of_limit, limit in (("QUERIES", 7), ("SCORES", 1000), ("GATHERED", 1000)):
+        monkeypatch.setattr(f"archc.plugins.attend.portable_causal.{name_of_limit}", limit)
     job, ids = job_for(ZOO[name], OPTIONS, tmp_path), prompts(length=101)
     StandardWriter(job, Dialect(most_tokens=most_tokens, room=1024)).write()
-    np.testing.assert_allclose(logits(running(job, {}), ids, "ragged"), logits(eager(ZOO[name]), ids), atol=1e-4)
+    bundle, expected = running(job, {}), logits(eager(ZOO[name]), ids)
+    for schedule in ("ragged", "token by token")[: 1 + (name == "dense")]:
+        np.testing.assert_allclose(logits(bundle, ids, schedule), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +117,7 @@ class Stored(Seeded):
         return super().read(weight, start, stop)
 
 
-@pytest.mark.parametrize("stored_as", ["fp8", "fp4", "fp4-float8-g16-global", "int4-float16-g64-zero"])
+@pytest.mark.parametrize("stored_as", ["fp8", "fp4", "fp4-float8-g16-global"])
 def test_a_checkpoints_own_formats_stay_narrow(stored_as, tmp_path):
     spec, source = model((b.Gqa(**GQA), b.Moe(experts=4, active=2, width=150, shared=1))), Stored(stored_as)
     ids = prompts(length=9)
@@ -119,6 +125,61 @@ def test_a_checkpoints_own_formats_stay_narrow(stored_as, tmp_path):
     np.testing.assert_allclose(got, logits(eager(spec, source), ids), atol=1e-4)
     weights = onnx.load(tmp_path / "model.onnx", load_external_data=False).graph.initializer
     assert {it.name: it.data_type for it in weights}["layers.0.ffn.experts.up"] == onnx.TensorProto.UINT8
+
+
+def stock_operators(folder):
+    """How many of each operator are left once a session with default options has optimised the graph."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "optimized.onnx"), 3
+    onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
+    return Counter(node.op_type for node in nodes(onnx.load(folder / "optimized.onnx", load_external_data=False).graph))
+
+
+MIXTURE = model((b.Gqa(**GQA), b.Moe(experts=4, active=2, width=151, shared=1)))
+
+
+@pytest.mark.parametrize("stored_as", ["int4-float16-g64-zero", "int4-float8-g16-global", "int8-float32-g128-zero"])
+def test_a_checkpoints_own_integers_are_fused_and_stay_exact(stored_as, tmp_path):
+    source, ids = Stored(stored_as), prompts(length=9)
+    got = logits(built(MIXTURE, tmp_path, source=source), ids, "ragged")
+    np.testing.assert_allclose(got, logits(eager(MIXTURE, source), ids), atol=1e-4)
+    operators = stock_operators(tmp_path)
+    assert (operators["MatMulNBits"], operators["DequantizeLinear"]) == (2 + 4 * 3 + 2, 0)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_quantised_products_are_fused_and_round_as_the_reference_does(quantize, tmp_path):
+    options, ids = BACKEND.adopt(replace(OPTIONS, quantize=quantize)), prompts(length=9)
+    bundle = built(MIXTURE, tmp_path, options)
+    bundle.runner.session = onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
+    got = logits(bundle, ids)
+    operators = stock_operators(tmp_path)
+    assert (operators["MatMulNBits"], operators["DequantizeLinear"]) == (2 + 4 * 3 + 2 + 1, 0)
+    rounding = Model(Reference(reference_graph(MIXTURE, options), Seeded(0), options), options.max_context)
+    references = rounding, eager(MIXTURE, quantize=quantize)
+    # A tie that falls the other way moves some tokens, so the median is what shows the same rounding.
+    alike, unrounded = (np.median(np.abs(got - logits(reference, ids))) for reference in references)
+    assert alike < 1e-5 and unrounded > 1e-3
+
+
+def test_a_plain_layer_is_standard_operators_under_its_own_name(tmp_path):
+    BACKEND.write(
+        job_for(model(*[(b.Gqa(**GQA, rope=b.Rope()), MLP)] * 3), replace(OPTIONS, graph_only=True), tmp_path)
+    )
+    every = list(nodes(onnx.load(tmp_path / "model.onnx").graph))
+    mixer = Counter(node.op_type for node in every if node.name.startswith("layers.1/mixer/"))
+    assert (mixer["RMSNormalization"], mixer["RotaryEmbedding"], mixer["Attention"], mixer["Split"]) == (1, 2, 2, 1)
+    folders = {node.name.partition("/")[0] for node in every}
+    assert folders == {"inputs", "embedding", "layers.0", "layers.1", "layers.2", "final", "logits"}
+
+
+def test_a_call_in_which_every_row_is_idle_writes_nothing(tmp_path):
+    runner = built(model((b.Gqa(**GQA), MLP)), tmp_path).runner
+    memory = runner.allocate(1)
+    for ids in ([1], [1, 2]):
+        inputs = feed([np.array(ids)], np.zeros(1, np.int32), all_logits=False) | {"lengths": [0]}
+        assert np.isfinite(runner.step(inputs, memory)["logits"]).all()
+    assert not any(memory.array(name).any() for name in runner.signature.state)
 
 
 @pytest.mark.parametrize(

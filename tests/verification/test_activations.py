@@ -31,7 +31,7 @@ def test_a_build_verifies_against_a_reference_that_rounds_alike(tmp_path, capsys
     ("flags", "message"),
     [
         ({"quantize": None}, "needs integer weights; add --quantize"),
-        ({"target": "onnx"}, "is for --target onnxruntime on a CPU"),
+        ({"target": "onnx", "device": "cuda"}, "is for a CPU"),
         ({"target": "torch"}, "is for --target onnxruntime on a CPU"),
         ({"device": "cuda"}, "is for --target onnxruntime on a CPU"),
         ({"activations": "int4"}, "unknown type of activations `int4`; choose from int8"),

@@ -33,13 +33,6 @@ class OnnxRuntime(Backend):
 
         return OnnxRuntimeCuda()
 
-    def adopt(self, options: Options) -> Options:
-        if options.activations and not options.quantize:
-            raise ArchcError(
-                f"--activations {options.activations} needs integer weights; add --quantize int8 or --quantize int4"
-            )
-        return super().adopt(options)
-
     def check(self, options: Options) -> None:
         linker(processor(options.cpu))
 

@@ -1,7 +1,7 @@
 """Loops and branches, and the ways of cutting a length into pieces that every dialect accepts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from archc.codegen.onnx.tensor import Scope, Size, Tensor, ceil_div, maximum, minimum
@@ -9,6 +9,7 @@ from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.ir.types import Shape
 
 Body = Callable[..., Sequence[Tensor]]
+Branch = Callable[[Tensor], Tensor]
 
 
 def loop(scope: Scope, turns: Size, body: Body, *carried: Tensor) -> list[Tensor]:
@@ -27,19 +28,25 @@ def loop(scope: Scope, turns: Size, body: Body, *carried: Tensor) -> list[Tensor
     return scope.emit("Loop", operands, [x.dtype for x in results], body=inner.graph)
 
 
-def branch(condition: Tensor, operand: Tensor, body: Callable[[Tensor], Tensor], otherwise: Tensor) -> Tensor:
-    """`body(operand)` if the scalar `condition` holds. Only what depends on `operand` is spared if it does not."""
-    scope = max(condition.scope, operand.scope, key=lambda it: it.depth)
-    taken, spared = scope.inner(), scope.inner()
-    _finish(taken, [body(*taken.emit("Identity", [operand], [operand.dtype]))])
-    _finish(spared, [otherwise])
-    return scope.emit("If", [condition], [otherwise.dtype], then_branch=taken.graph, else_branch=spared.graph)[0]
+def branch(condition: Tensor, operand: Tensor, body: Branch, otherwise: Branch) -> Tensor:
+    """`body(operand)` if the scalar `condition` holds, or else `otherwise(operand)`.
+
+    Only what depends on `operand` is in a branch. The rest is computed either way.
+    """
+    scope = max(condition.scope, operand.scope, key=lambda scope: scope.depth)
+    graphs = {}
+    for name, compute in (("then_branch", body), ("else_branch", otherwise)):
+        inner = scope.inner()
+        result = compute(replace(operand, scope=inner))
+        _finish(inner, [result])
+        graphs[name] = inner.graph
+    return scope.emit("If", [condition], [result.dtype], None, **graphs)[0]
 
 
 def stack(scope: Scope, needed: Size, most: Size, body: Callable[[Tensor], Tensor], filler: Tensor) -> Tensor:
     """`body(turn)` for the `needed` turns, stacked. Where shapes are fixed, `filler` makes them up to `most`."""
     if scope.dialect.fixed_shapes and isinstance(needed, Tensor):
-        return loop(scope, most, lambda turn: [branch(turn < needed, turn, body, filler)])[0]
+        return loop(scope, most, lambda turn: [branch(turn < needed, turn, body, lambda _: filler)])[0]
     return loop(scope, needed, lambda turn: [body(turn)])[0]
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from archc.codegen.onnx.tensor import Size, Tensor, clip, minimum, op, where
+from archc.codegen.onnx.tensor import Size, Tensor, minimum, op, where
 from archc.ir.onnx_types import numpy_dtype
 from archc.ir.types import Shape
 from archc.weights.formats import FORMATS
@@ -29,7 +29,7 @@ def narrowed(x: Tensor, dtype: str) -> Tensor:
         steps = op("Round", size / x.scope.constant(2.0 ** np.arange(-9, 6)).take(octave))
         return (octave * 8 + (steps + where(x < 0, 128, 0)).to("int32")).to(dtype)
     limit = float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
-    return x if dtype == "float32" else clip(x, -limit, limit).to(dtype)
+    return x if dtype == "float32" else op("Clip", x, -limit, limit).to(dtype)
 
 
 def widened(x: Tensor, dtype: str = "float32") -> Tensor:

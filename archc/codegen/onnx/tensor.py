@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ class Scope:
     dialect: Dialect
     parent: Scope | None = None
     label: str = ""  # of the outermost scope: starts the name of each new node
-    _numbers: Iterator[int] = field(default_factory=count)
+    _names: Counter[str] = field(default_factory=Counter)
     _known: dict[Hashable, list[Tensor]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -54,7 +54,9 @@ class Scope:
         return Scope(gs.Graph(name=self.name("body"), opset=self.graph.opset), self.dialect, self)
 
     def name(self, kind: str) -> str:
-        return f"{self.root.label}/{kind}_{next(self.root._numbers)}"
+        name, names = f"{self.root.label}/{kind}", self.root._names
+        names[name] += 1
+        return name if names[name] == 1 else f"{name}_{names[name]}"
 
     def input(self, dtype: str, shape: Shape | None = None) -> Tensor:
         self.graph.inputs.append(gs.Variable(self.name("input"), ELEMENT_TYPES[dtype], shape))
@@ -215,7 +217,7 @@ def node(name: str, operands: Sequence[Any], dtypes: Sequence[str | None], **att
     tensors = [x for x in operands if isinstance(x, Tensor)]
     common = tensors[name == "Where"].dtype
     inputs = [tensors[0].scope.tensor(x, common) for x in operands]
-    scope = max((x.scope for x in inputs), key=lambda it: it.depth)
+    scope = max((x.scope for x in inputs), key=lambda scope: scope.depth)
     key = name, *(id(x.variable) for x in inputs), *attrs.items()
     return scope.emit(name, inputs, [dtype or common for dtype in dtypes], key, **attrs)
 
@@ -227,6 +229,12 @@ def op(name: str, *operands: Any, dtype: str | None = None, **attrs: Any) -> Ten
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else op("Concat", *parts, axis=axis)
+
+
+def split(x: Tensor, sizes: Tensor | Sequence[int], axis: int, parts: int) -> list[Tensor]:
+    """x cut along an axis into `parts` of these sizes."""
+    lengths = sizes if isinstance(sizes, Tensor) else list(sizes)
+    return [x] if parts == 1 else node("Split", [x, lengths], [None] * parts, axis=axis)
 
 
 def where(condition: Tensor, yes: Tensor | float, no: Tensor | float) -> Tensor:

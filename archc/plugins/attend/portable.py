@@ -11,6 +11,7 @@ import numpy as np
 from archc.codegen.onnx.control import TokenTile, by_tiles, loop, pieces
 from archc.codegen.onnx.storage import narrowed, widened
 from archc.codegen.onnx.tensor import LAST, Size, Tensor, maximum, minimum, op, product, where
+from archc.plugins.attend.portable_causal import CausalAttention
 from archc.plugins.cache.portable import entries, within
 
 QUERIES = 128  # in a tile, where they share their keys
@@ -138,7 +139,10 @@ def attend(
     score_cap: float | None,
 ) -> Tensor:
     heads, width = q.shape
-    groups = next(it.shape[0] for it in (keys, ring_keys) if it)
+    groups = next(source.shape[0] for source in (keys, ring_keys) if source)
+    plain = rate == 1 and not (selection or ring_keys or sinks or score_cap)
+    if plain and keys and values and keys.rows and q.scope.dialect.products == "float32":
+        return CausalAttention(q, keys, values, past, lengths, scale).result()
 
     def attend_tile(tile: TokenTile) -> list[Tensor]:
         softmax = RunningSoftmax(

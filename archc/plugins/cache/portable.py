@@ -1,12 +1,12 @@
 """The cache writes in standard ONNX. Each is one scatter, which a runtime can do in place.
 
-Rows differ in length and a scatter cannot skip, so a place with nothing new gets its own entry back.
+Rows differ in length. Where a scatter cannot list only the new entries, a place with nothing new gets its own back.
 """
 
 from dataclasses import replace
 
 from archc.codegen.onnx.storage import narrowed, widened
-from archc.codegen.onnx.tensor import Tensor, clip, concat, maximum, minimum, op, where
+from archc.codegen.onnx.tensor import Size, Tensor, clip, concat, maximum, minimum, op, where
 
 
 def own_rows(state: Tensor) -> Tensor:
@@ -24,9 +24,14 @@ def entries(cache: Tensor, places: Tensor, heads: int) -> Tensor:
     if not cache.rows:  # such as a call's new tokens
         cache = widened(cache) if cache.dtype == "uint8" else cache  # on CUDA, GatherND cannot read bytes
         return cache.take_each(op("Expand", places, [heads, 1]) if heads > 1 else places, 2)
-    _, capacity, width = cache.shape
-    first = (cache.rows[:, None] * heads + cache.scope.arange(heads)) * capacity
-    return cache.reshape(-1, width).take(first[..., None] + places)
+    return cache.reshape(-1, cache.shape[2]).take(head_starts(cache)[..., None] + places)
+
+
+def head_starts(cache: Tensor) -> Tensor:
+    """[batch, heads]: where each head of the batch's rows begins, among all the entries of a cache that has `rows`."""
+    assert cache.rows
+    heads, capacity, _ = cache.shape
+    return (cache.rows[:, None] * heads + cache.scope.arange(heads)) * capacity
 
 
 def within(cache: Tensor, places: Tensor, ends: Tensor) -> Tensor:
@@ -46,13 +51,15 @@ def recent(ring: Tensor, new: Tensor, past: Tensor, positions: Tensor) -> Tensor
 
 def append(cache: Tensor, new: Tensor, past: Tensor, lengths: Tensor, rate: int) -> Tensor:
     capacity, first, end = cache.shape[1], past // rate, (past + lengths) // rate
+    if cache.rows:
+        fresh = op("NonZero", cache.scope.arange(new.dim(1)) < (end - first)[:, None], dtype="int64")
+        row, entry = fresh.take(0), fresh.take(1)
+        indices = _indices(cache, cache.rows.take(row), (first.take(row) + entry)[:, None], row.dim(0), 1).take(0, 2)
+        return op("ScatterND", cache, indices, narrowed(op("GatherND", new, fresh.transpose(1, 0)), cache.dtype))
     size = minimum(new.dim(1), capacity)
     start = minimum(first, capacity - size)  # the padding of a nearly full row must not run off the end
     places = start[:, None] + cache.scope.arange(size)
-    merged = _merged(cache, places, new, places - first[:, None], end - first)
-    if cache.rows:
-        return op("ScatterND", cache, _indices(cache, places, new.dim(0), size), merged)
-    return op("TensorScatter", cache, merged, start)
+    return op("TensorScatter", cache, _merged(cache, places, new, places - first[:, None], end - first), start)
 
 
 def write_ring(ring: Tensor, new: Tensor, past: Tensor, lengths: Tensor, after: Tensor) -> Tensor:
@@ -61,14 +68,14 @@ def write_ring(ring: Tensor, new: Tensor, past: Tensor, lengths: Tensor, after: 
     tokens = (lengths - size)[:, None] + scope.arange(size)
     places = (past[:, None] + tokens) % capacity
     batch = replace(after, sized_like=None).dim(0)  # asking `after` itself makes the write wait for it
-    indices = _indices(ring, places, new.dim(0), size)
+    indices = _indices(ring, ring.rows or scope.arange(new.dim(0)), places, new.dim(0), size)
     return op("ScatterND", ring, scope.full(indices, batch, 1, 1, 1), _merged(ring, places, new, tokens, lengths))
 
 
-def _indices(cache: Tensor, places: Tensor, batch: Tensor, size: Tensor) -> Tensor:
-    """[batch, heads, size, 3]: the cache's row, head and place for places [batch, size]."""
+def _indices(cache: Tensor, rows: Tensor, places: Tensor, batch: Tensor, size: Size) -> Tensor:
+    """[batch, heads, size, 3]: the cache's row, head and place for rows [batch] and places [batch, size]."""
     scope, heads = cache.scope, cache.shape[0]
-    axes = (cache.rows or scope.arange(batch))[:, None, None], scope.arange(heads)[:, None], places[:, None]
+    axes = rows[:, None, None], scope.arange(heads)[:, None], places[:, None]
     return concat([scope.full(axis, batch, heads, size)[..., None] for axis in axes], -1)
 
 

@@ -25,4 +25,4 @@ def compress(
         return entries * (scope.arange(count) < completed[:, None]).to("float32")[..., None]
 
     nothing = scope.full(0, new.dim(0), count, width)
-    return branch(completed.reduce("Max", None) > 0, (past // rate - overlap) * rate, pooled, nothing)
+    return branch(completed.reduce("Max", None) > 0, (past // rate - overlap) * rate, pooled, lambda _: nothing)

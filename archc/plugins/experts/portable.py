@@ -1,16 +1,44 @@
-"""Routed experts in standard ONNX: sort the tokens by expert into tiles, and fetch one expert for each tile."""
+"""Routed experts in standard ONNX: sort the tokens by expert into tiles, and fetch one expert for each tile.
+
+A runtime fuses a product with an integer matrix only if the matrix is a constant. So such experts have a product
+each, which has no rows if no token chose the expert.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import fx
 
 from archc.codegen.onnx.control import stack
+from archc.codegen.onnx.integers import IntegerMatrices
 from archc.codegen.onnx.storage import Matrix
-from archc.codegen.onnx.tensor import Tensor, ceil_div, minimum, op
+from archc.codegen.onnx.tensor import Size, Tensor, ceil_div, minimum, op
 from archc.plugins.linear.portable import times
 from archc.plugins.tokenwise.portable import tokenwise
 
 TILE = 64  # rows at most
+
+Stack = Matrix | IntegerMatrices
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Pairs of a token and one of its experts, sorted by expert: those of one tile, or all of them."""
+
+    chosen: Tensor  # their indices in the router's ids, flattened
+    expert: Tensor  # a tile's one expert, or each pair's
+    counts: Tensor | None = None  # of each expert's pairs, if these are all
+
+    def times(self, vectors: Tensor, matrices: Stack) -> Tensor:
+        if isinstance(matrices, Matrix):
+            return times(vectors, matrices.take(self.expert))
+        return matrices.times(vectors, self.counts or ())
+
+    def reordered(self, vectors: Tensor, orders: Matrix | None) -> Tensor:
+        if not orders:
+            return vectors
+        order = orders.values.take(self.expert)
+        return op("GatherElements", vectors, order, axis=1) if self.counts else vectors.take(order, axis=1)
 
 
 def experts(
@@ -18,9 +46,9 @@ def experts(
     ids: Tensor,
     shares: Tensor,
     *,
-    gate: Matrix | None,
-    up: Matrix,
-    down: Matrix,
+    gate: Stack | None,
+    up: Stack,
+    down: Stack,
     activation: fx.Graph,
     weigh_input: bool,
     gate_bias: Matrix | None,
@@ -29,62 +57,68 @@ def experts(
     order: Matrix | None,
     hidden_order: Matrix | None,
 ) -> Tensor:
-    (active,), (count, _, width) = ids.shape, up.shape
+    (active,), width = ids.shape, up.shape[-1]
 
-    def run(expert: Tensor, chosen: Tensor) -> Tensor:
-        rows = x.reshape(-1, width).take(chosen // active)
+    def run(pairs: Pairs) -> Tensor:
+        rows = x.reshape(-1, width).take(pairs.chosen // active)
         if weigh_input:
-            rows = rows * shares.reshape(-1, 1).take(chosen)
+            rows = rows * shares.reshape(-1, 1).take(pairs.chosen)
 
-        def project(vectors: Tensor, matrix: Matrix, bias: Matrix | None) -> Tensor:
-            product = times(vectors, matrix.take(expert))
-            return product + bias.take(expert).load() if bias else product
+        def project(vectors: Tensor, matrix: Stack, bias: Matrix | None) -> Tensor:
+            product = pairs.times(vectors, matrix)
+            return product + bias.take(pairs.expert).load() if bias else product
 
-        rows = _reordered(rows, order, expert)
+        rows = pairs.reordered(rows, order)
         inputs = (project(rows, matrix, bias) for matrix, bias in ((gate, gate_bias), (up, up_bias)) if matrix)
         (hidden,) = tokenwise(tuple(inputs), activation)
-        return project(_reordered(hidden, hidden_order, expert), down, down_bias)
+        return project(pairs.reordered(hidden, hidden_order), down, down_bias)
 
-    results = _by_expert(x, ids, count, width, run)
+    results = _by_expert(x, ids, down, run)
     return op("ReduceSum", results if weigh_input else results * shares[..., None], [2], keepdims=0)
 
 
-def expert_linear(x: Tensor, ids: Tensor, weight: Matrix, order: Matrix | None) -> Tensor:
-    count, outputs, inputs = weight.shape
+def expert_linear(x: Tensor, ids: Tensor, weight: Stack, order: Matrix | None) -> Tensor:
+    def run(pairs: Pairs) -> Tensor:
+        rows = x.reshape(-1, weight.shape[-1]).take(pairs.chosen if len(x.shape) == 2 else pairs.chosen // ids.shape[0])
+        return pairs.times(pairs.reordered(rows, order), weight)
 
-    def run(expert: Tensor, chosen: Tensor) -> Tensor:
-        rows = x.reshape(-1, inputs).take(chosen if len(x.shape) == 2 else chosen // ids.shape[0])
-        return times(_reordered(rows, order, expert), weight.take(expert))
-
-    return _by_expert(x, ids, count, outputs, run)
+    return _by_expert(x, ids, weight, run)
 
 
-def _by_expert(x: Tensor, ids: Tensor, count: int, width: int, run: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """[batch, tokens, active, width] from `run`, which gives the results of one expert for a tile of pairs."""
-    scope, (active,) = x.scope, ids.shape
+def _by_expert(x: Tensor, ids: Tensor, last: Stack, run: Callable[[Pairs], Tensor]) -> Tensor:
+    """[batch, tokens, active, width] from `run`, which gives the results for some pairs. `last` gives the width."""
+    scope, (active,), (count, width, _) = x.scope, ids.shape, last.shape
     tokens = x.dim(0) * x.dim(1)
-    pairs = tokens * active  # of a token and one of its experts
-    size = minimum(minimum(tokens, TILE), ceil_div(2 * pairs, count))
-    most = minimum(pairs, pairs // size + count)
-    places, ends = _sorted(ids.reshape(-1, 1), count, size)
-    pair_at = op("ScatterElements", scope.full(0, most * size, dtype="int64"), places, scope.arange(pairs))
+    pairs = tokens * active
 
-    def run_tile(tile: Tensor) -> Tensor:
-        return run((ends <= tile).to("int64").reduce("Sum", None), pair_at.reshape(-1, size).take(tile))
+    def pair_at(places: Tensor, room: Tensor) -> Tensor:
+        return op("ScatterElements", scope.full(0, room, dtype="int64"), places, scope.arange(pairs))
 
-    results = stack(scope, ends.take(count - 1), most, run_tile, scope.full(0, size, width)).reshape(-1, width)
+    if isinstance(last, IntegerMatrices):
+        places, counts, _ = _sorted(ids.reshape(-1, 1), count, 1)
+        chosen = pair_at(places, pairs)
+        results = run(Pairs(chosen, ids.reshape(-1).take(chosen), counts))
+    else:
+        size = minimum(minimum(tokens, TILE), ceil_div(2 * pairs, count))
+        most = minimum(pairs, pairs // size + count)
+        places, _, ends = _sorted(ids.reshape(-1, 1), count, size)
+        tiles = pair_at(places, most * size).reshape(-1, size)
+
+        def run_tile(tile: Tensor) -> Tensor:
+            return run(Pairs(tiles.take(tile), (ends <= tile).to("int64").reduce("Sum", None)))
+
+        results = stack(scope, ends.take(count - 1), most, run_tile, scope.full(0, size, width)).reshape(-1, width)
     return results.take(places).reshape(x.dim(0), -1, active, width)
 
 
-def _reordered(vectors: Tensor, orders: Matrix | None, expert: Tensor) -> Tensor:
-    return vectors.take(orders.values.take(expert), axis=1) if orders else vectors
+def _sorted(ids: Tensor, count: int, size: Size) -> tuple[Tensor, Tensor, Tensor]:
+    """A counting sort of ids [pairs, 1] into tiles of `size`.
 
-
-def _sorted(ids: Tensor, count: int, size: Tensor) -> tuple[Tensor, Tensor]:
-    """A counting sort of ids [pairs, 1] into tiles of `size`: each pair's place, and where each expert's tiles end."""
+    Gives each pair's place, how many tiles each expert has, and where they end.
+    """
     scope = ids.scope
     running = op("CumSum", ids.equals(scope.arange(count).to("int32")).to("int32"), 0)
     tiles = ceil_div(running.take(ids.dim(0) - 1).to("int64"), size)
     ends = op("CumSum", tiles, 0)
     places = ((ends - tiles) * size).take(ids) + op("GatherElements", running, ids, axis=1).to("int64") - 1
-    return places.reshape(-1), ends
+    return places.reshape(-1), tiles, ends

@@ -1,9 +1,10 @@
-"""`linear` in standard ONNX. Weights keep their layout, so that a runtime has no reason to copy them."""
+"""`linear` in standard ONNX. Plain weights keep their layout, so that a runtime has no reason to copy them."""
 
 from math import prod
 
 import numpy as np
 
+from archc.codegen.onnx.integers import IntegerMatrices
 from archc.codegen.onnx.storage import Matrix
 from archc.codegen.onnx.tensor import Tensor, op
 
@@ -14,7 +15,11 @@ def times(rows: Tensor, weight: Matrix) -> Tensor:
     return op("Gemm", rows.to(matrix.dtype), matrix, transB=1).to("float32")
 
 
-def linear(x: Tensor, weight: Matrix) -> Tensor:
+def linear(x: Tensor, weight: Matrix | IntegerMatrices) -> Tensor:
+    if isinstance(weight, IntegerMatrices):
+        if len(weight.shape) == 2:
+            return weight.times(x)
+        return weight.times(x.transpose(2, 0, 1, 3), [1] * weight.shape[0]).transpose(1, 2, 0, 3)
     rows = x.reshape(-1, *x.shape)
     if len(weight.shape) == 2:
         y = times(rows, weight)

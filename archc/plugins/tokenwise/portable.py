@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,8 @@ def total(x: Tensor) -> Tensor:
     return x.reduce("Sum", -1)
 
 
-def rms(x: Tensor, eps: float) -> Tensor:
-    return op("RMSNormalization", x, np.ones(x.shape[-1]), epsilon=float(eps))
+def rms(x: Tensor, eps: float, gain: Tensor | None = None) -> Tensor:
+    return op("RMSNormalization", x, gain or np.ones(x.shape[-1]), epsilon=float(eps))
 
 
 def softmax(x: Tensor) -> Tensor:
@@ -68,8 +69,13 @@ def sinkhorn(x: Tensor, rounds: int, eps: float) -> Tensor:
 
 def rotate(x: Tensor, phases: Tensor, start: int, stride: int, gap: int, inverse: bool) -> Tensor:
     pairs, width = phases.shape[-1], x.shape[-1]
-    cos, sin = (phases.take(part, 2).reshape(0, 0, *[1] * (len(x.shape) - 1), pairs) for part in (0, 1))
+    cos, sin = phases.take(0, 2), phases.take(1, 2)
     sin = -sin if inverse else sin
+    if not x.scope.dialect.fixed_shapes and start == 0 and (stride, gap) in ((1, pairs), (2, 1)):
+        layout: dict[str, Any] = {"num_heads": prod(x.shape[:-1]), "interleaved": stride - 1}
+        rotated = op("RotaryEmbedding", x.reshape(0, 0, -1), cos, sin, rotary_embedding_dim=2 * pairs, **layout)
+        return rotated.reshape(0, 0, *x.shape)
+    cos, sin = (part.reshape(0, 0, *[1] * (len(x.shape) - 1), pairs) for part in (cos, sin))
     first, second = (x[..., at : at + stride * pairs : stride] for at in (start, start + gap))
     first, second = first * cos - second * sin, second * cos + first * sin
 

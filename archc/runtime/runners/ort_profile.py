@@ -10,8 +10,9 @@ import numpy as np
 from archc.errors import ArchcError
 from archc.runtime.runners.base import Arrays, Profile
 
-# Finds archc's operator in a node's name: `attend_3/MatMul7` in standard ONNX, `layers.3.attend#2` as a plugin.
-OPERATOR = re.compile(r"(?:layers\.\w+\.)?([a-z_]+?)(?:_\d+)?(?:[/#]|_kernel_time)")
+# Finds archc's operator in a node's name: `layers.3/mixer/attend/MatMul_7` in standard ONNX, or
+# `attend_3/MatMul_7` in an older bundle, and `layers.3.attend#2` as a plugin.
+OPERATOR = re.compile(r"(?:layers\.\w+\.|(?:[a-z_.\d]+/)*)([a-z_]+?)(?:_\d+)?(?:[/#]|_kernel_time)")
 
 
 def read_profile(path: Path, steps: int) -> Profile:

@@ -15,7 +15,7 @@ from archc.passes import run_passes
 from archc.targets import backend_of
 from archc.verification.judge.tolerances import WEIGHTS
 from archc.verification.report.report import Audit, Block, Mismatch
-from archc.verification.weights.layouts import PANELS, Layout, Rows, layouts
+from archc.verification.weights.layouts import Layout, Rows, layouts, weight_name
 from archc.verification.weights.stored import Stored, stored_tensors
 from archc.weights.quantize import Quantized
 from archc.weights.recipes import Original, Recipe, Stacked
@@ -51,7 +51,7 @@ def audit(
         for tensor in tensors:
             candidates = [
                 (weight, layout)
-                for weight in expected[tensor.name.removesuffix(PANELS)]
+                for weight in expected[weight_name(tensor)]
                 for layout in layouts(tensor, named, weight.recipe.shape, weight.storage)
             ]
             if not candidates:

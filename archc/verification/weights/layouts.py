@@ -8,18 +8,21 @@ from dataclasses import dataclass
 from functools import partial
 from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from archc.backends.onnx_matrices import TRANSPOSED
 from archc.codegen.cpu.packing import panel_bytes
 from archc.codegen.cpu.processors import LANES, OFFSET, QUAD
 from archc.ir.types import Shape
 from archc.verification.weights.stored import Stored
 from archc.weights.formats import FORMATS, Format, element_bits
 from archc.weights.packing import SCALE_DTYPES, RowLayout, unpack, unpack_nibbles
-from archc.weights.quantize import Quantized
+from archc.weights.quantize import Quantized, joined
 
 PANELS = ".panels"  # ends the name of a matrix that is laid out for the CPU kernels
+ENDINGS = (".scales", ".zeros", ".global")  # of the tensors beside a quantised matrix's codes in a standard graph
 
 Rows = Tensor | Quantized
 
@@ -30,18 +33,25 @@ class Layout:
     read: Callable[[int, int], Rows]  # a range of the weight's first axis
 
 
+def weight_name(tensor: Stored) -> str:
+    """Of the weight whose first tensor this is. A tensor that is not the first keeps its own name."""
+    return tensor.name.removesuffix(PANELS).removesuffix(f"{TRANSPOSED}.0").removesuffix(TRANSPOSED)
+
+
 def layouts(tensor: Stored, named: Mapping[str, Stored], shape: Shape, storage: str) -> Iterator[Layout]:
     """Each way in which the tensor may hold a weight of this shape and storage. `named` has the bundle's others."""
     format, rows = FORMATS.get(storage), prod(shape[:-1])
     if tensor.name.endswith(PANELS):
         yield from _in_panels(tensor, shape, storage)
+    elif TRANSPOSED in tensor.name:
+        if format:
+            yield from _transposed(tensor, named, shape, format)
     elif not format:
         if tensor.length * 8 == prod(shape) * element_bits(storage) and tensor.units == shape[0]:
             yield Layout((tensor,), lambda *span: tensor.read(*span).view(getattr(torch, storage)).view(-1, *shape[1:]))
     elif f"{tensor.name}.scales" in named:
         if tensor.length * 8 == rows * format.groups(shape[-1]) * format.group * format.bits:
-            names = (f"{tensor.name}.{ending}" for ending in ("scales", "zeros", "global"))
-            parts = (tensor, *(named[name] for name in names if name in named))
+            parts = (tensor, *(named[name] for ending in ENDINGS if (name := tensor.name + ending) in named))
             yield Layout(parts, partial(_from_parts, parts, shape, format))
     elif tensor.length == rows * (row := RowLayout(storage, shape[-1])).bytes:
         yield Layout((tensor,), lambda *span: unpack(tensor.read(*span).view(-1, *shape[1:-1], row.bytes), row))
@@ -58,6 +68,44 @@ def _from_parts(parts: tuple[Stored, ...], shape: Shape, format: Format, start: 
         others[0].view(torch.int8) if format.zero_point else None,
         others[-1].view(torch.float32) if format.global_scale else None,
     )
+
+
+def _transposed(first: Stored, named: Mapping[str, Stored], shape: Shape, format: Format) -> Iterator[Layout]:
+    """For fused products, each part is [inputs or groups, outputs], and each matrix of a stack has its own."""
+    *stack, outputs, inputs = shape
+    stems = [f"{weight_name(first)}{TRANSPOSED}.{index}" for index in range(prod(stack))] if stack else [first.name]
+    endings = [
+        ending
+        for ending, held in zip(("", *ENDINGS), (1, 1, format.zero_point, format.global_scale), strict=True)
+        if held
+    ]
+    if not all(stem + ending in named for stem in stems for ending in endings):
+        return
+    nibbles = first.length < first.units * outputs  # otherwise even 4-bit codes have a byte each
+
+    def columns(name: str, dtype: torch.dtype, start: int, stop: int) -> Tensor:
+        part = named[name]
+        data = np.memmap(part.path, np.uint8, "r", part.offset, part.length)
+        if dtype == torch.int8 and nibbles:
+            places = np.arange(part.units)[:, None] * outputs + np.arange(start, stop)
+            codes = data[places >> 1] >> (places.astype(np.uint8) % 2 * 4) & 15
+            return (torch.from_numpy(codes).view(dtype).T ^ 8) - 8
+        return torch.from_numpy(np.array(data.reshape(part.units, outputs, -1)[:, start:stop])).flatten(1).view(dtype).T
+
+    def rows(stem: str, *span: int) -> Quantized:
+        return Quantized(
+            format.name,
+            columns(stem, torch.int8, *span)[:, :inputs],
+            columns(f"{stem}.scales", SCALE_DTYPES[format.scale], *span).float(),
+            columns(f"{stem}.zeros", torch.int8, *span) if format.zero_point else None,
+            columns(f"{stem}.global", torch.float32, *span) if format.global_scale else None,
+        )
+
+    def matrices(start: int, stop: int) -> Quantized:
+        return joined([rows(stem, 0, outputs).map_rows(lambda part: part[None]) for stem in stems[start:stop]])
+
+    tensors = tuple(named[stem + ending] for stem in stems for ending in endings)
+    yield Layout(tensors, matrices if stack else partial(rows, first.name))
 
 
 def _codes(packed: Tensor, format: Format) -> Tensor:
