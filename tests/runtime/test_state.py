@@ -9,8 +9,9 @@ from safetensors.numpy import load_file, save_file
 
 import archc
 import archc.blocks as b
-from archc import ArchcError
+from archc import ArchcError, grammar
 from archc.options import Options
+from archc.runtime.state.memory import HostMemory
 from tests import zoo
 from tests.building import EXAMPLES, FLAGSHIPS, tiny
 from tests.runtime.state_walk import Walk
@@ -52,6 +53,69 @@ def test_rewinds_that_need_no_replay_equal_a_fresh_run(spec, tmp_path):
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_every_mixer_keeps_to_the_rules_of_its_kind_of_state(name, tmp_path):
     Walk(zoo.eager(zoo.ZOO[name]), tmp_path, seed=2).run(13)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "state_space" else pytest.mark.sweep) for name in zoo.ZOO]
+)
+def test_every_mixer_replays_its_journal(name, tmp_path):
+    (source := tmp_path / "zoo.arch").write_text(grammar.render(zoo.ZOO[name]))
+    bundle = archc.build(source, tmp_path / "out", size="full", dtype="float32", max_context=160, verify=False)
+    Walk(archc.load(bundle, threads=2), tmp_path, seed=3).run(60)
+
+
+def test_each_stage_has_a_journal_and_a_rewindable_call_is_never_cut(tmp_path):
+    flags = {"dtype": "float32", "max_context": 160, "stages": 2, "verify": False}
+    model = archc.load(archc.build(EXAMPLES / "qwen3_6.arch", tmp_path / "out", **flags), threads=1)
+    model.chunk = 3
+    assert len(model.new_state().memory.journals) == 2
+    Walk(model, tmp_path, seed=4).run(60)
+
+
+@pytest.fixture(scope="module")
+def journaled(tmp_path_factory):
+    return archc.load(tiny(tmp_path_factory.mktemp("tiny"), target="onnxruntime", cache_dtype="bfloat16"), threads=1)
+
+
+def test_with_a_journal_no_token_is_computed_twice_and_no_state_is_copied(journaled, monkeypatch):
+    state, shapes = journaled.new_state(), counting(journaled, monkeypatch)
+    monkeypatch.setattr(state.memory, "copy_from", None)
+    monkeypatch.setattr(state.memory, "empty", None)
+    for wrong in (1, 3, 0, 4, 2):
+        journaled([[1, 2, 3, 4]], state, rewindable=True)
+        state.rewind([wrong])
+        state.snapshot(0)
+    assert [ids for ids, _ in shapes] == [(1, 4)] * 5
+
+
+@pytest.mark.parametrize("kept", [0, 1, 9, 16])
+def test_a_journal_leaves_the_very_bits_that_the_kept_tokens_would(journaled, kept, tmp_path):
+    """The plain call has a second row of the same length, so that both calls round alike."""
+    tokens, plain, rewound = list(range(20, 36)), journaled.new_state(2), journaled.new_state(2)
+    for state in (plain, rewound):
+        journaled([[5, 6, 7]] * 2, state)
+    journaled.step([tokens[:kept], tokens], plain)
+    journaled([tokens, tokens], rewound, rewindable=True)
+    rewound.rewind([16 - kept, 0])
+    plain.save(tmp_path / "plain")
+    rewound.save(tmp_path / "rewound")
+    np.testing.assert_equal(load_file(tmp_path / "rewound"), load_file(tmp_path / "plain"))
+
+
+@pytest.mark.parametrize(
+    ("replay", "tokens"), [([1], 1), ([0, 1, 1], 1), ([0, -1], 1), ([0, 17], 1), ([0, 2**31 - 1], 1), ([1, 0], 17)]
+)
+def test_the_kernels_refuse_to_leave_the_journal(journaled, replay, tokens):
+    journaled([range(30)], state := journaled.new_state())
+    (inputs,) = journaled.calls([np.arange(tokens)], state.past)
+    with pytest.raises(ArchcError, match=r"inputs disagree|`lengths` must be"):
+        journaled.runner.step(inputs | {"replay": np.array(replay, np.int32)}, state.memory)
+
+
+def test_the_kernels_refuse_to_record_without_a_journal(journaled):
+    (inputs,) = journaled.calls([np.arange(2)], np.zeros(1))
+    with pytest.raises(ArchcError, match="inputs disagree"):
+        journaled.runner.step(inputs | {"replay": np.array([1, 0], np.int32)}, HostMemory(journaled.signature.state, 1))
 
 
 def test_stages_with_a_narrow_cache_equal_a_fresh_run(tmp_path):
@@ -116,7 +180,7 @@ def test_last_gives_each_rows_final_logits_across_chunks():
         assert_allclose(got, whole[len(whole) - count :], atol=1e-5)
 
 
-def test_a_partial_rewind_of_a_recurrence_adds_no_call_until_much_is_pending(model, monkeypatch):
+def test_without_a_journal_a_partial_rewind_adds_no_call_until_much_is_pending(model, monkeypatch):
     state, shapes = model.new_state(), counting(model, monkeypatch)
     for _ in range(10):
         model([[1, 2, 3, 4]], state, rewindable=True)

@@ -32,7 +32,8 @@ from archc.runtime.runners.base import Arrays, Memory, Profile
 from archc.runtime.runners.batching import in_windows, slots_of
 from archc.runtime.runners.onnx_format import MODEL_FILE, TAPS_FILE, TICKS_FILE, lead_sizes, sized
 from archc.runtime.runners.ort_profile import by_step, read_profile
-from archc.runtime.state.memory import AddressedMemory
+from archc.runtime.state.journal import JOURNAL, REPLAY, journal_of
+from archc.runtime.state.memory import AddressedMemory, HostMemory
 
 if TYPE_CHECKING:
     from archc.runtime.cuda.device import Gpu
@@ -100,6 +101,10 @@ class OrtRunner(PlacingRunner):
         self.in_place = set(signature.state) if self.takes_slots else in_place
         self._dtypes = {name: type.dtype for name, type in signature.inputs.items()}
         self._dtypes |= {SLOTS: "int32"} if self.takes_slots else {}
+        optional = {value.name: tuple(value.shape[1:]) for value in session.get_overridable_initializers()}
+        self._journals = {name: journal_of(name, shape) for name, shape in optional.items() if name.startswith(JOURNAL)}
+        self._defaults = {REPLAY: np.zeros(0, np.int32)} if self._journals else {}
+        self._dtypes |= dict.fromkeys(self._defaults, "int32")
         self._taps, self._reopen = signature.taps if taps else {}, reopen
         self._bindings: WeakKeyDictionary[Memory, Bound] = WeakKeyDictionary()
         self.steps_timed: dict[str, list[str]] = {}  # in a runner that is opened to profile, as "steps" has them
@@ -107,7 +112,7 @@ class OrtRunner(PlacingRunner):
 
     def allocate(self, batch: int) -> Memory:
         if not self.gpu:
-            return super().allocate(batch)
+            return HostMemory(self.signature.state | self._journals, batch)
         block = batch if self.takes_slots else window_block(self.signature.state, batch)
         return DeviceMemory(self.gpu, self.signature.state, batch, block)
 
@@ -117,7 +122,7 @@ class OrtRunner(PlacingRunner):
             return in_windows(
                 inputs, partial(self._window, memory, placement), placement, block=getattr(memory, "block", 1)
             )
-        bound = self._bound(memory, range(memory.batch), inputs | {SLOTS: slots_of(inputs)})
+        bound = self._bound(memory, range(memory.batch), self._defaults | inputs | {SLOTS: slots_of(inputs)})
         memory.prepare(bound.inputs[SLOTS].tolist(), bound.reach())
         return self._run(bound, placement)
 
@@ -155,6 +160,9 @@ class OrtRunner(PlacingRunner):
                 described = self.device, self.gpu.ordinal if self.gpu else 0, element, (len(rows), *state.shape)
                 binding.bind_input(name, *described, memory.address(name, rows.start))
                 binding.bind_output(name + NEXT, *described, memory.next_address(name, rows.start, self.in_place))
+            for name in memory.journals:
+                shape = len(rows), *memory.tensors[name].shape
+                binding.bind_input(name, "cpu", 0, np.float32, shape, memory.address(name, rows.start))
         return binding
 
     def _run(self, bound: Bound, placement: Placement) -> Arrays:
