@@ -3,7 +3,7 @@
 from archc.blocks.activation import GeGlu, Situ, SquaredRelu, SwiGlu
 from archc.blocks.base import Block
 from archc.blocks.feed_forward import Dual, Mlp, Moe
-from archc.blocks.heads import Mtp
+from archc.blocks.heads import Assistant, Mtp
 from archc.blocks.index import Dsa, Msa, Qsa, Reuse
 from archc.blocks.mixers.attention import Gqa, Mha, Mqa, Temperature
 from archc.blocks.mixers.compressed import Compressed
@@ -25,5 +25,5 @@ BLOCKS: tuple[type[Block], ...] = (
     *(Rope, PartialRope, ProportionalRope, LinearScaling, Llama3Scaling, Yarn, LongRope),
     *(Mlp, Moe, Dual, SwiGlu, GeGlu, Situ, SquaredRelu),
     *(Additive, HyperConnections, GatedStreams, AttentionResiduals),
-    Mtp,
+    *(Mtp, Assistant),
 )

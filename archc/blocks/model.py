@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from math import frexp, ldexp
+from math import frexp, ldexp, prod
 from typing import Annotated, ClassVar, Self
 
 from archc.blocks.activation import GeGlu
 from archc.blocks.base import Block, Boundary, FeedForward, Mini, Mixer, Problem, Sublayer
-from archc.blocks.heads import Head
+from archc.blocks.heads import Assistant, Head
+from archc.blocks.mixers.attention import Attention
 from archc.blocks.parts import project
 from archc.blocks.residual import Additive, Residual, Streams
 from archc.ir import ops
@@ -73,19 +74,37 @@ class Model(Block):
             self.layer_inputs or self.layer_scalars or any(block.skip_gain != 1 for block in self.blocks())
         ):
             yield Problem("residual", "must be `additive` for `layer_inputs`, `layer_scalars` or a `skip_gain`")
-        if (predictor := self.predictor) and not isinstance(self.residual, Additive):
-            if any(block.skip_gain != 1 for block in predictor.blocks()):
-                yield Problem("prediction_head", "has a `skip_gain`, which needs an `additive` residual")
-            if predictor.head.reads == "stream" and not isinstance(self.residual, Streams):
-                yield Problem("prediction_head", f"cannot read the stream of `{self.residual.keyword}`")
+        if head := self.prediction_head:
+            yield from (Problem("prediction_head", message) for message in self._misfits(head))
+
+    def _misfits(self, head: Head) -> Iterator[str]:
+        if any(self._lender(mixer) is None for mixer in head.borrowers()):
+            yield "needs layers of the model with the same key heads, widths, window and chunk as its own"
+        if not isinstance(self.residual, Additive):
+            if any(block and block.skip_gain != 1 for block in (*head.mixers(), head.ffn)):
+                yield "has a `skip_gain`, which needs an `additive` residual"
+            if head.reads_stream() and not isinstance(self.residual, Streams):
+                yield f"cannot read the stream of `{self.residual.keyword}`"
+
+    def _lender(self, borrower: Attention) -> int | None:
+        """The last layer that makes keys and values of this kind."""
+        mixers = reversed(list(enumerate(layer.mixer for layer in self.layers)))
+        makers = (
+            index
+            for index, mixer in mixers
+            if isinstance(mixer, Attention) and not mixer.shared_kv and mixer.layout == borrower.layout
+        )
+        return next(makers, None)
 
     @property
     def predictor(self) -> "Predictor | None":
         """Its prediction head, as a model that can be lowered."""
         if not (head := self.prediction_head):
             return None
-        own = replace(self, layers=(Layer(head.mixer, head.ffn),), layer_inputs=None, layer_scalars=False)
-        return Predictor(**own.options(), label=self.label, origin=head.origin)
+        own = replace(self, layers=tuple(Layer(mixer, head.ffn) for mixer in head.mixers()), layer_inputs=None)
+        return Predictor(
+            **own.options(), lenders=tuple(map(self._lender, head.borrowers())), label=self.label, origin=head.origin
+        )
 
     def blocks(self) -> list[Sublayer]:
         """Each distinct sublayer, in order of first use."""
@@ -114,7 +133,9 @@ class Model(Block):
         )
         spread = self.width**-0.5 if self.tied or self.scale_embedding else 1.0
         role: Role = "tied" if self.tied and options.packed_lookups else "head"
-        table = g.weight("embedding", self.vocab, self.width, role=role, spread=spread, used=float(self.tied))
+        table = g.weight(
+            "embedding", self.vocab, self.width, role=role, spread=spread, used=float(self._multiplies_table)
+        )
         embedding = self._scaled(g, embed(g.ids, table)) * self.embedding_gain
         g.owner = self.owner
         stream = self._start(g, embedding)
@@ -126,11 +147,24 @@ class Model(Block):
                 g.tap("residual", stream[-1])
         with g.scope("final", Place(len(self.layers), "head", self.origin)):
             x = self.residual.finish(g, picked := [pick(x, g.wanted) for x in stream])
-            if self.prediction_head:
-                g.outputs[HIDDEN] = x if self.prediction_head.reads == "normed" else picked[-1]
-            g.owner = ""
-            head = table if self.tied else g.matrix("head", self.vocab, self.width, role="head")
-            return g, linear(x * self.logit_gain, head).soft_cap(self.logit_cap)
+            if head := self.prediction_head:
+                hidden = picked[-1] if head.reads_stream() else self._passed_on(g, x)
+                lent = [pick(new, g.wanted).flatten() for mixer in head.borrowers() for new in g.shared[mixer.layout]]
+                g.outputs[HIDDEN] = ops.concat((hidden, *lent), -1) if lent else hidden
+            return g, self._logits(g, x, table)
+
+    @property
+    def _multiplies_table(self) -> bool:
+        return self.tied
+
+    def _passed_on(self, g: Builder, normed: Value) -> Value:
+        """The hidden state for a head."""
+        return normed
+
+    def _logits(self, g: Builder, x: Value, table: Value) -> Value:
+        g.owner = ""
+        head = table if self.tied else g.matrix("head", self.vocab, self.width, role="head")
+        return linear(x * self.logit_gain, head).soft_cap(self.logit_cap)
 
     def _start(self, g: Builder, embedding: Value) -> list[Value]:
         return self.residual.start(g, embedding)
@@ -169,12 +203,16 @@ class Model(Block):
 
 @dataclass(frozen=True, kw_only=True)
 class Predictor(Model):
-    """A prediction head as a model of one layer, which has its model's embedding and output matrix.
+    """A prediction head as a model of its own, which has its model's embedding.
 
-    With each token it takes the hidden state of the token before. It gives one of its own, to guess further from.
+    With each token it takes the hidden state of the token before. It gives one of its own, to guess further from. A
+    head that borrows keys and values gets those of that earlier token after the hidden state, and passes them on. It
+    holds them in state of the same names as the model's, so that a host may fill it from there.
     """
 
     owner = PREDICTION
+
+    lenders: tuple[int | None, ...] = ()  # the model's layer for each of `Head.borrowers`
 
     @property
     def head(self) -> Head:
@@ -183,13 +221,36 @@ class Predictor(Model):
 
     @property
     def hidden_shape(self) -> Shape:
-        if self.head.reads == "stream" and isinstance(self.residual, Streams):
+        if self.head.reads_stream() and isinstance(self.residual, Streams):
             return self.residual.streams, self.width
-        return (self.width,)
+        return (self.width + sum(self._lent_sizes),)
+
+    @property
+    def _lent_sizes(self) -> list[int]:
+        return [prod(shape) for mixer in self.head.borrowers() for shape in mixer.kv_shapes]
+
+    @property
+    def _multiplies_table(self) -> bool:
+        return self.tied and not isinstance(self.head, Assistant)
 
     def _previous(self, g: Builder) -> Value:
         return g.recorder.input(PREVIOUS, Type(self.hidden_shape))
 
     def _start(self, g: Builder, embedding: Value) -> list[Value]:
-        x = self.head.joined(g, embedding, self._previous(g))
-        return self.residual.start(g, x) if x.shape == embedding.shape else [x]
+        hidden = self._previous(g)
+        if self.lenders:
+            hidden, *lent = hidden.split(self.width, *self._lent_sizes)
+            for mixer, layer in zip(self.head.borrowers(), self.lenders, strict=True):
+                g.shared[mixer.layout] = tuple(lent.pop(0).reshape(*shape) for shape in mixer.kv_shapes)
+                with g.scope(f"layers.{layer}.mixer"):
+                    mixer.held(g, *g.shared[mixer.layout])
+        x = self.head.joined(g, embedding, hidden)
+        return self.residual.start(g, x) if len(x.shape) == 1 else [x]
+
+    def _passed_on(self, g: Builder, normed: Value) -> Value:
+        return project(g, "widen", normed, self.width) if isinstance(self.head, Assistant) else normed
+
+    def _logits(self, g: Builder, x: Value, table: Value) -> Value:
+        if isinstance(self.head, Assistant):
+            return project(g, "head", x, self.vocab, role="head")
+        return super()._logits(g, x, table)

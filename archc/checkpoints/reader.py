@@ -1,6 +1,6 @@
 """A checkpoint as the source of a model's weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from archc.blocks.heads import Assistant
 from archc.blocks.model import PREDICTION, Model
-from archc.checkpoints.config.importer import import_config
+from archc.checkpoints.config.importer import ASSISTANT, import_config
 from archc.checkpoints.quantized.schemes import Quantization
 from archc.checkpoints.tensors import shards
 from archc.checkpoints.tensors.buffers import account_for_the_rest
@@ -32,7 +33,7 @@ MOST_PROBLEMS = 12  # that an error lists
 
 def weights_of(model: Model) -> dict[str, Weight]:
     """With those of its prediction head."""
-    parts = filter(None, (model, model.predictor))
+    parts = filter(None, (model.predictor, model))
     return {weight.name: weight for part in parts for weight in part.lower(Recorder(), Options())[0].weights}
 
 
@@ -67,11 +68,8 @@ class Checkpoint(Source):
             self._names = COMMON | imported.family.names
             quantization, prediction_layers = imported.quantization, imported.prediction_layers
 
-        misfit = None
-        if model.prediction_head:
-            self._inventory = Inventory(self._entries, quantization)
-            misfit = self._misfit(weight for name, weight in weights_of(model).items() if name.startswith(PREDICTION))
-            self.model = model = replace(model, prediction_head=None) if misfit else model
+        if misfit := model.prediction_head and self._try_head(quantization):
+            self.model = model = replace(model, prediction_head=None)
         self._inventory = inventory = Inventory(self._entries, quantization)
         weights = weights_of(model)
         self._placed = {name: placed for name, weight in weights.items() if (placed := self._place(weight))}
@@ -107,15 +105,25 @@ class Checkpoint(Source):
     def fingerprint(self) -> str:
         return shards.fingerprint(self._entries)
 
-    def _misfit(self, head: Iterable[Weight]) -> str | None:
-        """Why the files do not hold these weights of a prediction head, if they do not."""
-        inventory = self._inventory
-        placed = list(map(self._place, head))
+    def _try_head(self, quantization: Quantization) -> str | None:
+        """Why the files do not hold the model's prediction head, if they do not. An assistant's join the model's."""
+        entries = dict(self._entries)
+        if isinstance(self.model.prediction_head, Assistant) and (folder := self.path / ASSISTANT).is_dir():
+            try:
+                own = [entry._replace(name=f"{ASSISTANT}.{name}") for name, entry in shards.entries(folder).items()]
+            except ArchcError as error:
+                return str(error)
+            entries |= {entry.name: entry for entry in own}
+        self._inventory = inventory = Inventory(entries, quantization)
+        placed = [self._place(weight) for name, weight in weights_of(self.model).items() if name.startswith(PREDICTION)]
         if not any(placed):
             return "the checkpoint's files do not have it"
         scopes = {name.rpartition(".")[0] for name in inventory.claimed}
         strays = (name for name in inventory.unclaimed if name.endswith(".bias") and bare(name)[:-5] in scopes)
-        return next(iter([*inventory.problems, *(f"`{name}` is not part of it" for name in strays)]), None)
+        if problems := [*inventory.problems, *(f"`{name}` is not part of it" for name in strays)]:
+            return problems[0]
+        self._entries = entries
+        return None
 
     def _layout(self, weight: Weight) -> Layout | None:
         if self._names is None:

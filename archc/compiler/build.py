@@ -13,6 +13,7 @@ from archc.backends.genai import add_genai_files, check_genai
 from archc.backends.genai.agreement import disagreements
 from archc.bundle import Bundle
 from archc.bundle.publish import Draft
+from archc.compiler.head import rounds_head
 from archc.compiler.mend import Mender
 from archc.compiler.subject import Subject, choose, context_for, count_of
 from archc.compiler.summary import headline
@@ -124,6 +125,8 @@ def build(
         progress.say(f"skipped: {skipped}")
     for note in dict.fromkeys([*subject.notes, *(it for block in model.blocks() for it in block.notes(max_context))]):
         progress.say(f"note: {note}")
+    if rounds_head(subject, options):
+        progress.say("note: the prediction head's matrices are int8, which makes a guess cheaper and changes no answer")
     if max_context > model.context:
         progress.say(f"note: the context is longer than the model's own {model.context:,}")
     cuts = balanced_cuts(model, options, stages) if stages > 1 else []

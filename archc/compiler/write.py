@@ -12,7 +12,7 @@ from archc.backends.base import Backend, Job
 from archc.backends.weight_store import WeightStore
 from archc.bundle.manifest import ARCH, HEAD, MANIFEST, Bundle, File, Text
 from archc.bundle.publish import Draft
-from archc.compiler.head import head_costs, head_options
+from archc.compiler.head import head_options
 from archc.compiler.subject import Subject
 from archc.compiler.summary import plugins_by_kind, weight_bytes
 from archc.compiler.tokenizer import write_tokenizer
@@ -83,23 +83,21 @@ class Writer:
 
     def _emit(self, graph: fx.Graph, folder: Path, text: Text | None = None, head: fx.Graph | None = None) -> Bundle:
         bundle, store = self._begin(folder, signature(graph), text), self._store(folder)
-        details = self._written(graph, folder, store) | {"reads": asdict(reads([graph], self.options))}
+        details = self._written(graph, folder, store)
         if head:
-            costs = head_costs(self.subject, self.options)
-            replace(self, options=head_options(self.subject, self.options))._emit_head(head, folder, store, costs)
+            replace(self, options=head_options(self.subject, self.options))._emit_head(head, folder, store)
         if store.resumed:
             self.progress.say(f"resumed after {store.resumed / 1e6:,.1f} MB that an interrupted build wrote")
         return replace(bundle, details=details).save(store.files)
 
-    def _emit_head(
-        self, graph: fx.Graph, model_folder: Path, model_store: WeightStore, costs: dict[str, float]
-    ) -> None:
+    def _emit_head(self, graph: fx.Graph, model_folder: Path, model_store: WeightStore) -> None:
         """A graph may name only files in its own folder, so one that shares the model's weights moves to theirs."""
         bundle, shared = self._begin(folder := model_folder / HEAD, signature(graph), None), self.backend.graph_file
         details = self._written(graph, folder, model_store if shared else self._store(folder))
         if shared:
             details["graph"] = (folder / shared).replace(model_folder / Path(shared).with_stem(HEAD)).name
-        replace(bundle, details=details | costs).save({})
+        borrows = bool((head := self.subject.model.prediction_head) and head.borrowers())
+        replace(bundle, details=details | {"borrows": borrows}).save({})
 
     def _store(self, folder: Path) -> WeightStore:
         return WeightStore(folder, self.draft.root / f"{folder.name}.journal", self.progress.advance)
@@ -107,7 +105,8 @@ class Writer:
     def _written(self, graph: fx.Graph, folder: Path, store: WeightStore) -> dict[str, Any]:
         """Write a graph and its weights, and return the target's details."""
         self.progress.status(f"writing {folder.name}")
-        return self.backend.write(Job(graph, self.subject.source, self.options, folder, store, self.progress.status))
+        job = Job(graph, self.subject.source, self.options, folder, store, self.progress.status)
+        return self.backend.write(job) | {"reads": asdict(reads([graph], self.options))}
 
     def _begin(self, folder: Path, signature: Signature, text: Text | None) -> Bundle:
         subject = self.subject

@@ -39,7 +39,8 @@ TOKENS = 12  # at which a graph's own hidden states are checked
 
 @cache
 def _made_up(shape: Shape) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal((PERIOD, *shape), np.float32)
+    """They are small, as keys are where a head borrows them."""
+    return np.random.default_rng(0).standard_normal((PERIOD, *shape), np.float32) / 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,12 @@ def with_head(
     comparison.check_shipped(_SelfFedRunner(open_runner(bundle, device=device)))
     comparison.settle_doubts()
     own = comparison.report().with_audit(*audit(bundle, spec, source, (), status))
-    blocks = [replace(block, scope=PREDICTION + block.scope, share=0.0, borrows=[]) for block in own.blocks]
+    blocks = [
+        replace(
+            block, scope=PREDICTION + block.scope, share=0.0, borrows=[PREDICTION + scope for scope in block.borrows]
+        )
+        for block in own.blocks
+    ]
     return replace(
         report,
         mismatches=[*report.mismatches, *(replace(found, in_head=True) for found in (*own.mismatches, *wrong_states))],

@@ -12,7 +12,7 @@ from archc.ir.signature import HIDDEN, PREVIOUS
 from archc.runtime.generation import head as head_module
 from archc.runtime.generation.acceptance import Acceptance
 from tests.building import cli, tiny
-from tests.heads.test_heads import HEAD
+from tests.heads.test_heads import ASSISTANT, HEAD
 from tests.runtime.test_scheduler import drain, ids, plainly, submit
 
 
@@ -35,7 +35,7 @@ def test_over_half_are_guessed_alone_and_after_prefix_reuse(trained, guesses):
         assert answer.usage["speculated_tokens"] > (100 - prompt) / 2
 
 
-@pytest.mark.parametrize("guesses, clients", [(3, 6)])
+@pytest.mark.parametrize("guesses, clients", [(None, 3), (None, 8), (3, 6)])
 def test_over_half_are_guessed_among_other_clients(trained, guesses, clients):
     model, texts = trained
     session = model.new_session(rows=8, guesses=guesses)
@@ -97,6 +97,30 @@ def test_under_any_traffic_a_guess_is_what_a_fresh_head_makes_of_the_pairs_it_ha
     drain(session, answers)
     assert [job.prompt.ids + answers[job] for job in jobs] == history[2::2]
     assert any(job.cached for job in jobs) and any(whole)
+
+
+@pytest.mark.parametrize("changes", [[], ["local.window = none"]])
+def test_an_assistant_guesses_as_if_it_had_followed_every_token(changes, tmp_path, monkeypatch):
+    model = archc.load(tiny(tmp_path, set=[ASSISTANT, *changes]), threads=1)
+    session, checks = model.new_session(rows=2, guesses=2), []
+    guess = session.guesser.guess
+
+    def checked(tokens, counts):
+        guesses = guess(tokens, counts)
+        for row, made in guesses.items():
+            text = tokens[row].copy()
+            hidden = model.outputs([text], model.new_state(), last=len(text))[HIDDEN][0][:-1]
+            for id in made:
+                outputs = model.head.outputs([text[1:]], model.head.new_state(), given={PREVIOUS: [hidden]})
+                checks.append(outputs["logits"][0][0].max() - outputs["logits"][0][0][id])
+                text[-1], hidden[-1] = id, outputs[HIDDEN][0][0]
+        return guesses
+
+    monkeypatch.setattr(session.guesser, "guess", checked)
+    jobs = [submit(model, session, prompt, 10) for prompt in (ids(3), ids(21, 1), ids(21, 1) + ids(4, 2))]
+    answers = drain(session)
+    assert all(answers[job] == plainly(model, job.prompt.ids, 10) for job in jobs)
+    assert len(checks) > 30 and max(checks) < 1e-3
 
 
 @pytest.mark.parametrize("each_guess", [0.1, 0.25, 0.5, 0.8])

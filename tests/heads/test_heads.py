@@ -23,8 +23,9 @@ from archc.options import Options
 from archc.runtime.model import Model
 from tests.building import TINY, cli, tiny
 
-GOLDEN = ("qwen3_6", "glm_5_2", "nemotron3", "deepseek_v4")
+GOLDEN = ("qwen3_6", "glm_5_2", "nemotron3", "deepseek_v4", "gemma4")
 HEAD = "prediction_head = mtp(mixer = gqa(heads = 2, kv_heads = 1, head_dim = 16, rope = full), ffn = dense)"
+ASSISTANT = "prediction_head = assistant(width = 24, depth = 2, mixer = local(shared_kv = true), ffn = dense)"
 
 
 def head_error(model, head, folder):
@@ -85,6 +86,16 @@ def test_a_checkpoint_whose_head_does_not_fit_opens_without_it(edit, why, shared
     subject = choose(tmp_path, [], None, None, 0)
     assert subject.model.prediction_head is None
     assert why in subject.skipped[-1]
+
+
+@pytest.mark.parametrize("key, value", [("backbone_hidden_size", 32), ("new_mechanism", 2)])
+def test_an_assistant_that_does_not_fit_is_skipped(key, value, shared, tmp_path):
+    folder = shutil.copytree(shared / "golden/heads/gemma4", tmp_path / "copy", copy_function=shutil.copyfile)
+    config = folder / "assistant/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {key: value}))
+    subject = choose(folder, [], None, None, 0)
+    assert subject.model.prediction_head is None
+    assert any(part.startswith("the assistant") and key in part for part in subject.skipped)
 
 
 def test_a_lora_on_a_model_with_a_head_keeps_the_head(shared, tmp_path):
@@ -152,14 +163,19 @@ def test_verify_finds_a_wrong_head(fault, found, tmp_path, monkeypatch):
     assert "prediction head" in report.summary().splitlines()[1]
 
 
-def test_verify_passes_a_right_head(tmp_path):
-    report = archc.verify(tiny(tmp_path, set=HEAD, max_context=32), cases=["one-shot", "ragged"])
+@pytest.mark.parametrize("head", [HEAD, ASSISTANT])
+def test_verify_passes_a_right_head(head, tmp_path):
+    report = archc.verify(tiny(tmp_path, set=head, max_context=32), cases=["one-shot", "ragged"])
     assert report.passed and report.head_worst["logits"] < 1e-5
 
 
 @pytest.mark.parametrize(
     "head, complaint",
-    [("mtp", "`mixer` or `ffn` must be given"), ("mtp(mixer = local(shared_kv = true))", "borrows nothing")],
+    [
+        (ASSISTANT.partition("= ")[2].replace("true", "true, window = 5"), "same key heads"),
+        ("mtp", "`mixer` or `ffn` must be given"),
+        ("mtp(mixer = local(shared_kv = true))", "borrows nothing"),
+    ],
 )
 def test_an_impossible_head_is_refused(head, complaint):
     with pytest.raises(SourceError, match=complaint):

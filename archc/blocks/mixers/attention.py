@@ -10,7 +10,7 @@ from archc.blocks.parts import Ring, cached, project
 from archc.blocks.rope import Rope, misfit, rotated, score_scale
 from archc.ir import ops
 from archc.ir.builder import Builder
-from archc.ir.types import Role
+from archc.ir.types import Role, Shape
 from archc.ir.value import Value
 from archc.plugins.attend import attend
 from archc.plugins.tokenwise import positions
@@ -76,7 +76,7 @@ class Attention(Mixer):
     def unmet(self, earlier: list[Mixer]) -> Iterator[Problem]:
         if self.index:
             yield from self.index.unmet(earlier)
-        if self.shared_kv and not any(isinstance(m, Attention) and m._layout == self._layout for m in earlier):
+        if self.shared_kv and not any(isinstance(m, Attention) and m.layout == self.layout for m in earlier):
             yield Problem("shared_kv", "needs an earlier layer with the same key heads, widths, window and chunk")
 
     def boundaries(self) -> Iterator[Boundary]:
@@ -89,8 +89,8 @@ class Attention(Mixer):
         if self.temperature:
             q = q * g.once(self.temperature, lambda: self.temperature.lower(g))  # type: ignore[union-attr]
         if not self.shared_kv:
-            g.shared[self._layout] = self._keys_and_values(g, x)
-        y = self._attend(g, x, q, *g.shared[self._layout])
+            g.shared[self.layout] = self._keys_and_values(g, x)
+        y = self._attend(g, x, q, *g.shared[self.layout])
         if self.gate:
             shape = (self.heads, 1) if self.gate_per_head else y.shape
             role: Role = "dense" if self.gate_per_head else "matrix"
@@ -98,8 +98,22 @@ class Attention(Mixer):
         return project(g, "out", y, *x.shape, bias=self.out_bias)
 
     @property
-    def _layout(self) -> tuple[int | None, ...]:
+    def layout(self) -> tuple[int | None, ...]:
+        """What layers that share keys and values have in common."""
         return self.key_heads, self.head_dim, self.value_dim or self.head_dim, self.window, self.chunk
+
+    @property
+    def kv_shapes(self) -> tuple[Shape, Shape]:
+        """Of one token."""
+        return (self.key_heads, self.head_dim), (self.key_heads, self.value_dim or self.head_dim)
+
+    def held(self, g: Builder, k: Value, v: Value) -> Any:
+        """The rings or the caches of these. Layers that share them share their state too, within a pipeline stage."""
+        named = {"keys": k, "values": v}
+        if span := self.window or self.chunk:
+            dtype = g.options.cache_dtype
+            return g.once((k, g.stage), lambda: [Ring.of(g, name, new, span, dtype) for name, new in named.items()])
+        return g.once((k, g.stage), lambda: {name: cached(g, name, new) for name, new in named.items()})
 
     def _position(self, g: Builder, norm: str, x: Value) -> Value:
         if self.qk_norm:
@@ -108,25 +122,22 @@ class Attention(Mixer):
         return rotated(g, self.rope, x)
 
     def _keys_and_values(self, g: Builder, x: Value) -> tuple[Value, Value]:
-        k = project(g, "k", x, self.key_heads, self.head_dim, bias=self.qkv_bias)
-        values = self.key_heads, self.value_dim or self.head_dim
+        keys, values = self.kv_shapes
+        k = project(g, "k", x, *keys, bias=self.qkv_bias)
         v = k if self.k_eq_v else project(g, "v", x, *values, bias=self.qkv_bias)
         return self._position(g, "k_norm", k), ops.rms(v, g.eps) if self.v_norm else v
 
     def _attend(self, g: Builder, x: Value, q: Value, k: Value, v: Value) -> Value:
-        """Layers that share keys and values share their state too, within a pipeline stage."""
-        named = {"keys": k, "values": v}
         read = g.options.max_context
         rings: list[Ring] = []
         source: dict[str, Any]
         if span := self.window or self.chunk:
-            dtype = g.options.cache_dtype
-            rings = g.once((k, g.stage), lambda: [Ring.of(g, name, new, span, dtype) for name, new in named.items()])
+            rings = self.held(g, k, v)
             source = {"ring_keys": rings[0].old, "ring_values": rings[1].old, "new_keys": k, "new_values": v}
             source |= {"window": span, "chunked": bool(self.chunk)}
             read = min(read, span)
         else:
-            source = g.once((k, g.stage), lambda: {name: cached(g, name, new) for name, new in named.items()})
+            source = self.held(g, k, v)
         if self.index:
             selection = self.index.select(g, x, x, self.key_heads)
             source = source | {"selection": selection.runs, "block": selection.block}

@@ -12,6 +12,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from archc.blocks.heads import Assistant
 from archc.blocks.model import Model
 from archc.checkpoints.adapters.factors import PlacedDelta
 from archc.checkpoints.adapters.stacks import stacked_deltas
@@ -83,6 +84,9 @@ class Merged(Checkpoint):
         self._originals = weights_of(self.model)
         self.model = replace(adapted, prediction_head=self.model.prediction_head)
         self._originals.setdefault(HEAD, self._originals[EMBEDDING])
+        if isinstance(self.model.prediction_head, Assistant) and adapted.vocab != base.vocab:
+            self.model = replace(adapted, prediction_head=None)
+            self.skipped.append("the assistant, since the adapter changes the vocabulary")
         weights = weights_of(self.model)
         self._changes, self._replaced = self._all_changes(weights), dict[str, bool]()
         if base.tied and ends:

@@ -1,10 +1,11 @@
 """Turning a `config.json` into a model, exactly or not at all."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from archc.blocks.base import Block
+from archc.blocks.heads import Head
 from archc.blocks.model import Model
 from archc.checkpoints.config.keys import Keys, read_json
 from archc.checkpoints.config.leftovers import dismiss_leftovers
@@ -22,6 +23,7 @@ from archc.options import DTYPES
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 GPTQ_CONFIG = "quantize_config.json"
+ASSISTANT = "assistant"  # the folder, inside a checkpoint's, of a second checkpoint that guesses for it
 MOST_BYTES = 2**24
 
 # Keys that cannot change the logits of text, in any family.
@@ -104,8 +106,26 @@ def _import(outer: Keys, path: Path) -> Imported:
         raise ArchcError("; ".join(problems[:20]))
     if outer.departures:
         outer.note(f"archc follows {', '.join(f'`{key}`' for key in outer.departures)}, which transformers ignores")
+    if beside and family.assistant and (config := path.parent / ASSISTANT / CONFIG).exists():
+        try:
+            model = _with_assistant(model, family.assistant, config, outer.notes)
+        except ArchcError as error:
+            skipped.append(f"the assistant, since {error}")
     depth = len(model.layers)
     return Imported(model, dtype, skipped, family, range(depth, depth + heads), quantization, list(outer.notes))
+
+
+def _with_assistant(model: Model, build: Callable[[Keys, Model], Head], config: Path, notes: dict[str, None]) -> Model:
+    outer = Keys(read_json(config, MOST_BYTES), f"{ASSISTANT}/{CONFIG}: ")
+    model, text = replace(model, prediction_head=build(outer, model)), outer.section("text_config")
+    for keys in (outer, text):
+        _dismiss_general(keys)
+        keys.ignore("dtype", "torch_dtype")
+    dismiss_leftovers(outer, text)
+    if problems := [*(f"archc does not implement `{key}`" for key in outer.unread()), *_problems(model)]:
+        raise ArchcError(problems[0])
+    notes |= outer.notes
+    return model
 
 
 def _read_beside(folder: Path, outer: Keys, quantization: Quantization) -> None:

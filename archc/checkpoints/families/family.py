@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from archc.blocks.heads import Head
 from archc.blocks.model import Model
 from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.tensors.layouts import Names
@@ -18,6 +19,7 @@ class Family:
     wrappers: tuple[str, ...] = ()  # multimodal model types that hold it under `text_config`
     wrapper_has_head: bool = False  # so the wrapper's `tie_word_embeddings` overrides the text model's
     wrapper_ties: bool = False  # a wrapper that lacks that key ties them, unless the files hold a head
+    assistant: Callable[[Keys, Model], Head] | None = None  # from the config of a checkpoint that guesses for it
     mlx_shifts_norms: bool = True  # mlx-lm's conversion adds the 1 of `norm_offset` to the stored weights
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from archc.blocks import Additive, Dual, GeGlu, Gqa, Mlp
+from archc.blocks import Additive, Assistant, Dual, GeGlu, Gqa, Mlp
 from archc.blocks.activation import Activation
 from archc.blocks.base import FeedForward
 from archc.blocks.model import Model
@@ -12,7 +12,7 @@ from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import ACTIVATIONS, EXPERT_COUNT, attention_bias, every, gqa, mlp, model, moe
 from archc.checkpoints.families.rotary import local_and_global, rotary
 from archc.checkpoints.tensors.layouts import Layout, Rule, Run, Site, columns, names
-from archc.checkpoints.tensors.names import experts
+from archc.checkpoints.tensors.names import experts, prediction_names
 from archc.checkpoints.tensors.names import mlp as mlp_names
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
@@ -112,6 +112,10 @@ def _gemma4_ffn(c: Keys, dense: Mlp) -> FeedForward:
     return Dual(label=f"{dense.label}_and_experts", dense=dense, routed=routed)
 
 
+def _sharing(mixer: Gqa, suffix: str) -> Gqa:
+    return replace(mixer, label=f"{mixer.label}_{suffix}", shared_kv=True, k_eq_v=False, v_norm=False)
+
+
 def gemma4(c: Keys) -> Model:
     c.aliases = {"num_experts_per_tok": "top_k_experts"}
     mixers, dense = _gemma4_mixers(c), mlp(c, _activation(c))
@@ -119,9 +123,7 @@ def gemma4(c: Keys) -> Model:
     own = c.depth - c.size("num_kv_shared_layers")
     if own < 1:
         raise c.error("num_kv_shared_layers", f"must be less than the {c.depth} layers")
-    mixers[own:] = [
-        replace(it, label=f"{it.label}_shared", shared_kv=True, k_eq_v=False, v_norm=False) for it in mixers[own:]
-    ]
+    mixers[own:] = [_sharing(mixer, "shared") for mixer in mixers[own:]]
     ffns = [_gemma4_ffn(c, dense)] * own + [_gemma4_ffn(c, wide)] * (c.depth - own)
 
     inputs = c.size("hidden_size_per_layer_input", default=256)
@@ -133,6 +135,27 @@ def gemma4(c: Keys) -> Model:
     return _model(
         c, mixers, ffns, layer_inputs=inputs or None, layer_inputs_share_norm=bool(inputs), layer_scalars=True
     )
+
+
+def assistant(outer: Keys, main: Model) -> Assistant:
+    outer.choice("model_type", dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant")))
+    outer.expect("backbone_hidden_size", main.width)
+    if outer.flag("use_ordered_embeddings"):
+        outer.note("the assistant scores every token, and not only those of its likeliest clusters")
+    outer.ignore("num_centroids", "centroid_intermediate_top_k")
+    c = outer.section("text_config")
+    c.defaults = GEMMA4
+    c.ignore("model_type", "max_position_embeddings", "vocab_size_per_layer_input", "final_logit_softcapping")
+    for keys in (outer, c):
+        keys.expect("tie_word_embeddings", True)
+    fixed = {"vocab_size": main.vocab, "rms_norm_eps": main.norm_eps, "num_kv_shared_layers": c.depth}
+    for key, value in (fixed | {"hidden_size_per_layer_input": 0, "use_double_wide_mlp": False}).items():
+        c.expect(key, value)
+    *others, last = (_sharing(mixer, "assistant") for mixer in _gemma4_mixers(c))
+    if len(set(others)) > 1:
+        raise c.error("layer_types", "must be alike in all layers but the last")
+    ffn = _gemma4_ffn(c, replace(mlp(c, _activation(c)), label="narrow"))
+    return Assistant(width=c.count("hidden_size"), depth=c.depth, mixer=[*others, last][0], last_mixer=last, ffn=ffn)
 
 
 def _layers_columns(name: str, site: Site) -> Layout:
@@ -169,6 +192,15 @@ NAMES = {
             "input.post_norm": "post_per_layer_input_norm.weight",
         },
     ),
+    **prediction_names(
+        "assistant.model.layers.*.",
+        {
+            "join": "/assistant.pre_projection.weight",
+            "final.norm": "/assistant.model.norm.weight",
+            "final.widen": "/assistant.post_projection.weight",
+            "final.head": "/assistant.model.embed_tokens.weight",
+        },
+    ),
 }
 GEMMA = defaults(256000, 3072, 28, 16, 16, 8192, head_dim=256, intermediate_size=24576, tie_word_embeddings=True)
 GEMMA3 = defaults(262208, 2304, 26, 8, 4, 131072, head_dim=256, intermediate_size=9216, tie_word_embeddings=True) | {
@@ -183,6 +215,14 @@ FAMILIES = [
     Family(("gemma",), gemma, GEMMA, mlx_shifts_norms=False),
     Family(("gemma2",), gemma2, GEMMA2, NAMES, mlx_shifts_norms=False),
     Family(("gemma3_text",), gemma3, GEMMA3, NAMES, ("gemma3",), wrapper_has_head=True, mlx_shifts_norms=False),
-    Family(("gemma4_text",), gemma4, GEMMA4, NAMES, ("gemma4",), wrapper_has_head=True),
-    Family(("gemma4_unified_text",), gemma4, UNIFIED, NAMES, ("gemma4_unified",), wrapper_has_head=True),
+    Family(("gemma4_text",), gemma4, GEMMA4, NAMES, ("gemma4",), wrapper_has_head=True, assistant=assistant),
+    Family(
+        ("gemma4_unified_text",),
+        gemma4,
+        UNIFIED,
+        NAMES,
+        ("gemma4_unified",),
+        wrapper_has_head=True,
+        assistant=assistant,
+    ),
 ]

@@ -10,7 +10,7 @@ from torch import Tensor
 from archc.blocks import Lightning, Mla, Ngrams
 from archc.blocks.mixers.attention import Attention
 from archc.blocks.model import MOST_LAYERS, Model
-from archc.checkpoints.config.importer import PREDICTION_HEADS
+from archc.checkpoints.config.importer import ASSISTANT, PREDICTION_HEADS
 from archc.checkpoints.quantized.agreement import remarks, shifted_zero_points
 from archc.checkpoints.quantized.coded import Coded
 from archc.checkpoints.tensors.inventory import Inventory, bare
@@ -30,7 +30,10 @@ def account_for_the_rest(inventory: Inventory, model: Model, prediction_layers: 
     """Call once every weight is claimed."""
     for tower, pattern in TOWERS.items():
         inventory.skip(pattern, tower)
-    heads = "|".join(["mtp", "mtp_layers", *(rf"layers\.{layer}" for layer in prediction_layers[:MOST_LAYERS])])
+    inventory.skip(rf"{ASSISTANT}\.masked_embedding\.", "the assistant's clusters of tokens")
+    heads = "|".join(
+        ["mtp", "mtp_layers", ASSISTANT, *(rf"layers\.{layer}" for layer in prediction_layers[:MOST_LAYERS])]
+    )
     inventory.skip(rf"({heads})\.", "the rest of the prediction heads" if model.prediction_head else PREDICTION_HEADS)
     _account_for_quantization(inventory)
     for index, layer in enumerate(model.layers):

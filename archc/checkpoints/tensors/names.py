@@ -58,9 +58,10 @@ def feed_forward(theirs: str) -> Names:
 
 
 def prediction_names(scope: str, own: Mapping[str, str], *, ffn: str | None = None) -> Names:
-    """A prediction head's tensors lie under `scope`, in which `#` is the model's depth; those of its `ffn` may not.
+    """A prediction head's tensors lie under `scope`, or under `ffn` for those of its feed-forward block.
 
-    `own` adds to the names of what only a head has. Its layer and its final norm are otherwise named like the model's.
+    There `#` is the model's depth, and `*` the number of the head's layer. `own` adds to the names of what only a head
+    has. Its layers and its final norm are otherwise named like the model's.
     """
     usual = {"embedding_norm": "enorm.weight", "hidden_norm": "hnorm.weight", "join": "eh_proj.weight"}
     return names(PREDICTION, "", {"scope": scope, "ffn_scope": ffn or scope, **usual, **own})
@@ -84,7 +85,11 @@ def layouts(weight: Weight, model: Model, table: Names) -> Iterator[Layout]:
     if name.startswith("layers."):
         _, number, local = name.split(".", 2)
         category, _, rest = local.partition(".")
-        scope, layer, keys = head_scope or f"{table['layers'][0].pattern}.{number}.", int(number), [local]
+        scope, layer, keys = (
+            (head_scope or f"{table['layers'][0].pattern}.*.").replace("*", number),
+            int(number),
+            [local],
+        )
         if block := getattr(model.layers[layer], category, None):
             if isinstance(block, Parallel) and rest.startswith(("first.", "second.")):
                 part, _, rest = rest.partition(".")

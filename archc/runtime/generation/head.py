@@ -15,8 +15,10 @@ import numpy as np
 
 from archc.bundle import Bundle
 from archc.ir.signature import HIDDEN, LOGITS, PREVIOUS
+from archc.runtime.generation.step_costs import Reads, StepCosts
 from archc.runtime.model import Model
 from archc.runtime.runners.base import Runner
+from archc.runtime.state.history import Snapshot
 
 MOST_UNREAD = 256  # hidden states that a row keeps for the head to read at its next guess
 FEWEST_READ = 16  # of a prompt's last tokens, whatever they cost
@@ -26,17 +28,22 @@ USUAL_ANSWER = 128  # tokens; a request that allows more is not counted on to us
 
 
 class Head(Model):
-    """A loaded prediction head. Its costs are shares of the model's own, for a step and for a prompt's token."""
+    """A loaded prediction head."""
 
     def __init__(self, runner: Runner, bundle: Bundle) -> None:
         super().__init__(runner, bundle.options.max_context)
-        self.step_cost: float = bundle.details["step_cost"]
-        self.prompt_cost: float = bundle.details["prompt_cost"]
+        self.reads = Reads(**bundle.details["reads"])
+        self.borrows: bool = bundle.details["borrows"]  # the model's keys and values, and so reads no prompt
 
-    def affordable(self, prompt_tokens: int, max_tokens: int) -> int:
-        """How many of a prompt's last tokens it should read, if this many are computed."""
+    def affordable(self, model: Model, prompt_tokens: int, max_tokens: int) -> int:
+        """How many of a prompt's last tokens it should read, if this many are computed.
+
+        For each, the model computes logits and finishes its last layer, and the head fills its cache. That is about
+        one and a half times the arithmetic of a guess.
+        """
+        cost = 1.5 * self.reads.arithmetic / model.reads.arithmetic
         work = prompt_tokens + PROMPT_TOKENS_A_STEP * min(max_tokens, USUAL_ANSWER)
-        return max(int(PROMPT_LOSS * work / self.prompt_cost), FEWEST_READ)
+        return max(int(PROMPT_LOSS * work / cost), FEWEST_READ)
 
 
 @dataclass
@@ -52,6 +59,7 @@ class HeadGuesser:
 
     def __init__(self, head: Head, rows: int) -> None:
         self.head, self.state = head, head.new_state(rows)
+        self.costs = StepCosts(head.reads, self.state.memory)
         self.trails: defaultdict[int, Trail] = defaultdict(Trail)
 
     def resume(self, row: int, source: int, prompt: np.ndarray, reused: int) -> None:
@@ -87,7 +95,7 @@ class HeadGuesser:
         if not (rows := list(counts)):
             return {}
         outputs = self._read({row: tokens[row] for row in rows}, last=1)
-        snapshots = {row: self.state.snapshot(row) for row in rows if counts[row] > 1}
+        snapshots = self._snapshots([row for row in rows if counts[row] > 1])
         guesses: dict[int, list[int]] = {row: [] for row in rows}
         while True:
             for row, (logits,) in zip(rows, outputs[LOGITS], strict=True):
@@ -98,10 +106,18 @@ class HeadGuesser:
             if not (rows := list(going)):
                 break
             ids = [guesses[row][-1:] for row in rows]
-            outputs = self.head.outputs(ids, self.state, given={PREVIOUS: list(going.values())}, rows=rows)
+            outputs = self._go_on(ids, going)
         for row, snapshot in snapshots.items():  # accepted guesses are read again, with the model's true states
             self.state.restore(row, snapshot)
         return guesses
+
+    def _snapshots(self, rows: list[int]) -> dict[int, Snapshot]:
+        """What takes these rows back from reading their own guesses."""
+        return {row: self.state.snapshot(row) for row in rows}
+
+    def _go_on(self, ids: list[list[int]], hidden: Mapping[int, np.ndarray]) -> Mapping[str, Any]:
+        """Feed each row one token, with one hidden state."""
+        return self.head.outputs(ids, self.state, given={PREVIOUS: list(hidden.values())}, rows=list(hidden))
 
     def _read(self, tokens: Mapping[int, np.ndarray], last: int) -> Mapping[str, Any]:
         """Feed the head each row's unread pairs."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from archc.ir.signature import HIDDEN, LOGITS
 from archc.runtime.generation.acceptance import Acceptance
+from archc.runtime.generation.assistant import AssistantGuesser
 from archc.runtime.generation.head import USUAL_ANSWER, Head, HeadGuesser
 from archc.runtime.generation.job import Job, Piece
 from archc.runtime.generation.prefix_cache import PrefixCache, common_length
@@ -56,9 +57,11 @@ class Scheduler:
         guesses: int | None = None,
     ) -> None:
         self.model, self.speculate, self.draft, self.guesses = model, speculate, draft, guesses
-        self.guesser = HeadGuesser(head, rows) if head and speculate and not draft else None
         self.cache = PrefixCache(model, rows, prefix_memory)
         self.costs = StepCosts(model.reads, self.cache.state.memory)
+        self.guesser: HeadGuesser | None = None
+        if head and speculate and not draft:
+            self.guesser = AssistantGuesser(head, self.cache.state) if head.borrows else HeadGuesser(head, rows)
         self.waiting: list[Job] = []
         self.running: list[Running] = []
 
@@ -107,11 +110,13 @@ class Scheduler:
     def _head_from(self, job: Job) -> int:
         """An answer of one or two tokens has no room for a guess."""
         length = len(job.prompt.ids)
-        if not self.guesser or job.max_tokens < 3:
+        if not self.guesser or self.guesser.head.borrows or job.max_tokens < 3:
             return length
         if self.guesses:
             return 0
-        return length - min(self.guesser.head.affordable(length - job.cached, job.max_tokens), self._most_for_head)
+        return length - min(
+            self.guesser.head.affordable(self.model, length - job.cached, job.max_tokens), self._most_for_head
+        )
 
     @property
     def _most_for_head(self) -> int:
@@ -226,7 +231,8 @@ class Scheduler:
     def _cost(self, answer: Running, rows: int) -> Cost:
         """Of a step in which each of these rows has so many of the head's guesses, in steps that have none."""
         assert self.guesser
-        head_cost, past = self.guesser.head.step_cost, self._past(answer)
+        past = self._past(answer)
+        head_cost = self.guesser.costs.read(rows, self.guesser.state.length(answer.row)) / self.costs.plain(rows, past)
         return lambda count: self.costs.step(count, rows, past) + count * head_cost
 
     def _loss(self, answer: Running, rows: int) -> Cost:

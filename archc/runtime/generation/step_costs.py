@@ -51,13 +51,24 @@ class StepCosts:
                 heads, capacity, entry_bytes = memory.layouts[name]
                 self._attended[capacity * tensor.rate] += heads * entry_bytes // tensor.rate
 
+    def read(self, rows: int, past: int) -> float:
+        """The bytes of a step with no guesses, less the host's own work."""
+        return self.reads.of(rows) + rows * (self._attended_at(past) + 2 * self._recurrent)
+
+    def plain(self, rows: int, past: int) -> float:
+        """With that work."""
+        return CALL_BYTES + rows * TOKEN_BYTES + self.read(rows, past)
+
     def step(self, guesses: int, rows: int = 1, past: int = 0) -> float:
         """Of a step in which each of these rows has so many guesses after `past` tokens, in steps that have none."""
-        attended = sum(size * min(past, most) for most, size in self._attended.items())
+        attended = self._attended_at(past)
         each_row = attended + 2 * self._recurrent + TOKEN_BYTES
-        plain, more = CALL_BYTES + self.reads.of(rows) + rows * each_row, guesses
+        plain, more = self.plain(rows, past), guesses
         if guesses and guesses >= self._longest_free:
             more += PENDING
             each_row += 4 * self._recurrent  # to the backup and back, each a read and a write
         guessing = more * attended * self.reads.attention + guesses * TOKEN_BYTES
         return (CALL_BYTES + self.reads.of(rows * (1 + more)) + rows * (each_row + guessing)) / plain
+
+    def _attended_at(self, past: int) -> int:
+        return sum(size * min(past, most) for most, size in self._attended.items())
