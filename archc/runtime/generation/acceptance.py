@@ -17,10 +17,10 @@ LEAST_GAIN = 1.03  # a smaller one is within the error of the estimates
 
 @dataclass
 class Acceptance:
-    """One answer's record. It starts as if a little over two guesses of three had been right."""
+    """One answer's record. It starts as if three guesses had been right 80% of the time, as released heads are."""
 
     horizon: int  # tokens that the answer is taken to have, until it has more
-    right: float = 2.2
+    right: float = 2.4
     tried: float = 3.0  # guesses whose predecessors were all right
     saved: float = 0.0  # steps, less what guessing has cost
     tokens: int = 0
