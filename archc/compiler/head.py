@@ -13,11 +13,11 @@ def rounds_head(subject: Subject, options: Options) -> bool:
 
     On the CPU a guess costs the bytes that it reads. The model checks every guess, so the rounding changes no answer.
     """
-    predictor = subject.model.predictor
     on_cpu_kernels = options.target == "onnxruntime" and options.device is None
-    if not (predictor and on_cpu_kernels) or options.quantize or options.dtype == "float32":
+    if not (subject.model.prediction_head and on_cpu_kernels) or options.quantize or options.dtype == "float32":
         return False
-    return not any(map(subject.source.format, weights_of(predictor).values()))  # else they are packed already
+    read = (weight for name, weight in weights_of(subject.model).items() if not name.startswith("layers."))
+    return not any(map(subject.source.format, read))  # a checkpoint's own format is kept
 
 
 def head_options(subject: Subject, options: Options) -> Options:
