@@ -15,7 +15,7 @@ from archc.bundle import Bundle
 from archc.bundle.publish import Draft
 from archc.compiler.head import rounds_head
 from archc.compiler.mend import Mender
-from archc.compiler.subject import Subject, choose, context_for, count_of
+from archc.compiler.subject import Subject, choose, context_for, count_of, default_cache_dtype
 from archc.compiler.summary import headline
 from archc.compiler.write import STEPS, Writer
 from archc.cost import balanced_cuts
@@ -115,7 +115,8 @@ def build(
     if stages > 1 and model.prediction_head:
         model = replace(model, prediction_head=None)
         subject = replace(subject, model=model, skipped=[*subject.skipped, "the prediction head, because of --stages"])
-    options = replace(options, dtype=dtype, cache_dtype=cache_dtype or dtype, max_context=max_context)
+    cache_dtype = cache_dtype or default_cache_dtype(options, dtype)
+    options = replace(options, dtype=dtype, cache_dtype=cache_dtype, max_context=max_context)
     path = Path("build", subject.name) if output is None else Path(output)
     writer = Writer(subject, options, backend, draft := Draft(path), progress, template)
     backend.check(options)

@@ -15,7 +15,7 @@ from archc.checkpoints.reader import Checkpoint
 from archc.checkpoints.tensors.shards import entries
 from archc.counts import parse_count
 from archc.errors import ArchcError
-from archc.options import one_of
+from archc.options import Options, one_of
 from archc.sources import Name, resolve
 from archc.weights.source import Seeded, Source
 
@@ -100,6 +100,11 @@ def context_for(model: Model, given: int | str | None) -> int:
     """The most tokens that a row may hold. The default never trades short prompts' logits for a longer context."""
     default = min(model.context, DEFAULT_CONTEXT, model.unchanged_up_to())
     return count_of("--max-context", default if given is None else given, LARGEST)
+
+
+def default_cache_dtype(options: Options, dtype: str) -> str:
+    """That of the matrices. But many hosts of standard ONNX, such as those in JavaScript, refuse a bfloat16 input."""
+    return "float32" if dtype == "bfloat16" and options.target == "onnx" and options.device != "cuda" else dtype
 
 
 def count_of(flag: str, value: int | str, most: int) -> int:

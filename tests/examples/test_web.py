@@ -86,7 +86,7 @@ def browse(drive, serve, tmp_path):
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    return chatting(tmp_path_factory.mktemp("web"), dtype="bfloat16", cache_dtype="float32")
+    return chatting(tmp_path_factory.mktemp("web"), dtype="bfloat16")
 
 
 @pytest.fixture(scope="module")
@@ -205,9 +205,7 @@ def test_narrow_weights_and_caches_run(drive, tmp_path, flags):
 @pytest.mark.parametrize("name", GOLDEN)
 def test_golden_logits_under_node(drive, name, request, tmp_path):
     expected = load_file((checkpoint := golden(request, name)) / "expected.safetensors")
-    folder = archc.build(
-        checkpoint, tmp_path / "out", target="onnx", cache_dtype="float32", max_context="32K", verify=False
-    )
+    folder = archc.build(checkpoint, tmp_path / "out", target="onnx", max_context="32K", verify=False)
     prompts = [expected["input_ids"][0, :length].tolist() for length in range(60, 101)]
     got = drive("logits", folder=folder, prompts=prompts, context=100)
     assert_allclose(got["logits"], expected["logits"][0, 59:], atol=2e-4, rtol=0)
@@ -216,7 +214,7 @@ def test_golden_logits_under_node(drive, name, request, tmp_path):
 @pytest.mark.sweep
 def test_the_page_gives_deepseek_v4s_golden_tokens(browse, request, tmp_path):
     expected = load_file((checkpoint := golden(request, "deepseek_v4")) / "expected.safetensors")
-    folder = archc.build(checkpoint, tmp_path / "out", target="onnx", cache_dtype="float32", verify=False)
+    folder = archc.build(checkpoint, tmp_path / "out", target="onnx", verify=False)
     prompts = [" ".join(map(str, expected["input_ids"][0, :length])) for length in range(1, 101)]
     assert browse(folder, prompts)["assistant"] == [str(id) for id in expected["logits"][0].argmax(-1)]
 

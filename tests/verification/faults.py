@@ -208,7 +208,8 @@ def build_with(edit, source, folder, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(passes, "PASSES", (plant, *passes.PASSES))
         patch.setattr(passes, "check", lambda *_: None)  # one fault does arithmetic on `lengths`, which has no type
-        return archc.build(source, folder / "bundle", **{"target": "onnx", "verify": False} | options)
+        defaults = {"target": "onnx", "verify": False, "cache_dtype": options.get("dtype")}  # as on the other targets
+        return archc.build(source, folder / "bundle", **defaults | options)
 
 
 def plant(fault, folder, sizes=MINIATURE, **options):

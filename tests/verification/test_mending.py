@@ -71,7 +71,13 @@ def biased(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "flags",
-    [[], ["--target", "onnx"], ["--target", "torch"], ["--cache-dtype", "float8"], ["--stages", "2"]],
+    [
+        [],
+        ["--target", "onnx", "--cache-dtype", "bfloat16"],
+        ["--target", "torch"],
+        ["--cache-dtype", "float8"],
+        ["--stages", "2"],
+    ],
     ids=" ".join,
 )
 def test_a_block_with_huge_scores_is_kept_wider(biased, flags, tmp_path, capsys):
