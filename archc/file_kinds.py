@@ -26,17 +26,18 @@ PICKLE = Kind(
     (".bin", ".pt", ".pth", ".ckpt", ".pkl"),
     "a file of pickled weights, which can run code and which archc never loads; convert them to safetensors",
 )
+ONNX = Kind(
+    rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]",  # the IR's version, and the tag of one of the next fields
+    (".onnx",),
+    f"an ONNX graph, which archc can only check, with `archc verify FILE.onnx --source CHECKPOINT`; build {ORIGINAL}",
+)
+ENGINE = Kind(rb"ftrt", (".engine", ".plan"), f"a TensorRT engine; build {ORIGINAL}")
 KINDS = (
     GGUF,
     SAFETENSORS,
-    Kind(
-        rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]",  # the IR's version, and the tag of one of the next fields
-        (".onnx",),
-        "an ONNX graph, which archc can only check, with `archc verify FILE.onnx --source CHECKPOINT`; "
-        f"build {ORIGINAL}",
-    ),
+    ONNX,
     PICKLE,
-    Kind(rb"ftrt", (".engine", ".plan"), f"a TensorRT engine; build {ORIGINAL}"),
+    ENGINE,
     Kind(rb"\x89HDF", (".h5",), f"an HDF5 file, which archc does not read; build {ORIGINAL}"),
     Kind(rb"PK\x03\x04|\x1f\x8b", (), "an archive; unpack it, and name what it holds"),
     Kind(

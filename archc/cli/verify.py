@@ -33,11 +33,13 @@ class VerifyCommand(Command):
 
 
 def verify(
-    path: Annotated[Path, Argument(metavar="DIR", help="A bundle's folder, or another tool's .onnx file.")],
+    path: Annotated[Path, Argument(metavar="PATH", help="A bundle, or another tool's graph, engine or folder.")],
     weights: Annotated[str | None, Option(help="Where the bundle's checkpoint is now: a folder or a hub id.")] = None,
     adapter: Annotated[str | None, Option(help="Where the bundle's adapter is now: a folder or a hub id.")] = None,
-    source: Annotated[str | None, Option(help="The checkpoint that an .onnx file was exported from.")] = None,
-    against: Annotated[str | None, Option(metavar="transformers", help="Compare with that implementation too.")] = None,
+    source: Annotated[str | None, Option(help="The checkpoint that another tool exported.")] = None,
+    against: Annotated[
+        str | None, Option(metavar="OTHER", help="Another bundle or export to compare with, or `transformers`.")
+    ] = None,
     quick: Annotated[bool, Option("--quick", help="Run only the bounded check that a build runs.")] = False,
     case: Annotated[list[str] | None, Option(metavar="NAME", help="Run only this case. May be repeated.")] = None,
     tokens: Annotated[int | None, counted("Tokens to feed in each of the long cases.")] = None,
@@ -49,7 +51,7 @@ def verify(
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
     report: Annotated[Path | None, Option(metavar="FILE", help="Write one self-contained HTML page.")] = None,
 ) -> None:
-    """Compare a bundle with eager execution on the original weights. Exits with 1 if they differ."""
+    """Compare a bundle or an export with its model, or with another. Exits with 1 if they differ."""
     from archc.cli.display import Display
 
     write_unfinished(junit, report, str(path), "the verification did not finish")  # stays so if it is killed

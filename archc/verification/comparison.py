@@ -1,6 +1,5 @@
 """One verification: a plan of cases, the reference, and the checks that hold a runner to it."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from dataclasses import replace
@@ -9,39 +8,36 @@ from functools import cached_property
 import numpy as np
 
 from archc.blocks.model import Model as Spec
-from archc.graph.eager import Eager
 from archc.graph.lower import signature
 from archc.options import Options
 from archc.plugins.attend import attend_latent
 from archc.runtime.model import Model
 from archc.runtime.runners.base import Runner
 from archc.verification.foreign.repeats import Repeats
-from archc.verification.judge.findings import HEAD, LOGITS, REFERENCE, Findings, Measurement, errors_of, flip_rates
+from archc.verification.judge.findings import HEAD, LOGITS, REFERENCE, Findings, Measurement
 from archc.verification.judge.locate import Locator
-from archc.verification.judge.quality import PIECE, Text, divergence
-from archc.verification.judge.tolerances import TOLERANCES, product_precision
+from archc.verification.judge.quality import Text
+from archc.verification.judge.tolerances import product_precision
 from archc.verification.plan.beacons import make_up
-from archc.verification.plan.budget import Coverage, plan
+from archc.verification.plan.budget import Coverage, Workload, plan
 from archc.verification.plan.cases import SHORT, Case, Cases
 from archc.verification.plan.chat import Chat
 from archc.verification.reference.eager import Reference, built_graph, far_graph, reference_graph
 from archc.verification.reference.replay import Replay
 from archc.verification.reference.rounded import Rounded
-from archc.verification.report.report import Divergence, Mismatch, Report
-from archc.verification.tracks import Logits, Track, begin, calls, last_logits, record, tracks_of
+from archc.verification.report.report import Report
+from archc.verification.tracks import Logits, Track, begin, calls, last_logits, record
+from archc.verification.trial import Status, Trial
 from archc.weights.source import Source
 
-COLUMNS = 128  # in the report's map of errors by position
 DRAWS = 4  # of rounding, at most, before an error under the ceiling counts as a fault
 
-Status = Callable[[str], None]
 
-
-class Comparison:
+class Comparison(Trial):
     """`source` has the original weights. `options` and `cuts` are those that the graph under test was built with.
 
     `sample` is some real text, and `chat` a conversation. Another tool's graph gets far into its context by
-    `repeats`, if at all.
+    `repeats`, if at all, and has `more` cases.
     """
 
     def __init__(
@@ -55,23 +51,18 @@ class Comparison:
         sample: Text | None = None,
         chat: Chat | None = None,
         repeats: Sequence[Repeats] | None = None,
+        more: Sequence[Case] = (),
         status: Status = lambda _: None,
     ) -> None:
         self.spec, self.source, self.options, self.cuts = spec, source, options, cuts
-        self.asked, self.sample, self.status, self.foreign = asked, sample, status, repeats is not None
+        self.foreign = repeats is not None
         self.reference = Reference(reference_graph(spec, options, cuts), source, options)
         self.built = built_graph(spec, options, cuts)
-        starts = None if repeats is None else [it.start for it in repeats]
+        starts = None if repeats is None else [made_up.start for made_up in repeats]
         text = sample.tokens if sample else ()
-        boundaries = list(spec.boundaries())
-        self.plan = plan(self.reference.graph, boundaries, options, asked, text=text, chat=chat, starts=starts)
-        self.cases = {case.name: tracks_of(case, spec.vocab, asked.seed) for case in self.plan.cases}
-        self.tracks = [track for tracks in self.cases.values() for track in tracks]
-        for track, made_up in zip(self.cases.get("far", ()), repeats or (), strict=False):
-            track.made_up = made_up
-        self.divergence: Divergence | None = None
-        self._over_max_kl: list[Mismatch] = []
-        self._notes: list[str] = []
+        workload, boundaries, context = Workload.of(self.reference.graph), list(spec.boundaries()), options.max_context
+        planned = plan(workload, boundaries, context, asked, text=text, chat=chat, starts=starts, more=more)
+        super().__init__(planned, asked, spec.vocab, context, sample, repeats or (), status)
 
     def check_taps(self, runner: Runner) -> None:
         """Every check of a graph of archc's that is opened with its taps."""
@@ -102,21 +93,6 @@ class Comparison:
     def check_logits(self, runner: Runner, *, all_logits: bool) -> None:
         """All that can be checked of a graph with no taps. Without `all_logits` it gives only a call's last."""
         self._check_cases(runner, self.plan.stride if all_logits else None)
-
-    def check_quality(
-        self, runner: Runner, text: Text | None, max_kl: float | None, *, all_logits: bool = True
-    ) -> None:
-        """Without `text`, this reads the sample or random tokens: all for `max_kl`, else what the plan affords."""
-        if text is None:
-            text = self.sample or Text(None, self.tracks[0].tokens.tolist())
-            if max_kl is None:
-                text = replace(text, tokens=text.tokens[: 4 * max(len(track.tokens) for track in self.tracks)])
-        piece = min(self.asked.tokens or PIECE, self.options.max_context)
-        chunk = min(self.plan.capacity, runner.chunk) if all_logits else 1
-        model = Model(runner, self.options.max_context)
-        self.divergence = it = divergence(model, self._unquantized, text, piece=piece, chunk=chunk, status=self.status)
-        if max_kl is not None and not it.kl <= max_kl:
-            self._over_max_kl = [Mismatch("quality", "quality", 0, 0, None, [], it.kl, max_kl, it.positions, it.kl)]
 
     def check_oracle(self, logits_of: Callable[[np.ndarray, list[int]], Logits]) -> None:
         """After `check_taps`, compare one row with another float32 implementation: (tokens, positions) -> logits.
@@ -160,32 +136,8 @@ class Comparison:
 
     def report(self) -> Report:
         findings, locator = self.findings, self.locator
-        counted, checks = findings.counted(), defaultdict(list)
-        for measured in (*counted, *flip_rates(counted)):
-            checks[measured.check].append(measured)
-        errors = {check: errors_of(alike) for check, alike in checks.items()}
-        widened = [measured for measured in counted if findings.limit(measured) > findings.tabled(measured)]
-        longest = max(len(track.tokens) for track in self.tracks)
-        span, jumps = -(-longest // COLUMNS), [track.start for track in self.cases.get("far", ())]
-        return Report(
-            model=self.spec.label or "model",
-            precision=findings.precision(LOGITS),
-            tolerance=TOLERANCES[findings.precision(LOGITS)],
-            widened={measured.tensor: findings.limit(measured) for measured in sorted(widened, key=findings.limit)},
-            cases={case.name: case.lengths for case in self.plan.cases},
-            jumps=jumps,
-            boundaries=self.plan.crossings,
-            mismatches=locator.mismatches(findings) + self._over_max_kl,
-            worst={check: float(it.max(initial=0.0)) for check, it in errors.items()},
-            typical={check: float(np.median(it)) for check, it in errors.items() if len(it)},
-            choices=len(errors_of(it for it in counted if it.flipped is not None)),
-            excused=len(errors_of(findings.measurements)) - len(errors_of(counted)),
-            layers=locator.layers(findings, span, -(-longest // span), jumps),
-            blocks=locator.blocks(findings),
-            span=span,
-            divergence=self.divergence,
-            notes=self._notes,
-        )
+        layers = locator.layers(findings, self.span, self.columns, self.jumps)
+        return self._report(self.spec.label or "model", locator.mismatches(findings), layers, locator.blocks(findings))
 
     @cached_property
     def _far_reference(self) -> Reference:
@@ -213,7 +165,7 @@ class Comparison:
     def _follow(
         self,
         runner: Runner,
-        reference: Eager,
+        reference: Reference,
         cases: list[list[Track]],
         stride: int | None,
         findings: Findings,
@@ -222,6 +174,8 @@ class Comparison:
         """Run the cases on the runner, with one batch of the reference following them."""
         model = Model(runner, self.options.max_context)
         doing = "measuring rounding in" if isinstance(runner, Rounded) else "verifying"
+        if skip := cases[0][0].case.skip:
+            reference = reference.skipping(skip)
         replay = Replay(reference, [track for tracks in cases for track in tracks], findings, taps)
         for tracks in cases:
             for rows, state in calls(model, tracks, first := begin(model, tracks)):
@@ -229,6 +183,8 @@ class Comparison:
                 if len(cases) == 1 and not tracks[0].start and replay.backlog(max(map(len, rows))) > self.plan.capacity:
                     replay.catch_up()
                 record(model, tracks, rows, state, stride)
+                if skip:
+                    replay.catch_up()
         replay.catch_up()
         if tracks[0].start and not self.foreign:
             replay.check_entries(first.memory)
@@ -238,9 +194,10 @@ class Comparison:
             findings.logits(HEAD if taps else LOGITS, track, track.logits, track.expected, unreplayed=not taps)
             if track.end_to_end:
                 findings.logits(LOGITS, track, track.logits, track.end_to_end)
-            track.expected, track.end_to_end = {}, {}
+            if not self.foreign:  # a quantised graph is held to them once more
+                track.expected, track.end_to_end = {}, {}
 
-    def _probe(self, runner: Rounded, track: Track, end: int, reference: Eager) -> list[Measurement]:
+    def _probe(self, runner: Rounded, track: Track, end: int, reference: Reference) -> list[Measurement]:
         """The errors that rounding alone causes on a track's tokens, at least up to position `end`."""
         tokens = track.tokens[: max(end - track.start, SHORT)]
         case = Cases((), len(tokens), self.plan.capacity).one_shot()

@@ -22,12 +22,13 @@ from archc.plugins.tokenwise import embed, positions
 from archc.runtime.loading import open_runner
 from archc.runtime.model import feed
 from archc.runtime.runners.base import Arrays, Memory, Runner
-from archc.verification.comparison import Comparison, Status
+from archc.verification.comparison import Comparison
 from archc.verification.judge.findings import relative_error
 from archc.verification.judge.tolerances import TOLERANCES, product_precision
 from archc.verification.plan.budget import Coverage
 from archc.verification.reference.eager import Reference, reference_graph
 from archc.verification.report.report import Mismatch, Report
+from archc.verification.trial import Status
 from archc.verification.weights.audit import audit
 from archc.weights.recipes import Computed
 from archc.weights.source import Source

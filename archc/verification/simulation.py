@@ -14,11 +14,12 @@ from archc.ir.op import traits_of
 from archc.options import Options
 from archc.passes.cache_scales import scalable, state_of
 from archc.runtime.model import feed
-from archc.verification.comparison import Comparison, Status
+from archc.verification.comparison import Comparison
 from archc.verification.judge.quality import Text
 from archc.verification.plan.budget import Coverage
 from archc.verification.reference.eager import Reference, reference_graph
 from archc.verification.report.report import Report
+from archc.verification.trial import Status
 from archc.weights.source import Source
 
 TOKENS = 256

@@ -1,7 +1,7 @@
 """`archc.verify`: opening what is to be checked and the weights that it is checked against."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from archc import arguments
@@ -13,40 +13,25 @@ from archc.checkpoints.adapters.merged import Merged
 from archc.checkpoints.reader import Checkpoint
 from archc.cost import balanced_cuts
 from archc.errors import ArchcError
-from archc.options import Options, one_of
+from archc.options import one_of
 from archc.runtime.loading import follow, open_runner
 from archc.runtime.text.tokenizer import Codec
-from archc.sources import Name, reference, resolve
+from archc.sources import Name, reference
 from archc.verification.adapter_effect import AdapterEffect
-from archc.verification.comparison import Comparison, Status
+from archc.verification.comparison import Comparison
 from archc.verification.configs import check_config
-from archc.verification.foreign.host import ForeignRunner
-from archc.verification.foreign.repeats import farthest
+from archc.verification.foreign.exports import is_export
+from archc.verification.foreign.validation import validate
 from archc.verification.head import check_hidden, with_head
-from archc.verification.judge.quality import checkpoint_codec, read_text, sample_text
+from archc.verification.judge.quality import read_text, sample_text
 from archc.verification.plan.budget import Coverage
 from archc.verification.plan.chat import sample_chat
-from archc.verification.reference.eager import reference_graph
 from archc.verification.reference.oracle import Transformers
 from archc.verification.report.report import Report
+from archc.verification.trial import Request, Status
 from archc.verification.weights.audit import audit
 
 NO_TRITON = "on the CPU the plugins ran as their PyTorch definitions, so no Triton kernel was executed"
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the check of a bundle and that of another tool's graph both take."""
-
-    coverage: Coverage
-    text: Path | None
-    max_kl: float | None
-    device: str | None
-    status: Status
-
-    @property
-    def quality(self) -> bool:
-        return self.text is not None or self.max_kl is not None
 
 
 def verify(
@@ -55,7 +40,7 @@ def verify(
     weights: Name | None = None,
     adapter: Name | None = None,
     source: Name | None = None,
-    against: str | None = None,
+    against: Name | None = None,
     quick: bool = False,
     cases: Sequence[str] = (),
     tokens: int | None = None,
@@ -65,18 +50,19 @@ def verify(
     device: str | None = None,
     status: Status = lambda _: None,
 ) -> Report:
-    """Compare a bundle, or another tool's ONNX file, with eager execution. See `Report.passed`.
+    """Compare a bundle, or another tool's export, with eager execution. See `Report.passed`.
 
-    `weights` and `adapter` are where a bundle's have moved to, and `source` is the checkpoint of an ONNX file.
-    `against="transformers"` adds that implementation. `quick` bounds the work, `cases` keeps those so named, `tokens`
+    `weights` and `adapter` are where a bundle's have moved to, and `source` is the checkpoint of an export.
+    `against` is another bundle or export to compare with, or "transformers" for that implementation.
+    `quick` bounds the work, `cases` keeps those so named, `tokens`
     is the length of the long ones, and `seed` draws other prompts. `text` is a file on which to measure perplexity and
     KL divergence, and `max_kl` the most that passes. Raises UnavailableError if this machine cannot run the check.
     """
     path = Path(arguments.path("path", path))
     paths = {"weights": weights, "adapter": adapter, "source": source, "text": text}
     weights, adapter, source, text = (None if it is None else arguments.path(name, it) for name, it in paths.items())
-    if against is not None and arguments.text("against", against) != "transformers":
-        raise ArchcError(f"cannot compare against `{against}`; the only choice is transformers")
+    oracle = against == "transformers"  # a Path of that name is a folder
+    against = None if against is None else arguments.path("against", against)
     one_of("device", device, ("cpu", "cuda"))
     coverage = Coverage(
         quick=arguments.flag("quick", quick),
@@ -84,19 +70,24 @@ def verify(
         tokens=None if tokens is None else arguments.integer("tokens", tokens, 1),
         seed=arguments.integer("seed", seed, 0),
     )
-    if against is not None and set(coverage.cases) == {"far"}:
+    if oracle and set(coverage.cases) == {"far"}:
         raise ArchcError("transformers cannot start from the made-up state of the case `far`; name another case too")
     max_kl = None if max_kl is None else arguments.real("max_kl", max_kl, 0)
     request = Request(coverage, None if text is None else Path(text), max_kl, device, status)
-    if path.suffix.lower() == ".onnx" and not path.is_dir():
-        if source is None or weights is not None or adapter is not None or against is not None:
-            raise ArchcError("an ONNX file takes --source CHECKPOINT, and not --weights, --adapter or --against")
-        report = _graph(path, source, request)
+    other = None if against is None or oracle else Path(against)
+    if other and not other.exists():
+        raise ArchcError(f"cannot compare against `{other}`: it is not `transformers`, and no such file or folder")
+    if other or is_export(path):
+        if weights is not None or adapter is not None:
+            what = "--against compares the two as they are" if other else f"{path} is another tool's export"
+            raise ArchcError(f"{what}, so drop --weights and --adapter; a checkpoint is named with --source")
+        report = validate(path, source, other, oracle, request)
     elif source is not None:
-        raise ArchcError("--source is for an ONNX file; name a bundle's checkpoint with --weights")
+        Bundle.read(path)
+        raise ArchcError("--source is for another tool's export; name a bundle's checkpoint with --weights")
     else:
         follow(path)
-        report = _bundle(Bundle.open(path), weights, adapter, against is not None, request)
+        report = _bundle(Bundle.open(path), weights, adapter, oracle, request)
     flags: dict[str, object] = {
         "--weights": weights,
         "--adapter": adapter,
@@ -117,7 +108,7 @@ def _bundle(bundle: Bundle, weights: Name | None, adapter: Name | None, oracle: 
     notes = check_config(bundle, spec, source.path) if isinstance(source, Checkpoint) else []
     if oracle and not checkpoint:
         raise ArchcError(f"--against transformers needs a checkpoint, and {bundle.path} was built from a seed")
-    transformers = Transformers(source) if oracle and isinstance(source, Checkpoint) else None
+    transformers = Transformers.of(source) if oracle and isinstance(source, Checkpoint) else None
     codec = Codec.of(bundle) if TOKENIZER in bundle.files else None
     encode = codec.encode if codec else None
     text = read_text(request.text, encode, spec.vocab) if request.text else None
@@ -141,6 +132,7 @@ def _bundle(bundle: Bundle, weights: Name | None, adapter: Name | None, oracle: 
     del runner
     if transformers:
         comparison.check_oracle(transformers.logits)
+        del transformers
     comparison.settle_doubts()
     report = replace(
         comparison.report().with_audit(*audit(bundle, spec, source, cuts, request.status)),
@@ -167,35 +159,3 @@ def _cuts(bundle: Bundle, spec: Model) -> list[int]:
     if not bundle.stages:
         return []
     return bundle.details.get("cuts") or balanced_cuts(spec, bundle.options, len(bundle.stages))
-
-
-def _graph(path: Path, source: Name, request: Request) -> Report:
-    if not path.is_file():
-        raise ArchcError(f"{path}: no such file")
-    resolved = resolve(source, weights=True)
-    if resolved.weights is None:
-        raise ArchcError(f"--source needs a checkpoint folder or a hub id, and {source} has no weights")
-    checkpoint = resolved.weights.open(resolved.model)
-    spec, asked, codec = checkpoint.model, request.coverage, checkpoint_codec(resolved.weights.base.folder)
-    encode = codec.encode if codec else None
-    text = read_text(request.text, encode, spec.vocab) if request.text else None
-    runner = ForeignRunner(path, spec, request.device)
-    context = min(spec.context, spec.unchanged_up_to(), runner.max_context)
-    options = Options(dtype=runner.dtype, cache_dtype=runner.dtype, max_context=context)
-    graph = reference_graph(spec, options)
-    repeats = farthest(graph, options.max_context, spec.vocab, asked.seed, quick=asked.quick) if runner.can_jump else []
-    sample, chat = sample_text(encode, spec.vocab), sample_chat(codec, spec.vocab)
-    comparison = Comparison(
-        spec, checkpoint, options, asked, sample=sample, chat=chat, repeats=repeats, status=request.status
-    )
-    comparison.check_logits(runner, all_logits=runner.all_logits)
-    if request.quality:
-        comparison.check_quality(runner, text, request.max_kl, all_logits=runner.all_logits)
-    comparison.settle_doubts()
-    return replace(
-        comparison.report(),
-        model=resolved.name,
-        target=path.name,
-        weights=f"fingerprint {checkpoint.fingerprint()}",
-        notes=["the graph has no taps, so only its logits are compared, one row at a time", *runner.failures[:1]],
-    )

@@ -10,7 +10,8 @@ import numpy as np
 
 from archc.runtime.model import Model, State
 from archc.runtime.runners.base import Memory, Runner
-from archc.verification.plan.cases import Case
+from archc.verification.foreign.host import RowMemory
+from archc.verification.plan.cases import LONGEST_CALL, Case, Cases
 
 Logits = dict[int, np.ndarray]  # by position
 
@@ -43,6 +44,15 @@ class Track:
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    def again(self) -> "Track":
+        """The same row, with nothing recorded."""
+        return Track(self.case, self.row, self.tokens, self.start, self.made_up)
+
+    def alone(self, length: int) -> "Track":
+        """Its first tokens as a case of their own, in as few calls as give them the same positions."""
+        case = self.case if self.case.skip else Cases((), length, LONGEST_CALL).one_shot()
+        return Track(case, 0, self.tokens[: case.lengths[0]], self.start, self.made_up)
+
 
 def tracks_of(case: Case, vocab: int, seed: int) -> list[Track]:
     prompts = case.prompts(vocab, seed)
@@ -53,6 +63,8 @@ def tracks_of(case: Case, vocab: int, seed: int) -> list[Track]:
 def begin(model: Model, tracks: list[Track]) -> State:
     """The state before the first call of the tracks' case."""
     state = model.new_state(max(tracks[0].case.slots, default=len(tracks) - 1) + 1)
+    if isinstance(state.memory, RowMemory):
+        state.memory.case = tracks[0].case
     for track in tracks:
         if track.made_up:
             track.made_up.fill(model.runner, state.memory, track.row)
@@ -85,7 +97,7 @@ def record(model: Model, tracks: list[Track], rows: list[np.ndarray], state: Sta
     for track, length in zip(tracks, map(len, rows), strict=True):
         if not length:
             continue
-        for name in model.runner.signature.taps:
+        for name in model.runner.signature.taps.keys() & outputs.keys():  # none, if it was opened without them
             track.taps[name].append(outputs[name][track.row, :length].copy())
         logits, first = outputs["logits"][track.row, :length], track.start + track.fed
         if stride:
@@ -94,6 +106,12 @@ def record(model: Model, tracks: list[Track], rows: list[np.ndarray], state: Sta
                 track.logits[first + index] = logits[index].copy()
         track.fed += length
         track.logits[first + length - 1] = logits[-1].copy()
+
+
+def run(model: Model, tracks: list[Track], stride: int | None) -> None:
+    """Record the whole of the tracks' case."""
+    for rows, state in calls(model, tracks, begin(model, tracks)):
+        record(model, tracks, rows, state, stride)
 
 
 def last_logits(model: Model, tracks: list[Track]) -> list[Logits]:

@@ -150,9 +150,9 @@ def test_the_pytest_helper(sound, faulty, tmp_path):
     ("flags", "message"),
     [
         (["--case", "splt"], "there is no case `splt`; this model has one-shot, split"),
-        (["--against", "jax"], "the only choice is transformers"),
+        (["--against", "jax"], "it is not `transformers`, and no such file"),
         (["--against", "transformers"], "was built from a seed"),
-        (["--source", "."], "--source is for an ONNX file"),
+        (["--source", "."], "--source is for another tool's export"),
         (["--seed", "-1"], "`seed` must be a whole number, at least 0"),
         (["--tokens", "41"], "--tokens must be at most 40"),
         (["--text", "absent.txt"], "--text needs a tokenizer"),

@@ -1,4 +1,4 @@
-"""Other tools' graphs, here small ones of transformers' Llama that are traced with each tool's interface."""
+"""The kinds of export that can be checked, and what is said of those that cannot."""
 
 import json
 import shutil
@@ -12,80 +12,24 @@ import archc
 from archc import blocks as b
 from archc.runtime.model import Model
 from archc.verification.foreign.host import ForeignRunner
+from archc.verification.foreign.outline import Outline
+from archc.verification.foreign.sessions import OnnxSession
 from tests import zoo
 from tests.building import cli
-from tests.oracle import tiny, write_checkpoint, write_config
+from tests.oracle import write_config
+from tests.verification.exports import TRACER_WARNINGS, export, place, quantized, write_llama
 
-LAYERS = 2
-NAMES = [(layer, kind) for layer in range(LAYERS) for kind in ("key", "value")]
-
-
-class Traceable(torch.nn.Module):
-    def __init__(self, model, fault, last_only):
-        super().__init__()
-        self.model, self.fault, self.last_only = model, fault, last_only
-
-    def forward(self, input_ids, position_ids, attention_mask, *past):
-        present = []
-
-        class Cache:
-            def update(_, keys, values, layer, *args, **kwargs):
-                present.extend(torch.cat([past[2 * layer + i], new], 2) for i, new in enumerate((keys, values)))
-                return present[-2:]
-
-        seen = attention_mask.cumsum(-1) - 1
-        visible = seen[:, None, None] <= position_ids[:, None, :, None]
-        if self.fault == "a window that the model lacks":
-            visible = visible & (seen[:, None, None] > position_ids[:, None, :, None] - 40)
-        elif self.fault == "positions that start again at each call":
-            position_ids = position_ids - position_ids[:, :1]
-        elif self.fault == "a table too short":
-            position_ids = torch.arange(50)[position_ids]
-        elif self.fault == "positions that stop at 511":
-            position_ids = position_ids.clamp(max=511)
-        body = self.model.model
-        x = body.embed_tokens(input_ids)
-        given = {
-            "attention_mask": (1 - visible.float()) * -1e9,
-            "position_embeddings": body.rotary_emb(x, position_ids),
-        }
-        for layer in body.layers:
-            x = layer(x, past_key_values=Cache(), **given)
-        return self.model.lm_head(body.norm(x[:, -1:] if self.last_only else x)), *present
+pytestmark = TRACER_WARNINGS
 
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    config = tiny("llama3", without=["rope_scaling"], num_hidden_layers=LAYERS, max_position_embeddings=64)
-    return folder, write_checkpoint(folder, config)
+    return write_llama(tmp_path_factory.mktemp("llama"))
 
 
-def export(path, model, fault=None, *, last_only=False, names=("past_key_values.{}.{}", "present.{}.{}"), tokens=3):
-    """With `tokens=1` the graph takes no other number."""
-    old, new = ([pattern.format(*name) for name in NAMES] for pattern in names)
-    past = torch.zeros(1, model.config.num_key_value_heads, 2, model.model.layers[0].self_attn.head_dim)
-    ids = torch.arange(2, 2 + tokens)[None]
-    axes = {"attention_mask": {1: "total"}} | {name: {0: "batch", 2: "past"} for name in old}
-    torch.onnx.export(
-        Traceable(model, fault, last_only),
-        (ids, ids.clone(), torch.ones(1, 2 + tokens, dtype=torch.int64), *(past.clone() for _ in old)),
-        path,
-        input_names=["input_ids", "position_ids", "attention_mask", *old],
-        output_names=["logits", *new],
-        dynamic_axes=axes | {name: {1: "tokens"} for name in ("input_ids", "position_ids") if tokens > 1},
-        dynamo=False,
-    )
-    if last_only:
-        graph = onnx.load(path)
-        graph.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 1
-        onnx.save(graph, path)
-    return path
-
-
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
-)
+@pytest.fixture(scope="module")
+def right(llama, tmp_path_factory):
+    return export(tmp_path_factory.mktemp("right") / "model.onnx", llama[1])
 
 
 @pytest.mark.parametrize("last_only", [False, True])
@@ -93,7 +37,8 @@ def test_a_right_graph_passes(llama, last_only, tmp_path, capsys):
     path = export(tmp_path / "model.onnx", llama[1], last_only=last_only)
     status, out, _ = cli(capsys, "verify", path, "--source", llama[0])
     assert status == 0, out
-    assert "only its logits are compared" in out
+    assert "batch, left-padded" in out
+    assert ("not asked: right-padded (the graph gives only the last" in out) == last_only
 
 
 def test_a_graph_for_the_prompt_and_one_for_each_later_token(llama, tmp_path):
@@ -103,20 +48,6 @@ def test_a_graph_for_the_prompt_and_one_for_each_later_token(llama, tmp_path):
     assert archc.verify(decode, source=llama[0], cases=["split"]).passed
     export(decode, llama[1], "a window that the model lacks", names=names, tokens=1)
     assert not archc.verify(tmp_path / "prefill.onnx", source=llama[0], cases=["split"]).passed
-
-
-@pytest.mark.parametrize(
-    ("fault", "position", "note"),
-    [
-        ("a window that the model lacks", 40, "only its logits"),
-        ("positions that start again at each call", 1, "only its logits"),
-        ("a table too short", 0, "the graph failed on 64 tokens after 0"),
-    ],
-)
-def test_a_wrong_graph_fails_at_its_first_wrong_position(llama, fault, position, note, tmp_path):
-    report = archc.verify(export(tmp_path / "model.onnx", llama[1], fault), source=llama[0])
-    assert report.mismatches[0].position == position
-    assert note in report.summary()
 
 
 def test_a_case_has_the_same_verdict_beside_far_as_alone(llama, tmp_path):
@@ -137,15 +68,14 @@ def test_a_graph_is_checked_at_its_last_positions(llama, quick, tmp_path):
     write_config(folder, json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 131072})
     right = archc.verify(export(tmp_path / "right.onnx", llama[1]), source=folder, quick=quick, tokens=40)
     assert (right.passed, right.jumps) == (True, [131064]), right.summary()
-    stuck = export(tmp_path / "stuck.onnx", llama[1], "positions that stop at 511")
+    stuck = export(tmp_path / "stuck.onnx", llama[1], "positions that stop at 511", 1)
     report = archc.verify(stuck, source=folder, quick=quick, tokens=40)
-    assert {(it.case, it.position) for it in report.mismatches} == {("far", 131064)}
+    assert {(found.case, found.position, found.layer) for found in report.mismatches} == {("far", 131064, 1)}
 
 
 def test_a_window_keeps_its_place_in_a_made_up_past(tmp_path):
-    config = tiny("llama3", without=["rope_scaling"], num_hidden_layers=LAYERS, max_position_embeddings=1000)
-    model = write_checkpoint(tmp_path, config | {"model_type": "mistral", "sliding_window": 40})
-    report = archc.verify(export(tmp_path / "model.onnx", model, "a window that the model lacks"), source=tmp_path)
+    _, model = write_llama(tmp_path, model_type="mistral", sliding_window=40, max_position_embeddings=1000)
+    report = archc.verify(export(tmp_path / "model.onnx", model), source=tmp_path)
     assert (report.passed, report.jumps) == (True, [992]), report.summary()
 
 
@@ -173,20 +103,134 @@ def test_a_width_that_the_graph_leaves_open_is_its_mixers(mixer, shapes, tmp_pat
             {copies}
         }}"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
-    model = Model(ForeignRunner(tmp_path / "model.onnx", zoo.model((mixer,))), 64)
+    model = Model(ForeignRunner([OnnxSession(tmp_path / "model.onnx", None)], Outline.of(zoo.model((mixer,)))), 64)
     model([[5]], state := model.new_state())
-    assert {name: state.memory.rows[0][f"0.{name}"].shape[2:] for name in shapes} == shapes
+    assert {name: state.memory.rows[0].cache[f"0.{name}"].shape[2:] for name in shapes} == shapes
 
 
-def test_what_cannot_be_checked_is_refused(llama, tmp_path):
+def test_what_cannot_be_checked_is_refused(llama, right, tmp_path):
     path = export(tmp_path / "model.onnx", llama[1], names=("memory.{}.{}", "next.{}.{}"))
     text = shutil.copy(llama[0] / "config.json", tmp_path / "text.onnx")
+    (several := tmp_path / "several").mkdir()
+    (several / "a.onnx").touch()
+    (several / "b.onnx").write_text("version https://git-lfs.github.com/spec/v1")
     for file, source, message in [
         (path, llama[0], "takes `memory.0.key`, which is neither a cache"),
         (path, None, "takes --source CHECKPOINT"),
         (path, llama[0] / "config.json", "has no weights"),
+        (right.parent, None, "another tool's export, so it takes --source"),
+        (right, right, "--source takes a checkpoint, and .* is a graph"),
+        (right, right.parent, "--source takes a checkpoint, and .* is a graph"),
+        (tmp_path, llama[0], "takes `memory.0.key`"),
+        (several, llama[0], "name one of the graphs in .*: a.onnx, b.onnx"),
+        (several / "a.onnx", llama[0], "is empty"),
+        (several / "b.onnx", llama[0], "is a Git LFS pointer"),
+        (llama[0], llama[0], "is not a bundle"),
         (text, llama[0], "cannot load"),
         (tmp_path / "absent.onnx", llama[0], "no such file"),
     ]:
         with pytest.raises(archc.ArchcError, match=message):
             archc.verify(file, source=source)
+
+
+def test_what_a_graph_takes_no_input_for_is_listed(llama, tmp_path):
+    path = export(tmp_path / "model.onnx", llama[1], inputs=["input_ids"], names=None)
+    report = archc.verify(path, source=llama[0], tokens=20)
+    assert report.passed, report.summary()
+    assert list(report.unasked) == ["left-padded", "offset", "cache"]
+    assert 'name="left-padded">\n      <skipped message="the graph takes no `attention_mask`"' in report.junit()
+    export(path, llama[1], "a scaled matrix", 1, inputs=["input_ids"], names=None)
+    assert place(archc.verify(path, source=llama[0], cases=["split"]).mismatches[0]) == (1, "dense")
+
+
+def test_a_graph_that_takes_embeddings_gets_the_exports_own_or_the_checkpoints(llama, right, tmp_path):
+    """The folder is laid out as transformers.js has it."""
+    folder, inputs = tmp_path / "onnx", ["inputs_embeds", "position_ids", "attention_mask"]
+    export(folder / "decoder_model_merged.onnx", llama[1], inputs=inputs)
+    (folder / "decoder_model_merged_q4.onnx").touch()
+    report = archc.verify(tmp_path, source=llama[0], tokens=20)
+    assert report.passed and "and not decoder_model_merged_q4.onnx" in report.summary(), report.summary()
+    with pytest.raises(archc.ArchcError, match="needs --source CHECKPOINT for the embedding"):
+        archc.verify(tmp_path, against=right)
+
+    table = torch.nn.Embedding.from_pretrained(llama[1].model.embed_tokens.weight.detach() * 1.02)
+    names = {"input_names": ["input_ids"], "output_names": inputs[:1], "dynamic_axes": {"input_ids": [0, 1]}}
+    with pytest.warns(UserWarning, match="Automatically generated names"):
+        torch.onnx.export(
+            table, torch.ones(1, 2, dtype=torch.int64), folder / "embed_tokens.onnx", **names, dynamo=False
+        )
+    assert place(archc.verify(tmp_path, source=llama[0], cases=["split"]).mismatches[0]) == (0, "embedding")
+
+
+def test_genais_config_names_the_graph_of_its_folder(llama, right, tmp_path):
+    shutil.copy(right, tmp_path / "text.onnx")
+    (tmp_path / "model.onnx").touch()
+    (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"decoder": {"filename": "text.onnx"}}}))
+    report = archc.verify(tmp_path, source=llama[0], cases=["split"])
+    assert (report.passed, report.target) == (True, "text.onnx")
+
+
+def test_a_quantised_graph_is_judged_by_its_kl(llama, right, tmp_path):
+    path = quantized(shutil.copy(right, tmp_path / "model.onnx"))
+    report = archc.verify(path, source=llama[0], max_kl=5)
+    assert report.passed and report.typical["logits"] > 0.02, report.summary()
+    strict = archc.verify(path, source=llama[0], max_kl=report.divergence.kl / 2, cases=["split"])
+    assert [mismatch.check for mismatch in strict.mismatches] == ["quality"]
+    report = archc.verify(path, source=llama[0], cases=["split"])
+    assert not report.passed and "is judged by --max-kl" in report.summary()
+
+
+@pytest.mark.parametrize(
+    ("fault", "case", "check"),
+    [
+        ("no window", "one-shot", "boundary"),
+        ("a stale cache", "token-by-token", "calls"),
+        ("ignores the mask", "left-padded", "calls"),
+        ("ignores the positions", "offset", "boundary"),
+    ],
+)
+def test_a_generous_kl_does_not_excuse_a_fault_in_a_quantised_graph(fault, case, check, tmp_path):
+    _, model = write_llama(tmp_path, model_type="mistral", sliding_window=24)
+    path = quantized(export(tmp_path / "model.onnx", model, fault))
+    report = archc.verify(path, source=tmp_path, max_kl=5, cases=[case])
+    assert {mismatch.check for mismatch in report.mismatches} == {check}, report.summary()
+
+
+def test_max_kl_does_not_loosen_the_check_of_a_graph_that_is_not_quantised(llama, tmp_path):
+    path = export(tmp_path / "model.onnx", llama[1], "a scaled matrix", 1)
+    assert not archc.verify(path, source=llama[0], max_kl=5, cases=["split"]).passed
+
+
+@pytest.fixture(scope="module")
+def unknown(tmp_path_factory):
+    """A setting that archc does not know makes it refuse the model. Its config also points at code of its own."""
+    folder = tmp_path_factory.mktemp("unknown")
+    _, model = write_llama(folder, model_type="mistral", sliding_window=12)
+    (folder / "own.py").write_text("raise SystemExit('the checkpoint ran code')")
+    own = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}, "novelty": 3}
+    write_config(folder, json.loads((folder / "config.json").read_text()) | own)
+    return folder, model
+
+
+def test_transformers_is_the_reference_for_a_model_that_archc_does_not_import(unknown, tmp_path):
+    folder, model = unknown
+    report = archc.verify(export(tmp_path / "model.onnx", model), source=folder, max_kl=1e-5)
+    assert (report.passed, report.against, report.unasked) == (True, "transformers", {}), report.summary()
+    assert "crossed: window at 12" in report.summary() and "does not implement `novelty`" in report.summary()
+    for fault, layer, block in [("a window one too long", 2, "self_attn"), ("a scaled matrix", 1, "mlp")]:
+        report = archc.verify(export(tmp_path / "model.onnx", model, fault, layer), source=folder, cases=["split"])
+        assert place(report.mismatches[0]) == (layer, block)
+
+
+def test_a_model_that_needs_its_own_code_cannot_be_checked(unknown, right, tmp_path, capsys):
+    folder = shutil.copytree(unknown[0], tmp_path / "own")
+    write_config(folder, json.loads((folder / "config.json").read_text()) | {"model_type": "novel"})
+    status, _, err = cli(capsys, "verify", right, "--source", folder)
+    assert status == 3 and "unknown model type `novel`" in err and "transformers cannot run" in err
+
+
+def test_a_config_gives_the_boundaries_and_the_context_that_a_cache_can_follow():
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 128}
+    outline = Outline.of_config({"max_position_embeddings": 4096, "sliding_window": 32, "rope_parameters": rope})
+    assert (outline.context, [boundary.tokens for boundary in outline.boundaries]) == (128, [32, 128])
+    assert Outline.of_config({"n_positions": 80, "sliding_window": None}) == Outline(context=80)

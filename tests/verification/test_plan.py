@@ -7,7 +7,7 @@ from archc import grammar
 from archc.graph.lower import lower
 from archc.options import Options
 from archc.sources import resolve
-from archc.verification.plan.budget import Coverage, plan
+from archc.verification.plan.budget import Coverage, Workload, plan
 from tests.building import EXAMPLES, FLAGSHIPS, ROOT
 from tests.zoo import GQA, MLP, model
 
@@ -15,7 +15,7 @@ OPTIONS = Options(max_context=32768)
 
 
 def planned(spec, **flags):
-    return plan(lower(spec, OPTIONS), list(spec.boundaries()), OPTIONS, Coverage(**flags))
+    return plan(Workload.of(lower(spec, OPTIONS)), list(spec.boundaries()), OPTIONS.max_context, Coverage(**flags))
 
 
 def tokens(plan):

@@ -1,1 +1,1 @@
-"""Running other tools' graphs."""
+"""Validating other tools' exports, and comparing two bundles or graphs."""

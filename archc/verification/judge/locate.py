@@ -134,7 +134,7 @@ class Locator:
                 jumped = it.track.start and np.full_like(it.positions, columns + jumps.index(it.track.start))
                 np.maximum.at(errors[layer], jumped if it.track.start else it.positions // span, it.errors)
                 limits[layer] = max(limits[layer], limit)
-                blocks[layer] |= dict.fromkeys(self._named(it))
+                blocks[layer] |= dict.fromkeys(_named(self._of(it)))
         return [
             LayerResult(
                 layer=layer,
@@ -146,6 +146,10 @@ class Locator:
             )
             for layer in sorted(limits, key=lambda layer: np.inf if layer is None else layer)
         ]
+
+    def ending_at(self, tap: str) -> tuple[int, list[Block]]:
+        """The layer of a residual or of the head, and the blocks that run since the residual before it."""
+        return self._nodes[tap].meta["place"].layer or 0, _named(self._places[tap])
 
     def _spans(self, taps: Collection[str]) -> dict[str, list[Place]]:
         """For each tapped residual and for the head, the blocks that run since the residual before it."""
@@ -165,7 +169,7 @@ class Locator:
             row=it.track.row,
             position=int(it.positions[0]),
             layer=self._layer(it),
-            blocks=self._named(it),
+            blocks=_named(self._of(it)),
             error=float(it.errors[0]),
             tolerance=findings.limit(it),
             remedy=self._remedy(findings.precision(it.tensor)) if findings.is_rounding(it) else None,
@@ -184,6 +188,7 @@ class Locator:
     def _layer(self, it: Measurement) -> int | None:
         return None if it.tensor in WHOLE_MODEL else self._nodes[it.tensor].meta["place"].layer or 0
 
-    def _named(self, it: Measurement) -> list[Block]:
-        """A layer's own arithmetic, such as on its token embedding, has no name in the source."""
-        return [Block(place.kind or place.block, place.origin) for place in self._of(it) if place.kind != "layer"]
+
+def _named(places: list[Place]) -> list[Block]:
+    """A layer's own arithmetic, such as on its token embedding, has no name in the source."""
+    return [Block(place.kind or place.block, place.origin) for place in places if place.kind != "layer"]

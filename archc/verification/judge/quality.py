@@ -10,8 +10,8 @@ import torch
 
 from archc.checkpoints import text as text_files
 from archc.errors import ArchcError
-from archc.graph.eager import Eager
 from archc.runtime.model import Model, feed
+from archc.runtime.runners.base import Runner
 from archc.runtime.text.tokenizer import Codec
 from archc.verification.report.report import Divergence
 
@@ -73,7 +73,7 @@ def read_text(path: Path, encode: Encode | None, vocab: int) -> Text:
 
 
 def divergence(
-    model: Model, reference: Eager, text: Text, *, piece: int, chunk: int, status: Callable[[str], None]
+    model: Model, reference: Runner, text: Text, *, piece: int, chunk: int, status: Callable[[str], None]
 ) -> Divergence:
     """Both read the text in pieces of `piece` tokens. Only `chunk` tokens' logits are in memory at once."""
     kl, same, losses, positions, predicted = 0.0, 0, np.zeros(2), 0, 0

@@ -12,7 +12,6 @@ from archc.errors import ArchcError
 from archc.graph.lower import signature
 from archc.ir.op import traits_of
 from archc.ir.types import Type
-from archc.options import Options
 from archc.verification.plan.cases import FAR, LONGEST_CALL, Case, Cases, crosses, far, length_past
 from archc.verification.plan.chat import Chat
 from archc.verification.report.report import Crossing
@@ -51,7 +50,7 @@ class Plan:
     def groups(self) -> list[list[Case]]:
         """Cases that share the reference's batch, since each of its calls may read every weight again."""
         groups: list[list[Case]] = []
-        for case in sorted(self.cases, key=lambda case: (bool(case.starts), -max(case.lengths))):
+        for case in sorted(self.cases, key=lambda case: (_alone(case), -max(case.lengths))):
             if groups and self._joins(case, groups[-1]):
                 groups[-1].append(case)
             else:
@@ -61,40 +60,82 @@ class Plan:
     def _joins(self, case: Case, group: list[Case]) -> bool:
         longest = max(group[0].lengths)
         rows = sum(len(it.lengths) * (1 + it.end_to_end) for it in (*group, case))
-        return not case.starts and longest - max(case.lengths) <= PADDING and rows * longest <= self.capacity
+        return not _alone(case) and longest - max(case.lengths) <= PADDING and rows * longest <= self.capacity
+
+
+def _alone(case: Case) -> bool:
+    return bool(case.starts or case.skip)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a model costs to check. The reference scores every pair of tokens."""
+
+    vocab: int
+    capacity: int  # as in a plan
+    token: float  # the work of each token
+    pair: float
+    call: float
+
+    @classmethod
+    def of(cls, graph: fx.Graph) -> "Workload":
+        recipes = (node.meta["recipe"] for node in graph.find_nodes(op="get_attr"))
+        weights = sum(2 * prod(one.shape) * one.weight.used for one in recipes if isinstance(one, Original))
+        memories = [prod(state.shape) for state in signature(graph).state.values() if state.kind == "recurrent"]
+        token = weights + sum(60 * size + 10 * OPERATOR_WORK for size in memories)
+        queries = [node.kwargs["q"].meta["type"] for node in graph.nodes if traits_of(node).keys]
+        pair = sum(4 * q.size + 200 * q.shape[0] for q in queries)
+        call = CALL_TOKENS * weights + OPERATOR_WORK * len(graph.nodes)
+        return cls(signature(graph).vocab, _capacity(graph), token, pair, call)
+
+    @classmethod
+    def of_size(cls, vocab: int, parameters: int) -> "Workload":
+        """For a model that archc has no graph of."""
+        return cls(vocab, 3 * LONGEST_CALL, 2 * parameters, 0, CALL_TOKENS * 2 * parameters)
+
+    def work(self, cases: list[Case]) -> float:
+        return sum(
+            2 * len(case.calls) * self.call
+            + (1 + case.end_to_end) * sum(n * self.token + n * n * self.pair for n in case.lengths)
+            for case in cases
+        )
 
 
 def plan(
-    graph: fx.Graph,
+    workload: Workload,
     boundaries: Sequence[Boundary],
-    options: Options,
+    limit: int,
     asked: Coverage,
     *,
     text: Sequence[int] = (),
     chat: Chat | None = None,
     starts: Sequence[int] | None = None,
+    more: Sequence[Case] = (),
 ) -> Plan:
-    """`text` has the tokens of some real text. `starts` are the only positions that can be jumped to, if not all."""
-    capacity, limit = _capacity(graph), options.max_context
+    """For rows of at most `limit` tokens. `text` has the tokens of some real text, and `more` are further short cases.
+
+    `starts` are the only positions that can be jumped to, if not all.
+    """
+    capacity = workload.capacity
     if (asked.tokens or 0) > limit:
         raise ArchcError(f"--tokens must be at most {limit:,}, which is all that a row holds, not {asked.tokens:,}")
     wanted = (*LENGTHS, *(length_past(it.tokens) for it in boundaries if it.abrupt and crosses(limit, it)))
     lengths = [asked.tokens] if asked.tokens else sorted({min(length, limit) for length in wanted}, reverse=True)
     kinds = Cases(boundaries, lengths[0], capacity)
     cases = kinds.every(asked.tokens or max(lengths[0], min(PAST_ONE_CALL, limit)))
-    if bounded := asked.quick and _work(graph, cases) > QUICK_WORK:
+    if bounded := asked.quick and workload.work(cases) > QUICK_WORK:
         for length in lengths:
             kinds = Cases(boundaries, length, capacity)
-            if _work(graph, cases := kinds.few()) <= QUICK_WORK:
+            if workload.work(cases := kinds.few()) <= QUICK_WORK:
                 break
+    cases += more
     if text:
         cases.append(kinds.text(text))
     if chat:
         cases.append(kinds.chat(chat))
     if starts := _starts(boundaries, _longest(cases), limit, middle=not bounded) if starts is None else starts:
         cases.append(far(starts))
-    (vocab,) = signature(graph).outputs["logits"].shape
-    stride = -(-vocab * sum(sum(case.lengths) for case in cases) // LOGITS)
+    stride = -(-workload.vocab * sum(sum(case.lengths) for case in cases) // LOGITS)
     chosen = _named(cases, asked.cases) if asked.cases else cases
 
     def crossing(boundary: Boundary, reached: Callable[[list[Case]], bool]) -> Crossing:
@@ -157,18 +198,3 @@ def _capacity(graph: fx.Graph) -> int:
     )
     widest = max(type.size for type in types if isinstance(type, Type) and len(type.lead) == 2)
     return max(48, MEMORY // (4 * (2 * kept + 8 * widest)))
-
-
-def _work(graph: fx.Graph, cases: list[Case]) -> float:
-    """An estimate for the reference, which scores every pair of tokens, and for the bundle's calls."""
-    recipes = (node.meta["recipe"] for node in graph.find_nodes(op="get_attr"))
-    weights = sum(2 * prod(it.shape) * it.weight.used for it in recipes if isinstance(it, Original))
-    memories = [prod(it.shape) for it in signature(graph).state.values() if it.kind == "recurrent"]
-    token = weights + sum(60 * size + 10 * OPERATOR_WORK for size in memories)
-    queries = [node.kwargs["q"].meta["type"] for node in graph.nodes if traits_of(node).keys]
-    pair = sum(4 * q.size + 200 * q.shape[0] for q in queries)
-    call = CALL_TOKENS * weights + OPERATOR_WORK * len(graph.nodes)
-    return sum(
-        2 * len(case.calls) * call + (1 + case.end_to_end) * sum(n * token + n * n * pair for n in case.lengths)
-        for case in cases
-    )

@@ -37,6 +37,8 @@ class Case:
     starts: tuple[int, ...] = ()  # each row's first position, if it jumps there
     slots: tuple[int, ...] = ()  # the rows of a larger state that its own are kept in
     text: tuple[int, ...] = ()  # its tokens, if they are not random
+    padding: str | None = None  # "left" or "right", if another tool's graph gets its rows as one batch
+    skip: int = 0  # positions that are left out after the first call
 
     @property
     def lengths(self) -> list[int]:

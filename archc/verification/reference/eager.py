@@ -1,6 +1,7 @@
 """Eager execution as the verifier needs it: its graphs, and a look at each operator's operands."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from archc.passes.cache_scales import scale_caches
 from archc.passes.context import Context
 from archc.passes.latents import absorb_latents
 from archc.passes.widening import widen_blocks
+from archc.plugins.tokenwise import positions
 from archc.verification.reference.activations import integer_type, with_rounded_activations
 from archc.weights.source import Source
 
@@ -23,12 +25,22 @@ class Reference(Eager):
 
     before: Callable[[fx.Node, dict[str, Any]], None] | None = None  # sees each operator's arguments
 
+    _skip = 0
+
     def __init__(self, graph: fx.Graph, source: Source, options: Options) -> None:
         """Weights and activations are quantised as `options` say, until `quantize` is set to None."""
         super().__init__(graph, source, quantize=options.quantize)
         self._options = options
 
+    def skipping(self, skip: int) -> "Reference":
+        """A copy in which every call of a row but its first has positions that are `skip` ahead."""
+        reference = copy(self)
+        reference._skip = skip
+        return reference
+
     def call(self, node: Any, arguments: dict[str, Any]) -> Any:
+        if self._skip and node.target is positions:
+            arguments = arguments | {"past": arguments["past"] + self._skip * arguments["past"].sign()}
         if self.before:
             self.before(node, arguments)
         # The rounding to int16 in a mended block was not asked for, so it counts as the bundle's error.

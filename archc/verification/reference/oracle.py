@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from importlib.util import find_spec
+from inspect import signature
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,40 +21,60 @@ PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
 class Transformers:
-    """Reads the config at once, and loads the model, whole and in float32, only when it is run."""
+    """Reads the config at once, and loads the model, whole and in float32, only when it is run.
 
-    def __init__(self, source: Checkpoint) -> None:
+    `adapter` is the folder of one, which may have added tokens up to `vocab`.
+    """
+
+    def __init__(self, checkpoint: Path, adapter: Path | None = None, vocab: int | None = None) -> None:
         try:
             import transformers
         except ImportError:
-            raise UnavailableError("--against transformers needs that package: pip install transformers") from None
-        self._checkpoint, self._vocab = source.path, source.model.vocab
-        self._adapter = source.adapter.folder if isinstance(source, Merged) else None
+            raise UnavailableError("transformers is not installed: pip install transformers") from None
+        self._checkpoint, self._adapter, self._vocab = checkpoint, adapter, vocab
         if self._adapter and not find_spec("peft"):
             raise UnavailableError("--against transformers runs an adapter in PEFT: pip install peft")
-        with self._reported():
-            self._config = transformers.AutoConfig.from_pretrained(source.path, trust_remote_code=False)
+        with self.reported():
+            self.config = transformers.AutoConfig.from_pretrained(checkpoint, trust_remote_code=False)
         for name in PLACEHOLDERS:
-            if hasattr(self._config, name):
-                setattr(self._config, name, self._config.get_text_config().vocab_size)
-        text = type(self._config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            if hasattr(self.config, name):
+                setattr(self.config, name, self.config.get_text_config().vocab_size)
+        text = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         self._models: Any = transformers.AutoModelForCausalLM if text else transformers.AutoModelForImageTextToText
 
-    def logits(self, tokens: np.ndarray, positions: list[int]) -> Logits:
-        with self._reported(), torch.no_grad():
+    @classmethod
+    def of(cls, source: Checkpoint) -> "Transformers":
+        return cls(source.path, source.adapter.folder if isinstance(source, Merged) else None, source.model.vocab)
+
+    @cached_property
+    def model(self) -> Any:
+        with self.reported():
             model, loading = self._models.from_pretrained(
                 self._checkpoint,
-                config=self._config,
+                config=self.config,
                 dtype=torch.float32,
+                attn_implementation="eager",  # a config could name a kernel on the hub, which is code
                 trust_remote_code=False,
                 use_safetensors=True,
                 output_loading_info=True,
             )
             model = self._adapted(model)
-            logits = model(torch.tensor(tokens)[None], use_cache=False, logits_to_keep=torch.tensor(positions)).logits
         if missing := sorted(loading["missing_keys"]):
             raise UnavailableError(f"transformers finds no `{missing[0]}` in {self._checkpoint}, and would make one up")
-        return dict(zip(positions, logits[0].float().numpy(), strict=True))
+        return model
+
+    def logits(self, tokens: np.ndarray, wanted: list[int], **inputs: Any) -> Logits:
+        return dict(zip(wanted, self.forward(tokens, wanted, **inputs).logits[0].float().numpy(), strict=True))
+
+    def forward(self, tokens: np.ndarray, wanted: list[int], **inputs: Any) -> Any:
+        """The model's outputs for one row, with the logits of the `wanted` tokens."""
+        model, kept = self.model, torch.tensor(wanted)
+        keeps = "logits_to_keep" in signature(model.forward).parameters
+        inputs = {"use_cache": False, **inputs, **({"logits_to_keep": kept} if keeps else {})}
+        with self.reported(), torch.no_grad():
+            outputs = model(torch.tensor(tokens)[None], return_dict=True, **inputs)
+        outputs.logits = outputs.logits if keeps else outputs.logits[:, kept]
+        return outputs
 
     def _adapted(self, model: Any) -> Any:
         """transformers has applied an adapter that lies beside its base already."""
@@ -63,7 +86,7 @@ class Transformers:
         return PeftModel.from_pretrained(model, self._adapter).eval()
 
     @contextmanager
-    def _reported(self) -> Iterator[None]:
+    def reported(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # a model that it does not know or cannot load fails in any number of ways

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import asdict, dataclass, field, replace
+from itertools import pairwise
 from math import inf, isfinite
 from shlex import join
 from typing import Any
@@ -24,12 +25,15 @@ CHECKS = {
     "head": "the head's output",
     "hidden": "the hidden state for the prediction head",
     "logits": "the logits, end to end",
+    "boundary": "the error jumps at a boundary",
+    "calls": "the error is larger than in one unpadded call",
     "shipped": "the logits without taps",
     "transformers": "the logits against transformers",
     "reference": "the reference's logits against transformers",
     "quality": "the KL divergence from the model",
 }
 SHOWN = 5  # mismatches in the summary
+SHOWN_NODES = 6  # of each
 
 
 @dataclass(frozen=True)
@@ -58,13 +62,16 @@ class Mismatch:
     remedy: str | None = None  # the flag that would do, if rounding alone causes such errors
     weight: str | None = None  # its name and first wrong row, for the check `weights`, whose `tokens` count rows
     in_head: bool = False  # it is in the prediction head, which is checked as a model of one layer
+    nodes: list[str] = field(default_factory=list)  # of another tool's graph, in those blocks; the products first
+    growth: tuple[float, float] | None = None  # the error of its inner values before those blocks, and after them
 
     def __str__(self) -> str:
         if self.in_head:
             return f"the prediction head: {replace(self, in_head=False, layer=None)}"
         if self.check == "quality":
             return f"{CHECKS[self.check]} is {self.error:.3g}, and --max-kl is {self.tolerance:g}"
-        where = "" if self.layer is None or self.check == "head" else f"layer {self.layer}, "
+        last = self.check == "head" or [block.name for block in self.blocks] == ["head"]
+        where = "" if self.layer is None or last else f"layer {self.layer}, "
         if isfinite(self.error):
             size = f"off by {self.error:.2g} (worst {self.worst:.2g}, tolerance {self.tolerance:.2g})"
         elif self.check in ("selection", "groups", "experts"):
@@ -72,6 +79,11 @@ class Mismatch:
         else:
             size = "NaN or infinite"
         blocks = f"; in {' or '.join(map(str, self.blocks))}" if self.blocks else ""
+        if self.growth:
+            blocks += ", where the error grows from {:.2g} to {:.2g}".format(*self.growth)
+        if self.nodes:
+            more = len(self.nodes) - SHOWN_NODES
+            blocks += f"; nodes {', '.join(self.nodes[:SHOWN_NODES])}" + f" and {more:,} more" * (more > 0)
         if self.weight:
             return f"{where}`{self.weight}` is not the source's: {size}, in {self.tokens:,} of its rows{blocks}"
         return (
@@ -126,9 +138,10 @@ class Divergence:
     positions: int
     perplexity: float | None = None
     model_perplexity: float | None = None
+    reference: str = "the unquantised model"
 
     def __str__(self) -> str:
-        fact = f"KL {self.kl:.2g} from the unquantised model, same top token at {self.same_top_token:.1%} of positions"
+        fact = f"KL {self.kl:.2g} from {self.reference}, same top token at {self.same_top_token:.1%} of positions"
         if self.perplexity:
             fact = f"perplexity {self.perplexity:.2f} against the model's {self.model_perplexity:.2f}, {fact}"
         return f"{fact}; on {self.positions:,} " + (f"tokens of {self.text}" if self.text else "random tokens")
@@ -174,6 +187,9 @@ class Report:
     kernels: list[str] = field(default_factory=list)  # the plugins that run as archc's own kernels
     command: list[str] = field(default_factory=list)  # that makes this report
     notes: list[str] = field(default_factory=list)
+    unasked: dict[str, str] = field(default_factory=dict)  # what another tool's graph could not be asked, and why
+    against: str = ""  # the reference, if it is not eager execution
+    rule: str = ""  # what the logits are held to, if not to `tolerance` at every token
 
     @property
     def passed(self) -> bool:
@@ -194,7 +210,7 @@ class Report:
 
     def reproduce(self, mismatch: Mismatch) -> str:
         words = [*self.command, "--case", mismatch.case] if mismatch.case in self.cases else self.command
-        if mismatch.case == "far" and "--against" in words:  # transformers cannot run that case
+        if mismatch.case == "far" and ("--against", "transformers") in pairwise(words):  # it cannot run that case
             at = words.index("--against")
             words = words[:at] + words[at + 2 :]
         return join(words)
@@ -208,7 +224,8 @@ class Report:
 
     def headline(self) -> str:
         verdict = "verified" if self.passed else "FAILED"
-        return f"{verdict}: {self.model} ({', '.join(filter(None, (self.target, self.precision)))})"
+        against = f" against {self.against}" if self.against else ""
+        return f"{verdict}: {self.model} ({', '.join(filter(None, (self.target, self.precision)))}){against}"
 
     def facts(self) -> dict[str, str]:
         """What was covered and measured."""
@@ -219,10 +236,12 @@ class Report:
             "crossed": ", ".join(str(it) for it in self.boundaries if not (it.missed or it.jumped)),
             "jumped": self.jumps and self._jumps(),
             "not reached": ", ".join(map(str, self.unreached)),
+            "not asked": "; ".join(f"{name} ({reason})" for name, reason in self.unasked.items()),
             "weights": self.audit and str(self.audit),
             "worst errors": ", ".join(f"{check} {error:.2g}" for check, error in self.worst.items()),
             "in the prediction head": ", ".join(f"{check} {error:.2g}" for check, error in self.head_worst.items()),
-            "tolerances": ", ".join(f"{name} {limit:g}" for name, limit in self.tolerance._asdict().items()),
+            "tolerances": self.rule
+            or ", ".join(f"{name} {limit:g}" for name, limit in self.tolerance._asdict().items()),
             "widened": self.widened and self._widenings(),
             "near-ties": self.choices and f"{self.flips:,} of {self.choices:,} choices flipped within the margin",
             "excused": self.excused and f"logits at {self.excused:,} positions differ after a near-tie",
@@ -268,13 +287,15 @@ class Report:
         return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None), indent=2)
 
     def junit(self) -> str:
-        """A test for each case, and a skipped one for each boundary that was not reached."""
+        """A test for each case, and a skipped one for each boundary or case that was out of reach."""
         tests = []
         for name in dict.fromkeys([*self.cases, *["weights"] * bool(self.audit), *(it.case for it in self.mismatches)]):
             if mismatches := [it for it in self.mismatches if it.case == name]:
-                details = "\n".join([*map(str, mismatches), f"reproduce: {self.reproduce(mismatches[0])}"])
+                nodes = [f"nodes: {', '.join(mismatches[0].nodes)}"] * bool(mismatches[0].nodes)
+                details = "\n".join([*map(str, mismatches), *nodes, f"reproduce: {self.reproduce(mismatches[0])}"])
                 tests.append(Test(name, "failure", str(mismatches[0]), details))
             else:
                 tests.append(Test(name))
         tests += [Test(f"{it.name} at {it.tokens}", "skipped", str(it.missed)) for it in self.unreached]
+        tests += [Test(name, "skipped", reason) for name, reason in self.unasked.items()]
         return suite(self.model, tests, {"archc": self.archc, "target": self.target, "weights": self.weights})
