@@ -28,6 +28,7 @@ def run_action(folder, program, **given):
     return done.returncode, done.stdout + done.stderr, summary.read_text()
 
 
+@pytest.mark.sweep
 def test_a_failure_fails_the_step_and_is_on_the_jobs_page(tmp_path):
     before, after = tiny(tmp_path, "before"), tiny(tmp_path, "after", set=["local.window=9"])
     archc = "from archc.cli import main; main()"
@@ -47,8 +48,12 @@ def test_inputs_and_output_stay_text(tmp_path):
     assert all(line.startswith("    ") for line in summary.splitlines()[1:] if line)
 
 
-@pytest.mark.parametrize("status", [2, 3])
-def test_a_check_that_did_not_run_says_why(status, tmp_path):
-    found = run_action(tmp_path, f"import sys; print('no GPU', file=sys.stderr); sys.exit({status})", path="model.plan")
-    assert (found[0], found[2]) == (status, "### archc: not verified\n\n    no GPU\n\n")
+@pytest.mark.parametrize(
+    ("status", "verdict", "shown"),
+    [(1, "FAILED", "summary"), (2, "not verified", "error"), (3, "not verified", "error")],
+)
+def test_the_step_fails_with_archcs_status_and_says_why(status, verdict, shown, tmp_path):
+    program = f"import sys; print('summary'); print('error', file=sys.stderr); sys.exit({status})"
+    found = run_action(tmp_path, program, path="model.plan")
+    assert (found[0], found[2]) == (status, f"### archc: {verdict}\n\n    {shown}\n\n")
     assert run_action(tmp_path, "", path="model.onnx", quick="yes")[0] == 2

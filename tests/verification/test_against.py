@@ -39,7 +39,10 @@ def test_two_agree_or_part_in_a_named_block(made, ours, theirs):
 
 
 def test_a_flag_that_changes_the_model_is_found_at_its_boundary(tmp_path, capsys):
-    before, after = tiny(tmp_path, "before"), tiny(tmp_path, "after", set=["local.window=9"])
+    before, after = (
+        tiny(tmp_path, "before", dtype="bfloat16"),
+        tiny(tmp_path, "after", dtype="bfloat16", set=["local.window=9"]),
+    )
     status, out, _ = cli(capsys, "verify", after, "--against", before, "--case", "split")
     assert status == 1 and "first: layer 0, position 8" in out and "in `local`" in out
     assert f"reproduce: archc verify {after} --against {before} --case split" in out
@@ -53,7 +56,8 @@ def test_a_fault_in_the_references_own_cache_is_found(made, tmp_path):
 
 def test_rounding_to_16_bits_is_no_change_but_a_fault_is(made, tmp_path):
     half, right = deepcopy(made[1]).half(), made[0] / "right-graph"
-    assert assert_verified(export(tmp_path / "model.onnx", half), against=right, tokens=30).precision == "float16"
+    report = assert_verified(export(tmp_path / "model.onnx", half), against=right, tokens=30)
+    assert report.precision == "float16" and "no more than rounding may, first in layer 0" in report.summary()
     wrong = export(tmp_path / "model.onnx", half, "a window that the model lacks", 1)
     assert place(archc.verify(wrong, against=right, cases=["one-shot"]).mismatches[0]) == (1, "mixer")
 
@@ -61,7 +65,7 @@ def test_rounding_to_16_bits_is_no_change_but_a_fault_is(made, tmp_path):
 def test_a_quantised_bundle_differs_unless_its_kl_is_allowed(made, tmp_path):
     folder = made[0]
     small = archc.build(
-        folder / "right", tmp_path / "int8", target="onnx", dtype="float32", quantize="int8", verify=False
+        folder / "right", tmp_path / "int4", target="onnx", dtype="float32", quantize="int4", verify=False
     )
     options = {"against": folder / "right-bundle", "cases": ["split"]}
     assert place(archc.verify(small, **options).mismatches[0])[0] == 0

@@ -83,7 +83,7 @@ class Opened:
         """Those from one mark to another, and those that write the caches in between."""
         index = -1 if later_call else 0
         chosen, topology = self._chosen[index] | {LOGITS: LOGITS}, self._topologies[index]
-        if end not in chosen or (start and start not in chosen):
+        if any(chosen.get(mark) not in topology.place for mark in filter(None, (start, end))):
             return []
         first, last = start and chosen[start], chosen[end]
         caches = [name for name in self.graph.sessions[index].outputs if state_name(name)]

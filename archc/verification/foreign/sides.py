@@ -155,6 +155,15 @@ class Compiled(Side):
     def context(self) -> int:
         return self._bundle.options.max_context
 
+    def is_variant_of(self, other: Side) -> bool:
+        """Whether they were built in the same way from different models, so that rounding explains no difference."""
+        if not isinstance(other, Compiled) or self._bundle.options != other._bundle.options:
+            return False
+        ours, theirs = (
+            (side._spec, side._bundle.weights.seed, side._bundle.weights.fingerprint) for side in (self, other)
+        )
+        return ours != theirs
+
     def inside(self) -> Inside:
         runner, options = open_runner(self._bundle, taps=True, device=self._device), self._bundle.options
         return Tapped(runner, marks_of(lower(self._spec, options), options), self.context)

@@ -15,13 +15,14 @@ from archc.verification.foreign.exports import is_export
 from archc.verification.foreign.host import ForeignRunner
 from archc.verification.foreign.insides import EagerInside, Inside
 from archc.verification.foreign.outline import Outline
-from archc.verification.foreign.pairing import Pairing
+from archc.verification.foreign.pairing import Pairing, mismatch_of
 from archc.verification.foreign.repeats import farthest
 from archc.verification.foreign.sessions import RefusedCallError
 from archc.verification.foreign.sides import Compiled, Exported, Side, Source
 from archc.verification.foreign.steadiness import judged_for_steadiness
+from archc.verification.judge.findings import LOGITS
 from archc.verification.judge.quality import read_text, sample_text
-from archc.verification.judge.tolerances import coarsest
+from archc.verification.judge.tolerances import TOLERANCES, coarsest
 from archc.verification.plan.budget import Workload, plan
 from archc.verification.plan.chat import sample_chat
 from archc.verification.reference.eager import reference_graph
@@ -29,6 +30,8 @@ from archc.verification.report.report import Report
 from archc.verification.trial import Request, Trial
 
 FEWEST_TOKENS = 16  # of the sample text. A placeholder for a tokenizer gives fewer, and a KL over those means little
+
+Opener = Callable[[], Inside | ForeignRunner]  # of the reference's inner values
 
 
 def validate(path: Path, source: Name | None, other: Path | None, in_transformers: bool, request: Request) -> Report:
@@ -81,6 +84,8 @@ class _Validation:
         self.subjects = [side for side in (ours, theirs) if not isinstance(side, Source)]
         self.context = min(ours.context, theirs.context)
         self.precision = coarsest(ours.precision, theirs.precision)
+        if isinstance(ours, Compiled) and ours.is_variant_of(theirs):
+            self.precision = "float32"
         self.all_logits = ours.all_logits and theirs.all_logits
         codec = (source and source.codec) or ours.codec or theirs.codec
         encode = codec.encode if codec else None
@@ -108,6 +113,8 @@ class _Validation:
                 trial.settle_doubts()
             report = trial.report()
         report = replace(report, unasked=self.unasked)
+        if report.passed and len(self.subjects) > 1 and self.precision != "float32":
+            return self._with_first_difference(report, trial, inside)
         if all(mismatch.case not in trial.cases for mismatch in report.mismatches):
             return report
         if max_kl is not None:
@@ -116,9 +123,9 @@ class _Validation:
             report = _noted(
                 report, "a quantised graph, or an engine that rounds more than its outputs show, is judged by --max-kl"
             )
-        return self._located(report, trial, inside)
+        return self._located(report, trial, inside, self.precision)
 
-    def _against_eager(self, checkpoint: Checkpoint) -> tuple[Trial, Callable[[], Inside | ForeignRunner]]:
+    def _against_eager(self, checkpoint: Checkpoint) -> tuple[Trial, Opener]:
         spec, asked = checkpoint.model, self.request.coverage
         options = Options(dtype=self.precision, cache_dtype=self.precision, max_context=self.context)
         graph = reference_graph(spec, options)
@@ -128,7 +135,7 @@ class _Validation:
         comparison.check_logits(self.ours.runner, all_logits=self.all_logits)
         return comparison, lambda: EagerInside(comparison.reference, options)
 
-    def _against_logits(self) -> tuple[Trial, Callable[[], Inside | ForeignRunner]]:
+    def _against_logits(self) -> tuple[Trial, Opener]:
         asked, repeats = self.request.coverage, []
         workload = Workload.of_size(self.vocab, self.theirs.parameters)
         if spec := self.outline.spec:
@@ -155,13 +162,25 @@ class _Validation:
         pairing.check_logits(self.ours.runner, self.theirs.runner, self.precision, all_logits=self.all_logits)
         return pairing, self.theirs.inside
 
-    def _located(self, report: Report, trial: Trial, inside: Callable[[], Inside | ForeignRunner]) -> Report:
+    def _with_first_difference(self, report: Report, trial: Trial, inside: Opener) -> Report:
+        """Two that agree as well as their rounding allows may still not be the same, and the user asked where."""
+        limit = TOLERANCES["float32"].logits
+        apart = (measured.where(measured.errors > limit) for measured in trial.findings.measurements)
+        if not (first := next((measured for measured in apart if len(measured.errors)), None)):
+            return report
+        found = replace(report, mismatches=[mismatch_of(LOGITS, first, limit)])
+        (located,) = self._located(found, trial, inside, "float32").mismatches
+        blocks = " or ".join(map(str, located.blocks))
+        where = f", first in layer {located.layer}, {blocks}" if blocks else ""
+        return _noted(report, f"they are not the same, but differ by no more than rounding may{where}")
+
+    def _located(self, report: Report, trial: Trial, inside: Opener, precision: str) -> Report:
         """The verdict stands even if the graph cannot be opened."""
         self.request.status("finding the residuals")
         try:
             if self.context < PROBE:
                 raise ArchcError("the context is too short")
-            blame = Blame(self.ours.inside(), inside(), self.vocab, self.precision)
+            blame = Blame(self.ours.inside(), inside(), self.vocab, precision)
             report = replace(report, mismatches=blame.located(report.mismatches, trial.cases, self.request.status))
         except (ArchcError, RefusedCallError) as error:
             return _noted(report, f"no block is named, since the inner values cannot be read: {error}")
