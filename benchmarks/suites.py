@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 from benchmarks.engines.base import Workload
 from benchmarks.worker import Contender
@@ -102,6 +103,15 @@ def genai(model: Model, sizes: Sizes) -> Iterator[Row]:
         yield Row(model, "int4", model.archc_in_genai("int4-int8", work), peers, {"prefill": 2, "decode": 2})
 
 
+def stock(model: Model, sizes: Sizes) -> Iterator[Row]:
+    """With an empty cache, and as deep as the model's context allows."""
+    for precision, depth in product(("float32", "int8", "int4"), (0, model.reach - sizes.prefill - sizes.decode)):
+        work = sizes.workload(model, depth)
+        if peers := model.genai(precision, work):
+            ours = replace(model.archc(precision, work, "onnx"), module="stock")
+            yield Row(model, precision, ours, peers, {"prefill": 1, "decode": 1})
+
+
 @dataclass(frozen=True)
 class Suite:
     title: str
@@ -120,6 +130,7 @@ SUITES = {
     "batch": Suite("Sixteen rows (tokens a second, summed)", batch),
     "onnx": Suite("The `onnx` target (tokens a second)", onnx),
     "genai": Suite("Under ONNX Runtime GenAI, against its builder's graph (tokens a second)", genai),
+    "stock": Suite("The `onnx` target in a stock session, beside GenAI's own graph (tokens a second)", stock, SMOL),
     "perplexity": Suite("Perplexity (lower is better)", perplexity, SMOL),
     "memory": Suite("Peak memory (GB, lower is better)", memory, "deepseek_v4"),
 }

@@ -25,7 +25,7 @@ SMOL = "smollm2_360m"
 SOURCES = SLICES | WIDE | {SMOL: "HuggingFaceTB/SmolLM2-360M-Instruct"}
 
 GGUF_TYPES = {"bfloat16": "bf16", "int8": "q8_0", "int4": "q4_0"}
-GENAI_TYPES = {"bfloat16": "fp32", "int8": "int8", "int4": "int4"}  # it has no 16-bit type on a CPU
+GENAI_TYPES = {"float32": "fp32", "bfloat16": "fp32", "int8": "int8", "int4": "int4"}  # it has no 16-bit type on a CPU
 GENAI_FAMILIES = {"qwen3_5_moe_text", "gemma4_text", "llama"}
 IK_FAMILIES = {"qwen3_5_moe_text", "gemma4_text", "llama4_text", "deepseek_v4", "llama"}
 # GLM's graph asks for 14 GB at 2,600 tokens, and the others' crash or do not export.
