@@ -1,7 +1,7 @@
 """Weights as the initializers of a graph of standard operators."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from math import prod
 
 import torch
@@ -57,12 +57,20 @@ def declare_integers(writer: OnnxWriter, scope: Scope, recipe: Recipe, storage: 
     if format.zero_point and any(_exceeds_int4(piece) for piece in recipe.pieces(source, storage)):
         code = "int8"
 
+    together = recipe.piece_rows()
+
+    @lru_cache(1)
+    def piece_from(start: int) -> Quantized:
+        piece = recipe.stored(source, storage, start, min(start + together, recipe.shape[0]))
+        assert isinstance(piece, Quantized)
+        return piece
+
     def declared(index: int) -> Tensor:
         @cache
         def whole() -> Quantized:
-            pieces = [recipe.stored(source, storage, index, index + 1)] if stack else recipe.pieces(source, storage)
-            matrix = joined([piece for piece in pieces if isinstance(piece, Quantized)])
-            return matrix.map_rows(lambda part: part.reshape(outputs, -1))
+            if stack:
+                return piece_from(index - index % together).map_rows(lambda part: part[index % together])
+            return joined([piece_from(start) for start in range(0, outputs, together)])
 
         def tensor(ending: str, dtype: str, rows: int, part: Callable[[Quantized], torch.Tensor | None]) -> Tensor:
             def pieces() -> Iterator[torch.Tensor]:

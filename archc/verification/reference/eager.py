@@ -44,7 +44,7 @@ class Reference(Eager):
         if self.before:
             self.before(node, arguments)
         # The rounding to int16 in a mended block was not asked for, so it counts as the bundle's error.
-        if self.quantize and integer_type(node, self._options) == "int8":
+        if self.quantize and integer_type(node, self._options, self.source) == "int8":
             arguments = with_rounded_activations(node, arguments, "int8")
         return super().call(node, arguments)
 

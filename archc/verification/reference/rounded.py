@@ -32,7 +32,7 @@ class Rounded(Eager):
     ) -> None:
         super().__init__(graph, _RoundedWeights(source, graph, options), quantize=options.quantize)
         self._room = 0  # it is called too few times for large weights to be worth keeping
-        self._options, self._foreign = options, foreign
+        self._source, self._options, self._foreign = source, options, foreign
         self._dither = 2.0 ** (draw * 0.382 % 1)  # moves the grid that operands round to
 
     def step(self, inputs: Arrays, memory: Memory, observe: Observer | None = None) -> Arrays:
@@ -48,7 +48,7 @@ class Rounded(Eager):
         if self._foreign and node.target is phases:
             angles = arguments["positions"][..., None] * torch.tensor(arguments["frequencies"])
             return arguments["amplitude"] * torch.stack([angles.cos(), angles.sin()], -2)
-        integers = integer_type(node, self._options)
+        integers = integer_type(node, self._options, self._source)
         if multiplied := traits_of(node).multiplies:
             dtype = "float32" if _has_exact_weight(node) else node.meta["place"].within(self._options).dtype
             if integers == "int8":
