@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from archc import arguments
+from archc.backends.genai.agreement import disagreements
 from archc.backends.torch.runner import default_device
 from archc.blocks.model import Model
 from archc.bundle import Bundle
@@ -22,6 +23,7 @@ from archc.verification.comparison import Comparison
 from archc.verification.configs import check_config
 from archc.verification.foreign.exports import is_export
 from archc.verification.foreign.validation import validate
+from archc.verification.genai import GenaiRunner
 from archc.verification.head import check_hidden, with_head
 from archc.verification.judge.quality import read_text, sample_text
 from archc.verification.plan.budget import Coverage
@@ -130,6 +132,10 @@ def _bundle(bundle: Bundle, weights: Name | None, adapter: Name | None, oracle: 
     if request.quality or options.quantize or options.cache_dtype == "float8":
         comparison.check_quality(runner, text, request.max_kl)
     del runner
+    if options.genai:
+        comparison.check_genai(genai := GenaiRunner(bundle))
+        notes += [*genai.failures, *disagreements(bundle)]
+        del genai
     if transformers:
         comparison.check_oracle(transformers.logits)
         del transformers
