@@ -43,6 +43,7 @@ class Backend(ABC):
     formats: ClassVar[frozenset[str]] = frozenset(FORMATS)  # the quantised formats that it can hold
     graph_file: ClassVar[str | None] = MODEL_FILE  # that names the weights' places, unless the graph holds them itself
     own_options: ClassVar[frozenset[str]] = frozenset()  # those of `OWN_OPTIONS` that it takes
+    looks_up_packed: ClassVar[bool] = False  # whether it can read a tied embedding from the quantised head
     builds_for_cuda: ClassVar[bool] = False  # whether `--device cuda` changes what it writes
 
     def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
@@ -64,6 +65,8 @@ class Backend(ABC):
             )
         if options.activations == "float32":
             options = replace(options, activations=None)
+        packed_lookups = self.looks_up_packed and options.quantize is not None
+        options = replace(options, packed_lookups=packed_lookups, mixed_int4=options.quantize == "int4")
         return replace(options, device="cuda" if self.builds_for_cuda and options.device == "cuda" else None)
 
     def weight_copies(self, *, with_head: bool) -> int:
@@ -86,6 +89,8 @@ class Backend(ABC):
 
 class GpuBackend(Backend):
     """A target that runs every node on the GPU kernels."""
+
+    looks_up_packed = True
 
     def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:
         plain = super().context(options, source, cuts)

@@ -1,6 +1,7 @@
 """`archc cost`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +38,7 @@ def cost(
         raise ArchcError("--context and --batch must be at least 1")
     memory = None if fit is None else _memory(fit)
     options = Options(dtype=dtype, cache_dtype=cache_dtype or dtype, quantize=quantize, max_context=context)
+    options = replace(options, packed_lookups=bool(quantize), mixed_int4=quantize == "int4")
     estimates = []
     for source in sources:
         model = resolve(source, set or ()).model

@@ -58,12 +58,13 @@ class Ledger:
         g, _ = model.lower(Recorder(), options, cuts)
         for weight, place in g.weights.items():
             is_table = weight.name == "embedding"
-            cost = self._weight(weight, looked_up=is_table or not weight.used)
+            cost = self._weight(weight, looked_up=(is_table and weight.role != "tied") or not weight.used)
             if not weight.name.startswith(model.owner):  # a prediction head uses it, and its model holds it
                 self._add(place, replace(cost, parameters=0, weight_bytes=0))
                 continue
             self._add(place, cost)
-            if is_table and weight.used and (cuts or options.quantize):  # a tied head needs its own copy
+            if is_table and weight.used and (cuts or (options.quantize and not options.packed_lookups)):
+                # A tied head needs its own copy.
                 self._add(Place(len(model.layers)), Cost(weight_bytes=self._bytes(weight, looked_up=False)))
         for state, place in g.states.items():
             self._add(place, self._state(state))

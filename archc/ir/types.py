@@ -51,7 +51,8 @@ class Type:
 # matrix: stored in the build's dtype, or quantised. head: a matrix that never goes below 8 bits.
 # dense: stored in the build's dtype. exact: float32 at any dtype. ids: int32.
 # tied: a head whose rows are also looked up as they are stored, and not before they were quantised.
-Role = Literal["matrix", "head", "tied", "dense", "exact", "ids"]
+# sensitive: a matrix that `--quantize int4` takes to 8 bits.
+Role = Literal["matrix", "sensitive", "head", "tied", "dense", "exact", "ids"]
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def choose_storage(graph: fx.Graph, context: Context) -> None:
     """Give every weight a "storage": a dtype's name or a quantised format.
 
     `--quantize` comes first, then the checkpoint's own format if the target holds it, then the build's dtype.
-    Tables that are looked up are never quantised, so a tied embedding and its quantised head part ways.
+    A tied embedding and its quantised head part ways, unless the target looks rows up in the packed table.
     """
     recorder = GraphRecorder(graph)
     for node in graph.find_nodes(op="get_attr"):
@@ -58,7 +58,7 @@ def _stays_narrow(node: fx.Node, context: Context) -> bool:
 def _kept(node: fx.Node, context: Context) -> str | None:
     """The checkpoint's own format, if the weight can stay in it."""
     recipe, source = node.meta["recipe"], context.source
-    if not isinstance(recipe, Original) or recipe.role not in ("matrix", "head", "tied"):
+    if not isinstance(recipe, Original) or recipe.role not in ("matrix", "sensitive", "head", "tied"):
         return None
     if (stored := source.format(recipe.weight)) not in context.formats:
         return None

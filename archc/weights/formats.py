@@ -54,7 +54,7 @@ FORMATS = {format.name: format for format in (Format(*fields) for fields in _EVE
 
 def quantized_as(role: str, requested: str | None) -> str | None:
     """The format that `--quantize` gives a weight of this role where it is multiplied, if any."""
-    return requested and {"matrix": requested, "head": "int8", "tied": "int8"}.get(role)
+    return requested and {"matrix": requested, "sensitive": "int8", "head": "int8", "tied": "int8"}.get(role)
 
 
 def plain_storage(role: str, dtype: str) -> str:

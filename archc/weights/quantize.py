@@ -44,6 +44,10 @@ class Quantized:
         """With the same change to the leading axes of every part."""
         return _combined([self], lambda parts: change(parts[0]))
 
+    def where(self, kept: Tensor, other: "Quantized") -> "Quantized":
+        """With the other's rows in place of those that are not `kept` [..., outputs]."""
+        return _combined([self, other], lambda parts: torch.where(kept[..., None], parts[0], parts[1]))
+
 
 def joined(pieces: Sequence[Quantized]) -> Quantized:
     """Along the first axis."""
@@ -51,7 +55,7 @@ def joined(pieces: Sequence[Quantized]) -> Quantized:
 
 
 def _combined(pieces: Sequence[Quantized], combine: Callable[..., Tensor]) -> Quantized:
-    parts = zip(*((it.codes, it.scales, it.zeros, it.global_scales) for it in pieces), strict=True)
+    parts = zip(*((piece.codes, piece.scales, piece.zeros, piece.global_scales) for piece in pieces), strict=True)
     codes, scales, *optional = parts
     others = (None if part[0] is None else combine(part) for part in optional)
     return Quantized(pieces[0].format, combine(codes), combine(scales), *others)

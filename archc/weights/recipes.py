@@ -32,7 +32,13 @@ class Recipe:
 
     def dequantized(self, source: Source, format: str, start: int, stop: int) -> Tensor:
         """A range of the first axis as a bundle computes with it, if `--quantize` rounds it to this format."""
-        return quantize(self.read(source, start, stop), format).dequantize()
+        return self.rounded(source, format, start, stop).dequantize()
+
+    def rounded(self, source: Source, format: str, start: int, stop: int) -> Quantized:
+        """A range of the first axis in the format that `--quantize` rounds it to."""
+        if calibrated := source.calibrated.get(self.name):
+            return calibrated(start, stop)
+        return quantize(self.read(source, start, stop), format)
 
     def whole(self, source: Source) -> Tensor:
         tensor = self.read(source, 0, self.shape[0])
@@ -40,9 +46,9 @@ class Recipe:
 
     def stored(self, source: Source, storage: str, start: int, stop: int) -> Tensor | Quantized:
         """A range of the first axis as a bundle holds it. `storage` is a dtype's name or a quantised format."""
-        rows = self.read(source, start, stop)
         if storage in FORMATS:
-            return quantize(rows, storage)
+            return self.rounded(source, storage, start, stop)
+        rows = self.read(source, start, stop)
         if storage == "float16" and rows.dtype != torch.float16 and rows.abs().max() > torch.finfo(torch.float16).max:
             raise ArchcError(f"`{self.name}` has values beyond the range of float16; use bfloat16 or float32")
         return rows.to(getattr(torch, storage))
@@ -79,8 +85,8 @@ class Original(Recipe):
         if not (format := super().rounded_to(source, requested)):
             return None
         base = branch.base if (branch := source.branch(self.weight)) else self.weight
-        own = source.format(base)
-        as_asked = own and FORMATS[own].code.replace("fp4", "int4") == format
+        own, kept = source.format(base), (format, requested) if self.role == "sensitive" else (format,)
+        as_asked = own and FORMATS[own].code.replace("fp4", "int4") in kept
         return None if as_asked or source.is_replaced(base) else format
 
     def dequantized(self, source: Source, format: str, start: int, stop: int) -> Tensor:

@@ -1,6 +1,9 @@
 """The origin of a model's weights."""
 
+from collections.abc import Callable, Mapping
+from copy import copy
 from hashlib import blake2b
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,9 +12,19 @@ from archc.ir.types import Weight
 from archc.weights.branches import Branch
 from archc.weights.quantize import Quantized
 
+QuantizedRows = Callable[[int, int], Quantized]  # gives a range of a weight's first axis
+
 
 class Source:
     """Gives any range of a weight's first axis, holding no more than that in memory."""
+
+    calibrated: Mapping[str, QuantizedRows] = {}  # by name, the matrices that `--calibrate` has rounded
+
+    def with_calibrated(self, matrices: Mapping[str, QuantizedRows]) -> Self:
+        """The same source, with these in place of what `--quantize` would make. `read` still gives the originals."""
+        source = copy(self)
+        source.calibrated = matrices
+        return source
 
     def read(self, weight: Weight, start: int, stop: int) -> Tensor:
         """Rows start..stop, exactly: in the floating-point type they are stored in, or float32, or int32 for ids."""

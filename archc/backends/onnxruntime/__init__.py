@@ -17,6 +17,7 @@ from archc.weights.source import Source
 
 
 class OnnxRuntime(Backend):
+    looks_up_packed = True
     own_options = frozenset({"cpu", "activations"})
 
     def context(self, options: Options, source: Source, cuts: Sequence[int] = ()) -> Context:

@@ -124,7 +124,9 @@ class Attention(Mixer):
     def _keys_and_values(self, g: Builder, x: Value) -> tuple[Value, Value]:
         keys, values = self.kv_shapes
         k = project(g, "k", x, *keys, bias=self.qkv_bias)
-        v = k if self.k_eq_v else project(g, "v", x, *values, bias=self.qkv_bias)
+        # Values lose the most to rounding, and where heads share them they are a small part of the layer.
+        role: Role = "sensitive" if g.options.mixed_int4 and self.key_heads < self.heads else "matrix"
+        v = k if self.k_eq_v else project(g, "v", x, *values, bias=self.qkv_bias, role=role)
         return self._position(g, "k_norm", k), ops.rms(v, g.eps) if self.v_norm else v
 
     def _attend(self, g: Builder, x: Value, q: Value, k: Value, v: Value) -> Value:

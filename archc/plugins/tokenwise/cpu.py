@@ -1,17 +1,20 @@
 """Token-wise programs and look-ups on the CPU."""
 
+from dataclasses import replace
+
 from torch import fx
 
 from archc.codegen.cpu.calls import BAD_ID, BAD_POSITION, allocate, parallel, release
 from archc.codegen.cpu.dialect import Call, routine
-from archc.codegen.cpu.launch import Field, Launch, Machine, Packed, Result, Words
-from archc.codegen.cpu.memory import address, cdiv, copy, copy_bytes, round_up
+from archc.codegen.cpu.launch import Absent, Field, Launch, Machine, Packed, Result, Words
+from archc.codegen.cpu.memory import address, cast, cdiv, copy, copy_bytes, round_up
 from archc.codegen.cpu.panels import PANEL
-from archc.codegen.cpu.processors import DEPTH
+from archc.codegen.cpu.processors import DEPTH, OFFSET, QUAD
 from archc.ir.value import Value
 from archc.plugins.linear import linear
 from archc.plugins.tokenwise import cpu_machine as machine
 from archc.plugins.tokenwise.cpu_program import SIZES, TENSORS, assemble
+from archc.weights.formats import FORMATS
 
 TOKENS_FOR_TASK = 8
 
@@ -41,10 +44,30 @@ def embed(on: Machine, ids: Value, table: Value) -> Launch:
     """A table that is also the head is read from the head's panels, so that the bundle holds it once."""
     fields: dict[str, Field] = {"ids": ids, "out": Result(), "rows": table.shape[0], "width": table.shape[1]}
     fields["each"] = ids.type.size
-    if not any(user.target is linear for user in table.node.users):
+    heads = [user for user in table.node.users if user.target is linear]
+    if table.node.meta["storage"] in FORMATS:
+        reader = replace(on, options=heads[0].meta["place"].within(on.options)) if heads else on
+        return Launch(embed_from_codes_kernel, fields | _int8_panels(table, reader.operand(table).element))
+    if not heads:
         return Launch(embed_kernel, fields | {"table": table})
     operand = on.processor.operand(table.node.meta["storage"])
     return Launch(embed_from_panels_kernel, fields | {"table": Packed(table, operand), "paired": operand == "bfloat16"})
+
+
+def _int8_panels(table: Value, operand: str) -> dict[str, Field]:
+    """The table in the panels that products with this operand read, and the layout of those."""
+    format, integers = FORMATS[table.node.meta["storage"]], operand.startswith("int")
+    assert format.code == "int8", format.name
+    return {
+        "table": Packed(table, operand),
+        "scale_type": Absent(format.scale),
+        "group": format.group,
+        "header": format.scale_bytes + format.zero_point,  # bytes before a column's codes in a group
+        "zero_point": format.zero_point,
+        "global_scale": format.global_scale,
+        "adjacent": QUAD if integers else 1,  # codes of a column that lie side by side
+        "top_bits": -OFFSET if integers else 0,  # flipping these takes the offset off a code
+    }
 
 
 @routine
@@ -76,6 +99,29 @@ def _copy_column(token: int, c: Call) -> None:
     for k in range(c.width):
         second = k & c.paired  # of a pair of inputs, which lie side by side
         out[k] = column[(k - second) * PANEL + second]
+
+
+@routine
+def embed_from_codes_kernel(c: Call) -> None:
+    if not _has_bad_id(c):
+        parallel(_decode_column, c.batch * c.entries * c.each, c.batch * c.entries * c.each > TOKENS_FOR_TASK, (c,))
+
+
+@routine
+def _decode_column(token: int, c: Call) -> None:
+    group_bytes, column = PANEL * (c.header + c.group), c.ids[token] % PANEL
+    groups_bytes, out = cdiv(c.width, c.group) * group_bytes, c.out + token * c.width
+    group = cast(c.table, "int8") + c.ids[token] // PANEL * (groups_bytes + 4 * PANEL * c.global_scale)
+    shared = cast(group + groups_bytes, "float32") + column
+    for start in range(0, c.width, c.group):
+        scale, codes = cast(group, c.scale_type)[column], group + (PANEL * c.header + column * c.adjacent)
+        zero = group[PANEL * (c.header - 1) + column] if c.zero_point else 0
+        if c.global_scale:
+            scale *= shared[0]
+        for k in range(min(c.group, c.width - start)):
+            within = k & (c.adjacent - 1)
+            out[start + k] = ((codes[(k - within) * PANEL + within] ^ c.top_bits) - zero) * scale
+        group = group + group_bytes
 
 
 def positions(on: Machine, **operands: Value | int) -> Launch:
