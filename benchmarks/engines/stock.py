@@ -7,9 +7,11 @@ import onnxruntime as ort
 
 from benchmarks.engines.base import Engine, Logits, Tokens, Workload
 
+CACHE_TYPES = {"tensor(float)": (np.float32, 1), "tensor(bfloat16)": (np.uint16, 16)}  # NumPy's bits, ONNX's number
+
 
 class Runtime(Engine):
-    """For one row of a model whose state is all float32 caches, so that rewinding only sets the length back."""
+    """For one row of a model whose state is all caches, so that rewinding only sets the length back."""
 
     def __init__(self, workload: Workload, path: str, threads: int) -> None:
         super().__init__(workload)
@@ -18,14 +20,13 @@ class Runtime(Engine):
         self.session = ort.InferenceSession(Path(path, "model.onnx"), options, ["CPUExecutionProvider"])
         self.binding, self.past, self.marked = self.session.io_binding(), 0, 0
         self.binding.bind_output("logits")
-        self.caches = {
-            output.name: ort.OrtValue.ortvalue_from_numpy(np.zeros((1, *output.shape[1:]), np.float32))
-            for output in self.session.get_outputs()
-            if output.name.endswith(".next")
-        }
-        for name, cache in self.caches.items():
-            self.binding.bind_ortvalue_input(name.removesuffix(".next"), cache)
-            self.binding.bind_ortvalue_output(name, cache)
+        self.caches = []  # the binding only points to them
+        for output in (output for output in self.session.get_outputs() if output.name.endswith(".next")):
+            bits, element = CACHE_TYPES[output.type]
+            self.caches.append(cache := np.zeros((1, *output.shape[1:]), bits))
+            described = "cpu", 0, element, cache.shape, cache.ctypes.data
+            self.binding.bind_input(output.name.removesuffix(".next"), *described)
+            self.binding.bind_output(output.name, *described)
 
     def feed(self, tokens: Tokens) -> Logits:
         count = tokens.shape[1]
