@@ -1,7 +1,6 @@
 """The `onnxruntime` target as a whole."""
 
 import platform
-import struct
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -11,8 +10,7 @@ import onnxruntime as ort
 import pytest
 
 import archc
-from archc.backends.onnxruntime import BACKEND, OnnxRuntimeWriter
-from archc.backends.onnxruntime.library import HOST, compiled
+from archc.backends.onnxruntime import BACKEND
 from archc.codegen.cpu.processors import processor
 from archc.errors import ArchcError, UnavailableError
 from archc.graph.lower import signature
@@ -154,19 +152,6 @@ def test_state_that_is_not_a_number_cannot_crash_a_kernel(bare):
     session, inputs = bare
     poisoned = {name: np.full_like(array, np.nan) for name, array in inputs.items() if name.startswith("layers")}
     assert np.isnan(session.run(["logits"], inputs | poisoned | {"past": np.array([99, 50], np.int32)})[0]).all()
-
-
-def test_kernels_compile_for_aarch64(tmp_path):
-    target, variants = processor("aarch64"), {}
-    for name, activations in (("compressed", None), ("state_space", "int8")):
-        options = Options(dtype="bfloat16", cache_dtype="bfloat16", quantize="int4", graph_only=True)
-        options = replace(options, activations=activations)
-        writer = OnnxRuntimeWriter(onnxruntime_job(name, tmp_path, options), target)
-        writer.write()
-        variants |= writer.kernels
-    assert {"Attend", "Select", "Compress", "Experts", "Recur", "Scan", "Linear"} <= set(variants.values())
-    for path in compiled([HOST, *variants], target).values():
-        assert struct.unpack_from("<H", path.read_bytes(), 18) == (183,)  # the ELF header's EM_AARCH64
 
 
 def test_an_unknown_processor_and_a_missing_linker_are_refused_up_front(monkeypatch):

@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import onnxruntime as ort
+import pytest
 import torch
 
 from archc.backends import onnx, onnxruntime
@@ -16,9 +17,9 @@ from archc.backends.weight_store import WeightStore
 from archc.codegen.cpu.processors import processor
 from archc.graph.eager import torch_dtype
 from archc.graph.lower import signature
-from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.weights.quantize import Quantized
 from archc.weights.recipes import Recipe
+from tests.aarch64.emulator import MISSING, element_of, emulator, needs_emulator
 from tests.gpu.harness import run_stored
 from tests.operators.case import gather, scatter, scattered_slots
 
@@ -31,6 +32,11 @@ class Form:
 
     kind = None  # the module of a plugin that holds this form
     sizes = None  # which of the table's two sizes of entry run by default
+    marks = ()  # of each of its tests
+
+    def takes(self, entry, dtype):
+        """Whether it runs this case at all."""
+        return True
 
     def products(self, dtype):
         """The dtype that sets its tolerance in a build of this one."""
@@ -102,8 +108,7 @@ class OnnxFile(Form):
         binding = session.io_binding()
         for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
             for name, tensor in tensors.items():
-                dtype = "uint8" if tensor.itemsize == 1 else str(tensor.dtype).removeprefix("torch.")
-                bind(name, "cpu", 0, ELEMENT_TYPES[dtype], tensor.shape, tensor.data_ptr())
+                bind(name, "cpu", 0, element_of(tensor), tensor.shape, tensor.data_ptr())
         session.run_with_iobinding(binding)
 
 
@@ -130,14 +135,39 @@ class Cpu(OnnxFile):
         compiled(kernels, target)
 
 
+class Emulated(Cpu):
+    """The AArch64 kernels under QEMU. They run only under --sweep, and only in the form's own `dtypes`."""
+
+    marks = needs_emulator, pytest.mark.sweep
+
+    def takes(self, entry, dtype):
+        """A long prompt over a long past takes minutes, and the small entries cross the edges of NEON's tiles too."""
+        affordable = all(past * length < 10**5 for past, length in entry.rows)
+        return affordable and (dtype in self.dtypes or entry.name.startswith(self.dtypes))  # a cache's own dtype
+
+    def prepare(self, cases):
+        if not MISSING:
+            super().prepare(cases)
+
+    def execute(self, folder, details, inputs, outputs):
+        host = emulator(self.options["cpu"])
+        host.open(folder, details)
+        host.run(inputs, outputs)
+
+
 OWN = processor(None).name
 OLD = "avx2" if platform.machine() == "x86_64" else OWN
 
 GPU_KERNELS = Gpu("gpu", ("float32", "float16", "bfloat16"))
 CPU_KERNELS = Cpu("cpu", ("float32", "bfloat16"), {"cpu": OWN})
+# The float kernels of lesser Arm processors differ from the best one's only where they meet bfloat16.
+ARM = Emulated("aarch64-bf16", ("float32", "float16", "bfloat16"), {"cpu": "aarch64-bf16"})
+OLD_ARM = Emulated("aarch64", ("bfloat16",), {"cpu": "aarch64"})
 FORMS = [
     Portable("portable", ("bfloat16",)),
     CPU_KERNELS,
     *([Cpu(OLD, ("bfloat16",), {"cpu": OLD})] if OLD != OWN else []),
+    ARM,
+    OLD_ARM,
     GPU_KERNELS,
 ]

@@ -14,7 +14,7 @@ from archc.plugins.linear import adapted_linear
 from archc.plugins.tokenwise import PRIMITIVES
 from tests.gpu.harness import kernels_of
 from tests.operators.case import Case, node_of
-from tests.operators.forms import FORMS
+from tests.operators.forms import FORMS, OLD_ARM
 from tests.operators.table import TABLE
 
 PLUGINS = [import_module(f"archc.plugins.{plugin.name}") for plugin in iter_modules(plugins.__path__)]
@@ -39,12 +39,13 @@ RUNS = [
         form,
         dtype,
         id=f"{entry.operator}-{entry.name}-{form.name}-{dtype}",
-        marks=() if dtype in default_dtypes(entry, form) else pytest.mark.sweep,
+        marks=[*form.marks, *([] if dtype in default_dtypes(entry, form) else [pytest.mark.sweep])],
     )
     for entry in TABLE
     for form in FORMS
     if form.kind not in ABSENT.get(entry.operator, ())
     for dtype in entry.dtypes
+    if form.takes(entry, dtype)
 ]
 
 
@@ -74,8 +75,9 @@ def test_matches_the_definition(entry, form, dtype, monkeypatch):
     case.check(result, form, entry.tolerances.get(form.kind))
 
 
-@pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
-def test_every_operator_has_a_case_that_runs_by_default(form):
+@pytest.mark.parametrize("form", [form for form in FORMS if form is not OLD_ARM], ids=lambda form: form.name)
+def test_every_operator_has_a_case_that_runs_whenever_the_form_does(form):
     needed = {operator for operator in OPERATORS if form.kind not in ABSENT.get(operator, ())}
-    missing = needed - {entry.operator for entry in TABLE if default_dtypes(entry, form)}
+    taken = (entry for entry in TABLE for dtype in default_dtypes(entry, form) if form.takes(entry, dtype))
+    missing = needed - {entry.operator for entry in taken}
     assert not missing, f"add {sorted(map(str, missing))} to tests/operators/table.py"

@@ -52,7 +52,7 @@ def link(kernels: list[Variant], processor: Processor, folder: Path, status: Cal
     a rebuilt bundle on the old kernels.
     """
     objects = compiled([HOST, *kernels], processor, status)
-    table = registration([objects[variant].stem for variant in kernels], objects[HOST].stem)
+    table = registration([objects[variant].stem for variant in kernels], objects[HOST].stem, processor)
     name = f"kernels-{blake2b(f'{processor.name} {table}'.encode(), digest_size=6).hexdigest()}.so"
     with TemporaryDirectory() as scratch:
         entry = Path(scratch, "registration.o")

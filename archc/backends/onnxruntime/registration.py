@@ -5,16 +5,19 @@ from llvmlite import ir
 from archc.codegen.cpu.calls import FAILURES, c_function
 from archc.codegen.cpu.dialect import ADDRESS, I8, I32, I64, external
 from archc.codegen.cpu.host import API_VERSION
+from archc.codegen.cpu.processors import Processor
 
 DOMAIN = "archc"
 OPERATOR = "Run"
 ONLINE_PROCESSORS = 84  # for `sysconf`
 CREATE_STATUS, CREATE_DOMAIN, ADD_TO_DOMAIN, ADD_DOMAIN = 0, 26, 27, 28  # indices in the OrtApi table
-INVALID_ARGUMENT, VARIADIC = 2, 2
+FAIL, INVALID_ARGUMENT, VARIADIC = 1, 2, 2
+AT_HWCAP, AT_HWCAP2 = 16, 26  # for `getauxval`: the words in which Linux reports an Arm processor's instructions
+ARM_BITS = {"atomics": (AT_HWCAP, 8), "asimddp": (AT_HWCAP, 20), "bf16": (AT_HWCAP2, 14)}
 NULL = ADDRESS(None)
 
 
-def registration(kernels: list[str], host: str) -> ir.Module:
+def registration(kernels: list[str], host: str, processor: Processor) -> ir.Module:
     """`kernels` has the symbol of each kernel that a step can name, and `host` is that of `host.compute`.
 
     The operator takes and gives any number of tensors of any types; the graph declares what they are.
@@ -31,6 +34,8 @@ def registration(kernels: list[str], host: str) -> ir.Module:
     b.store(external(b, "sysconf", I64, I32(ONLINE_PROCESSORS)), processors)
     api = _call(b, base, 0, I32(API_VERSION))
     domain = b.alloca(ADDRESS)
+    if processor.arm:
+        _refuse_lesser_arm(b, api, processor)
     _checked(b, _call(b, api, CREATE_DOMAIN, _text(module, DOMAIN), domain))
     table = [
         *(NULL, _returning(module, _text(module, OPERATOR)), zero),  # CreateKernel, GetName, the provider: the CPU's
@@ -47,6 +52,19 @@ def registration(kernels: list[str], host: str) -> ir.Module:
         if function.blocks and function is not b.function:
             function.linkage = "internal"
     return module
+
+
+def _refuse_lesser_arm(b: ir.IRBuilder, api: ir.Value, processor: Processor) -> None:
+    """Fail to register if the processor lacks an instruction, which would otherwise kill the host at its first step."""
+    for flag in reversed(processor.flags):
+        word, bit = ARM_BITS[flag]
+        present = b.and_(external(b, "getauxval", I64, I64(word)), I64(1 << bit))
+        with b.if_then(b.icmp_unsigned("==", present, I64(0)), likely=False):
+            message = (
+                f"archc: this processor lacks {flag}, which a bundle for --cpu {processor.name} needs; "
+                "build it again on this machine, or with --cpu aarch64"
+            )
+            b.ret(_call(b, api, CREATE_STATUS, I32(FAIL), _text(b.module, message)))
 
 
 def _compute(module: ir.Module, host: str, symbols: list[str], processors: ir.GlobalVariable) -> ir.Constant:

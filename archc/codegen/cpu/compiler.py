@@ -11,6 +11,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 from numba.extending import intrinsic
 
 from archc.codegen.cpu.calls import CallType, c_function, call_routine
@@ -42,7 +43,14 @@ def compile_routine(function: Any, kinds: tuple[types.Type, ...], symbol: str) -
     return emit_object(module, TARGET)
 
 
+def _stop_at_llvm_code() -> None:
+    """Numba would also make machine code for this process, which never runs it and may lack the instructions."""
+    for owner, step in (JITCodeLibrary, "_finalize_specific"), (JITCPUCodegen, "set_env"):
+        setattr(owner, step, lambda *_: None)
+
+
 def main() -> None:
+    _stop_at_llvm_code()
     for job in json.load(sys.stdin):
         function = getattr(import_module(job["module"]), job["name"])
         if job["fields"]:

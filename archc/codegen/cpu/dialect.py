@@ -19,6 +19,7 @@ Call: TypeAlias = Any
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 ADDRESS = I8.as_pointer()
 VECTOR = ir.VectorType(F32, LANES)
+BYTES, HALVES = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)  # the same bits in narrower lanes
 
 # How each element is held. Pointers to quantised matrices count in bytes.
 STORED: dict[str, ir.Type] = {"float32": F32, "bfloat16": I16, "float16": I16, "float8": I8, "int32": I32, "int64": I64}

@@ -1,8 +1,9 @@
 """Products of 8-bit activations with int8 or int4 weights, for `--activations int8`.
 
 A row of activations is staged a group at a time. A *piece* is a group's codes, their float32 scale, and an int32
-*correction*. The instruction that multiplies bytes wants one side unsigned, so weights are stored with OFFSET added,
-and each sum starts at the correction, which is -OFFSET times the sum of the codes. Sums within a group are exact.
+*correction*. x86's instruction for bytes wants one side unsigned, so weights are stored with OFFSET added, and each sum
+starts at the correction, which is -OFFSET times the sum of the codes. Arm's `sdot` wants both sides signed, so there
+the weights lose their OFFSET as they are read, and sums start at zero. Sums within a group are exact.
 
 An int8 group is one piece. An int16 group has a second, with a finer scale, for what the first one's rounding left.
 """
@@ -12,10 +13,11 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from archc.codegen.cpu import neon
 from archc.codegen.cpu import vectors as v
 from archc.codegen.cpu.dialect import (
-    I8,
-    I16,
+    BYTES,
+    HALVES,
     I32,
     I64,
     VECTOR,
@@ -52,10 +54,11 @@ from archc.codegen.cpu.processors import LANES, OFFSET, QUAD, TARGET
 from archc.weights.formats import ACTIVATION_GROUP, FORMATS, FRACTIONS, LEAST_PEAK
 
 GROUP = ACTIVATION_GROUP
-# Without VNNI, codes are staged in 16 bits, and each four in the order 0, 2, 1, 3.
-CODE_BYTES = 1 if TARGET.vnni else 2
+SIGNED = TARGET.arm and TARGET.quads  # whether weights are multiplied without their OFFSET
+# Without an instruction for bytes, codes are staged in 16 bits, and each four in the order 0, 2, 1, 3.
+CODE_BYTES = 1 if TARGET.quads else 2
 SCALE, CORRECTION, PIECE_BYTES = (GROUP * CODE_BYTES + offset for offset in (0, 4, 8))
-BYTES, HALVES, WORDS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES), v.WORDS
+WORDS = v.WORDS
 INTEGERS, SCALES = PointerType("int32"), PointerType("bfloat16")
 ROUNDER = 1.5 * 2**23  # added to a small whole number, it leaves the number in the low bits
 # A tile holds a group's sums and the totals in registers, so one of over three rows takes half a panel at a time.
@@ -74,7 +77,7 @@ def staged_bytes(left: Any) -> Any:
 def _store_codes(to: Any, codes: Any) -> Any:
     def emit(b: ir.IRBuilder, pointer: ir.Value, tile: ir.Value) -> None:
         words = b.bitcast(b.fadd(b.extract_value(tile, 0), VECTOR(ROUNDER)), WORDS)
-        if not TARGET.vnni:
+        if not TARGET.quads:
             words = shuffle(b, words, words, (first + i for first in range(0, LANES, QUAD) for i in (0, 2, 1, 3)))
         write(b, pointer, b.trunc(words, like(words, ir.IntType(8 * CODE_BYTES))))
 
@@ -134,11 +137,11 @@ def _repeated(b: ir.IRBuilder, row: ir.Value, offset: int, kind: PointerType = I
 
 
 def _quads(b: ir.IRBuilder, codes: ir.Value, bits: int, index: int) -> ir.Value:
-    """A group's vector of this number, with the unsigned bytes of four inputs in each lane."""
+    """A group's vector of this number, with the bytes of four inputs in each lane."""
     words = read(b, b.gep(codes, [I64(index * bits // 8 * 4 * LANES)]), INTEGERS, LANES)
-    if bits == 8:
-        return words
-    return b.and_(b.shl(words, WORDS(4)) if index % 2 else words, WORDS(0xF0F0F0F0))
+    if bits == 4:
+        words = b.and_(b.shl(words, WORDS(4)) if index % 2 else words, WORDS(0xF0F0F0F0))
+    return b.xor(words, WORDS(OFFSET * 0x01010101)) if SIGNED else words
 
 
 def _add_pairs(b: ir.IRBuilder, sums: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
@@ -150,6 +153,8 @@ def _add_pairs(b: ir.IRBuilder, sums: ir.Value, x: ir.Value, y: ir.Value) -> ir.
 
 def _add_quads(b: ir.IRBuilder, sums: ir.Value, weights: ir.Value, row: ir.Value, quad: int) -> ir.Value:
     x = _repeated(b, row, quad * QUAD * CODE_BYTES)
+    if SIGNED:
+        return neon.dot_quads(b, sums, weights, x)
     if TARGET.vnni:
         return external(b, "llvm.x86.avx512.vpdpbusd.512", WORDS, sums, b.bitcast(weights, BYTES), b.bitcast(x, BYTES))
     even, odd = b.and_(weights, WORDS(0x00FF00FF)), b.lshr(b.bitcast(weights, HALVES), HALVES(8))
@@ -165,12 +170,12 @@ def _add_group(totals: Any, left: Any, stride: Any, group: Any, first_column: An
         b: ir.IRBuilder, tile: ir.Value, first: ir.Value, step: ir.Value, panel: ir.Value, column: ir.Value
     ) -> Any:
         rows = [b.gep(first, [b.mul(step, I64(i))]) for i in range(totals.rows)]
-        sums = [[_repeated(b, row, CORRECTION)] * len(vectors) for row in rows]
+        sums = [[WORDS(0) if SIGNED else _repeated(b, row, CORRECTION)] * len(vectors) for row in rows]
         codes = b.gep(at(b, panel, SCALES, PANEL), [b.mul(column, I64(QUAD * bits // 8))])
         for quad in range(GROUP // QUAD):
             weights = [_quads(b, codes, bits, quad * VECTORS + i) for i in vectors]
             for row, own in zip(rows, sums, strict=True):
-                own[:] = [_add_quads(b, total, it, row, quad) for total, it in zip(own, weights, strict=True)]
+                own[:] = [_add_quads(b, total, four, row, quad) for total, four in zip(own, weights, strict=True)]
         places = (at(b, panel, SCALES, b.add(column, I64(i * LANES))) for i in vectors)
         scales = [widen(b, read(b, place, SCALES, LANES), "bfloat16") for place in places]
         result = []

@@ -5,8 +5,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from archc.codegen.cpu import neon
 from archc.codegen.cpu.calls import allocate, prefer_huge_pages, release
 from archc.codegen.cpu.dialect import (
+    HALVES,
     I16,
     I32,
     I64,
@@ -124,10 +126,12 @@ def _row_levels(b: ir.IRBuilder, pointer: ir.Value, codes: PointerType, row: ir.
 
 def _paired_levels(b: ir.IRBuilder, pointer: ir.Value, codes: PointerType, row: ir.Value, start: int) -> ir.Value:
     """Two rows of 4-bit codes as pairs of bfloat16, in which every level is exact."""
-    halves, levels = ir.VectorType(I16, 2 * LANES), FORMATS[codes.element].nibble_levels
-    table = halves([I16(float_bits(level) >> 16) for level in levels] * 2)  # of five bits
-    indices = b.bitcast(_nibbles(b, pointer, row, start), halves)
-    return external(b, "llvm.x86.avx512.permvar.hi.512", halves, table, indices)
+    levels = [float_bits(level) >> 16 for level in FORMATS[codes.element].nibble_levels]
+    indices = b.bitcast(_nibbles(b, pointer, row, start), HALVES)
+    if TARGET.arm:
+        return neon.look_up_halves(b, levels, indices)
+    table = HALVES([I16(level) for level in levels] * 2)  # of five bits
+    return external(b, "llvm.x86.avx512.permvar.hi.512", HALVES, table, indices)
 
 
 @primitive

@@ -1,7 +1,8 @@
 """The matrix product that every kernel uses, and the layout of its right operand.
 
 The left operand is plain rows. The right is a *panel* of PANEL columns, stored [depth][PANEL], or for bfloat16
-products [depth / 2][PANEL][2], so that a 32-bit word holds the pair that one lane of `vdpbf16ps` takes.
+products [depth / 2][PANEL][2], so that a 32-bit word holds the pair that one lane of `vdpbf16ps` or `bfdot`
+takes.
 """
 
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from archc.codegen.cpu import neon
 from archc.codegen.cpu.dialect import (
     I64,
     VECTOR,
@@ -48,6 +50,8 @@ def add_products(
     x = shuffle(b, one, one, [0] * LANES)
     if not pairs:
         return [external(b, f"llvm.fma.v{LANES}f32", VECTOR, x, y, total) for total, y in zip(sums, words, strict=True)]
+    if TARGET.arm:
+        return [neon.dot_pairs(b, total, y, x) for total, y in zip(sums, words, strict=True)]
     x, *ys = (b.bitcast(vector, ir.VectorType(BF16, 2 * LANES)) for vector in (x, *words))
     return [external(b, DOT_PAIRS, VECTOR, total, x, y) for total, y in zip(sums, ys, strict=True)]
 

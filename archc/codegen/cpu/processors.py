@@ -4,15 +4,15 @@ import os
 import platform
 from dataclasses import dataclass
 
-from llvmlite import binding
-
 from archc.errors import ArchcError, UnavailableError
+from archc.runtime.runners.cpu_flags import present_flags
 
 LANES = 16  # float32 values in a vector; LLVM splits it on narrower machines
 DEPTH = 32  # the operands of a product are padded with zeros to a multiple of this
 QUAD = 4  # inputs that one lane of an integer product takes at once
 OFFSET = 128  # is added to the weights of an integer product
 VARIABLE = "ARCHC_KERNEL_PROCESSOR"  # tells a compiling process its target
+LLVM_NAMES = {"atomics": "lse", "asimddp": "dotprod"}  # where they differ from Linux's by more than an underscore
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,16 @@ class Processor:
     @property
     def features(self) -> list[str]:
         """The flags in LLVM's spelling."""
-        return [flag.replace("_", "") for flag in self.flags]
+        return [LLVM_NAMES.get(flag, flag.replace("_", "")) for flag in self.flags]
 
     @property
     def llvm(self) -> tuple[str, str]:
         """LLVM's processor and feature string."""
-        return "x86-64-v3" if self.machine == "x86_64" else "generic", ",".join(f"+{name}" for name in self.features)
+        return "generic" if self.arm else "x86-64-v3", ",".join(f"+{name}" for name in self.features)
+
+    @property
+    def arm(self) -> bool:
+        return self.machine == "aarch64"
 
     @property
     def avx512(self) -> bool:
@@ -38,12 +42,16 @@ class Processor:
     @property
     def pairs(self) -> bool:
         """Whether one instruction multiplies and adds pairs of bfloat16."""
-        return "avx512_bf16" in self.flags
+        return "avx512_bf16" in self.flags or "bf16" in self.flags
 
     @property
     def vnni(self) -> bool:
-        """Whether one instruction multiplies and adds fours of bytes."""
         return "avx512_vnni" in self.flags
+
+    @property
+    def quads(self) -> bool:
+        """Whether one instruction multiplies and adds fours of bytes."""
+        return self.vnni or "asimddp" in self.flags
 
     @property
     def panel(self) -> int:
@@ -57,6 +65,7 @@ class Processor:
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_DOTPROD = ("atomics", "asimddp")  # the atomic instructions are older, so every such processor has them
 PROCESSORS = {  # the best first
     processor.name: processor
     for processor in (
@@ -64,6 +73,8 @@ PROCESSORS = {  # the best first
         Processor("avx512-vnni", "x86_64", (*_AVX512, "avx512_vnni")),
         Processor("avx512", "x86_64", _AVX512),
         Processor("avx2", "x86_64", _AVX2),
+        Processor("aarch64-bf16", "aarch64", (*_DOTPROD, "bf16")),
+        Processor("aarch64-dotprod", "aarch64", _DOTPROD),
         Processor("aarch64", "aarch64", ()),
     )
 }
@@ -75,9 +86,9 @@ def processor(name: str | None) -> Processor:
         return PROCESSORS[name]
     if name not in (None, "native"):
         raise ArchcError(f"unknown --cpu `{name}`; choose from native, {', '.join(PROCESSORS)}")
-    present = binding.get_host_cpu_features()
+    present = present_flags()
     for candidate in PROCESSORS.values():
-        if candidate.machine == platform.machine() and all(map(present.get, candidate.features)):
+        if candidate.machine == platform.machine() and present.issuperset(candidate.flags):
             return candidate
     raise UnavailableError("native kernels need Linux on x86-64 with AVX2 or on AArch64; use --target onnx")
 

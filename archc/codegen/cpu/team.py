@@ -3,6 +3,10 @@
 The first to arrive is the *leader*, which runs the steps. When a kernel calls `parallel`, the leader gives each member
 a range of the tasks. A member takes its own from the front, so that it reads memory in order, and then takes what the
 others have left from the back. The leader waits only for tasks that have begun, so any number of threads may arrive.
+
+Arm reorders plain reads and writes, so two handovers order everything else. What the leader wrote reaches a member
+through RANGE, which the leader releases and the member acquires as it takes a task. What a task wrote reaches the
+leader through DONE in the same way, and reaches later tasks through the leader.
 """
 
 from typing import Any
@@ -60,8 +64,10 @@ def _exchange(word: Any, old: Any, new: Any) -> Any:
 
 @primitive
 def _pause() -> Any:
-    """Nothing on AArch64: in a cross build Numba also compiles for its own machine, which lacks that one's hint."""
-    return types.none, lambda b: TARGET.machine == "x86_64" and external(b, "llvm.x86.sse2.pause", ir.VoidType())
+    """A short delay. Arm's `yield` takes no time on most cores, whereas `isb` waits for the pipeline to empty."""
+    if TARGET.arm:
+        return types.none, lambda b: external(b, "llvm.aarch64.isb", ir.VoidType(), I32(15))  # 15 is its only option
+    return types.none, lambda b: external(b, "llvm.x86.sse2.pause", ir.VoidType())
 
 
 @primitive
