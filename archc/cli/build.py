@@ -40,7 +40,11 @@ def build(
     ] = False,
     genai: Annotated[bool, Option("--genai", help="Also write the files that ONNX Runtime GenAI opens.")] = False,
     cpu: Annotated[
-        str | None, Option(help="The processors to compile for: avx512-bf16, avx512-vnni, avx512, avx2 or aarch64.")
+        str | None,
+        Option(
+            help="The processors to compile for: avx512-bf16, avx512-vnni, avx512, avx2, "
+            "aarch64-bf16, aarch64-dotprod or aarch64."
+        ),
     ] = None,
     device: Device = None,
     chat_template: ChatTemplateFile = None,

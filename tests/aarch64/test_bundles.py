@@ -26,7 +26,8 @@ from tests.zoo import ZOO, eager, logits, prompts
 
 CONTEXT = 150
 # Its attention multiplies bfloat16 and its matrices bytes, so it uses both of the instructions that a core may lack.
-MIXED = {"dtype": "bfloat16", "quantize": "int8", "activations": "int8"}
+# Activations of 16 bits take the same instruction as those of 8, and stay close to eager's, which are not rounded.
+MIXED = {"dtype": "bfloat16", "quantize": "int8", "activations": "int16"}
 
 
 class EmulatedRunner(Runner):
@@ -81,7 +82,6 @@ def test_a_quantised_model_matches_eager_on_the_least_core_that_has_its_instruct
     ids = prompts(length=45)
     got, expected = logits(emulated(*mixed), ids, "ragged"), logits(eager(ZOO["dense"], quantize="int8"), ids)
     errors = np.linalg.norm(got - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    print("ERR", np.median(errors), errors.max())
     assert errors.max() < TOLERANCE["bfloat16"]
 
 

@@ -30,6 +30,7 @@ from archc.runtime.cuda.memory import EVERYTHING, DeviceMemory, window_block
 from archc.runtime.cuda.placement import HOST, Placement, PlacingRunner
 from archc.runtime.runners.base import Arrays, Memory, Profile
 from archc.runtime.runners.batching import in_windows, slots_of
+from archc.runtime.runners.cpu_flags import present_flags
 from archc.runtime.runners.onnx_format import MODEL_FILE, TAPS_FILE, TICKS_FILE, lead_sizes, sized
 from archc.runtime.runners.ort_profile import by_step, read_profile
 from archc.runtime.state.journal import JOURNAL, REPLAY, journal_of
@@ -289,11 +290,8 @@ def _check_processor(details: dict[str, Any]) -> None:
     remedy = "build it again on this machine, or with --cpu naming this processor"
     if (machine := details.get("machine", platform.machine())) != platform.machine():
         raise UnavailableError(f"this bundle was built for {machine} and this is {platform.machine()}; {remedy}")
-    if needed := set(details.get("cpu_features", ())):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        present = {flag for line in lines if line.startswith(("flags", "Features")) for flag in line.split()}
-        if lacking := sorted(needed - present):
-            raise UnavailableError(f"this processor lacks {', '.join(lacking)}, which the bundle needs; {remedy}")
+    if lacking := sorted(set(details.get("cpu_features", ())) - present_flags()):
+        raise UnavailableError(f"this processor lacks {', '.join(lacking)}, which the bundle needs; {remedy}")
 
 
 @contextmanager
