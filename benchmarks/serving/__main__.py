@@ -1,4 +1,4 @@
-"""python -m benchmarks.serving {compare,speculation,sampling,soak}"""
+"""python -m benchmarks.serving {compare,speculation,steps,sampling,soak}"""
 
 import shlex
 import sys
@@ -58,6 +58,12 @@ def compare(
 def speculation(bundle: Path, threads: int = 2, tokens: int = 150, rounds: int = 3) -> None:
     """Decoding speed with and without prompt lookup: medians of alternating rounds."""
     speculating.compare(bundle, threads, tokens, rounds)
+
+
+@app.command()
+def steps(bundle: Path, threads: int = 2, rows: int = 1, depth: int = 64, rounds: int = 60) -> None:
+    """The cost of a step that checks guesses, after a partial rewind and after none: medians of alternating rounds."""
+    speculating.steps(bundle, threads, rows, depth, rounds)
 
 
 @app.command()
