@@ -1,4 +1,4 @@
-"""What a server pays for its state: a ragged call, memory for many short rows, and rewinds. Linux only.
+"""What a server pays for its state: a ragged call, and memory for many short rows. Linux only.
 
 python -m benchmarks.state [--model qwen3_6] [--long 3000] [--threads N]
 """
@@ -51,17 +51,6 @@ def memory(model) -> None:
     )
 
 
-def rewinds(model) -> None:
-    plain, rewound = model.new_state(), model.new_state()
-
-    def speculate() -> None:
-        model([[1, 2, 3, 4]], rewound, rewindable=True)
-        rewound.rewind([2])
-
-    fed, taken_back = seconds(lambda: model([[1, 2, 3, 4]], plain), speculate, rounds=30)
-    print(f"4 tokens: {fed * 1e3:.2f} ms; rewindable, with 2 taken back: {taken_back * 1e3:.2f} ms")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="qwen3_6", help="one of benchmarks/slices, or any SOURCE")
@@ -77,7 +66,6 @@ def main() -> None:
         model = archc.load(archc.build(source, Path(folder, "bundle"), **flags), threads=given.threads)
         memory(model)
         ragged(model, given.long, given.rounds)
-        rewinds(model)
 
 
 if __name__ == "__main__":

@@ -57,6 +57,14 @@ def test_three_ranks_give_the_unstaged_logits_and_verify(tmp_path):
     assert_allclose(np.load(tmp_path / "logits.npy"), archc.module(source)(zoo.prompts(512)), atol=2e-4)
 
 
+@pytest.mark.sweep
+def test_each_rank_keeps_its_own_journal(tmp_path):
+    out = archc.build(EXAMPLES / "qwen3_6.arch", tmp_path / "out", stages=2, max_context=256, verify=False)
+    (tmp_path / "program.py").write_text(f"{PROGRAM}assert len(model.new_state().memory.journals) == 2")
+    job = torchrun(2, tmp_path / "program.py", out, tmp_path / "logits.npy")
+    assert job.returncode == 0, job.stderr
+
+
 def test_only_the_first_rank_prints(halves):
     job = torchrun(2, "-m", "archc", "bench", halves, "--prefill", 16, "--decode", 2, "--threads", 1, "--json")
     assert job.returncode == 0, job.stderr
