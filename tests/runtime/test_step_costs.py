@@ -4,11 +4,19 @@ import numpy as np
 import pytest
 
 import archc
+from archc.blocks import Mlp
+from archc.blocks.model import Layer, Model
+from archc.graph.lower import lower
+from archc.graph.reads import reads
 from archc.ir.types import State
+from archc.options import Options
+from archc.passes import optimize
+from archc.passes.context import Context
 from archc.runtime.generation.speculation import Savings, guess
 from archc.runtime.generation.step_costs import Reads, StepCosts
 from archc.runtime.state.journal import journal_of
 from archc.runtime.state.memory import HostMemory
+from archc.weights.source import Source
 
 MIXTURE = """
 model mixture {
@@ -28,18 +36,18 @@ DENSE, ROUTED = Reads(GIGABYTE, GIGABYTE / 25), Reads(GIGABYTE / 2, GIGABYTE / 2
 CACHE, RECURRENT = State("keys", (8, 2**16, 1024), "cache", "bfloat16"), State("s", (4, 8, 8), "recurrent", "float32")
 
 
-def costs(reads, *tensors):
-    return StepCosts(reads, HostMemory({tensor.name: tensor for tensor in tensors}, 1))
+def costs(work, *tensors):
+    return StepCosts(work, HostMemory({tensor.name: tensor for tensor in tensors}, 1))
 
 
 @pytest.mark.parametrize("stages", [1, 2])
 def test_a_bundle_says_what_a_step_reads(stages, tmp_path):
     (source := tmp_path / "mixture.arch").write_text(MIXTURE)
     flags = {"target": "onnx", "size": "full", "dtype": "float32", "stages": stages, "verify": False}
-    reads = archc.load(archc.build(source, tmp_path / "out", **flags), threads=1).reads
+    work = archc.load(archc.build(source, tmp_path / "out", **flags), threads=1).reads
     attention, router, norms, head = 2 * 32 * 32 + 2 * 16 * 32, 8 * 32, 5 * 32, 64 * 32
-    assert reads.routed == [[4 * 2 * 8 * 3 * 16 * 32, 2 / 8]]
-    assert reads.shared == 4 * (2 * (attention + router) + norms + head)  # and not the embedding
+    assert work.routed == [[4 * 2 * 8 * 3 * 16 * 32, 2 / 8]]
+    assert work.shared == 4 * (2 * (attention + router) + norms + head)  # and not the embedding
 
 
 def test_a_guess_costs_more_in_a_mixture_and_at_depth():
@@ -48,6 +56,16 @@ def test_a_guess_costs_more_in_a_mixture_and_at_depth():
     assert dense.step(3) == pytest.approx(1.16 / 1.04, abs=0.01)
     assert routed.step(3) == pytest.approx((0.66 + 16 * (1 - (31 / 32) ** 4)) / 1.04, abs=0.01)
     assert dense.step(3, past=2**16) == pytest.approx((1.16 + 2.5) / 2.04, abs=0.01)
+
+
+def test_a_second_guess_is_dear_where_the_kernels_then_decode_their_matrices_into_the_cache():
+    def priced(**flags):
+        options = Options(dtype="bfloat16", quantize="int4", **flags)
+        spec = Model(vocab=2**15, width=2048, context=64, layers=(Layer(None, Mlp(width=8192)),) * 4)
+        return costs(reads([optimize(lower(spec, options), Context(options, Source()))], options))
+
+    decoded, integers = priced(), priced(activations="int8")
+    assert integers.step(2) < 1.2 < decoded.step(1) < 1.5 and decoded.step(2) > 2
 
 
 def test_a_recurrence_makes_a_guess_dear_only_without_a_journal():

@@ -25,6 +25,7 @@ class Reads:
     arithmetic: float  # of each token's products
     routed: Sequence[Sequence[float]] = ()  # the bytes of some experts, and the share of them that a token reads
     attention: float = 0.5  # the share of reading a row's caches that each of its further tokens takes again
+    repacking: Sequence[float] = (0, 0)  # of shared matrices, in a step of two tokens and in a longer one
 
     @classmethod
     def of_unknown_model(cls, size: int) -> "Reads":
@@ -34,7 +35,8 @@ class Reads:
     def of(self, tokens: int) -> float:
         """Tokens choose their experts independently, and an expert that several choose is read once."""
         routed = sum(size * (1 - (1 - share) ** tokens) for size, share in self.routed)
-        return self.shared + routed + tokens * self.arithmetic
+        repacking = self.repacking[tokens > 2] if tokens > 1 else 0
+        return self.shared + routed + repacking + tokens * self.arithmetic
 
 
 class StepCosts:
