@@ -151,8 +151,10 @@ def test_a_checkpoints_own_integers_are_fused_and_stay_exact(stored_as, tmp_path
 def test_quantised_products_are_fused_and_round_as_the_reference_does(quantize, tmp_path):
     options, ids = BACKEND.adopt(replace(OPTIONS, quantize=quantize)), prompts(length=9)
     bundle = built(MIXTURE, tmp_path, options)
+    loaded = logits(bundle, ids)
     bundle.runner.session = onnxruntime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
     got = logits(bundle, ids)
+    np.testing.assert_allclose(loaded, got, atol=1e-5)
     operators = stock_operators(tmp_path)
     assert (operators["MatMulNBits"], operators["DequantizeLinear"]) == (2 + 4 * 3 + 2 + 1, 0)
     rounding = Model(Reference(reference_graph(MIXTURE, options), Seeded(0), options), options.max_context)

@@ -53,7 +53,7 @@ IDLE_OPTIMIZERS = {
     *("LayerNormFusionL1", "LayerNormFusionL2", "SkipLayerNormFusion", "BiasSkipLayerNormFusion"),
     *("BiasGeluFusion", "BiasSoftmaxFusion", "MatMulActivationFusion", "FreeDimensionOverrideTransformer"),
     *("ConstantSharing", "MatMulAddFusion", "GemmActivationFusion", "MatMulNBitsFusion", "SimplifiedLayerNormFusion"),
-    *("GeluFusionL1", "GeluFusionL2", "FastGeluFusion", "SwiGluFusion", "QDQSelectorActionTransformer"),
+    *("GeluFusionL1", "GeluFusionL2", "FastGeluFusion", "SwiGluFusion"),
     # These do change the graph, which must then be checked again, but a step is no faster for it.
     *("TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"),
     *("GatherSliceToSplitFusion", "GatherToSliceFusion"),
@@ -219,7 +219,9 @@ def open_runner(
     options = ort.SessionOptions()
     options.log_severity_level = 4  # errors arrive as exceptions
     options.intra_op_num_threads = threads or 0
-    options.add_session_config_entry("session.disable_prepacking", "1")  # it would copy the mapped weights
+    # Packing copies the mapped weights. Integer products are fused and packed, and so round, as in a stock session.
+    fused = details.get("integer_products", False)
+    options.add_session_config_entry("session.disable_prepacking", "0" if fused else "1")
     # Nodes with steps plan their own memory. ONNX Runtime's plan would take as much again at a shape's second call.
     options.enable_mem_pattern = "steps" not in details
     if profile_to:
@@ -239,7 +241,8 @@ def open_runner(
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(file.parent.resolve())
         )
-    session = _cuda_session(model, options, gpu) if gpu else _session(model, options, device)
+    idle = IDLE_OPTIMIZERS if fused else IDLE_OPTIMIZERS | {"QDQSelectorActionTransformer"}
+    session = _cuda_session(model, options, gpu) if gpu else _session(model, options, device, idle)
     reopen = partial(open_runner, folder, signature, details, threads=threads, device=device)
     runner = OrtRunner(session, signature, set(details.get("in_place", ())), reopen, taps=taps, gpu=gpu)
     runner.reads_only_tokens, runner.pads_past = "library" in details, "library" not in details
@@ -257,9 +260,9 @@ def _gpu(details: dict[str, Any]) -> "Gpu":
     return gpu
 
 
-def _session(model: Path | bytes, options: ort.SessionOptions, device: str, **settings: str) -> ort.InferenceSession:
-    # Folding would turn each 16-bit matrix into a float32 one, which the CPU needs and a GPU has no room for.
-    disabled = {"ConstantFolding"} if device == "cuda" else IDLE_OPTIMIZERS
+def _session(
+    model: Path | bytes, options: ort.SessionOptions, device: str, disabled: set[str], **settings: str
+) -> ort.InferenceSession:
     with _reported("cannot load the graph", ArchcError if device == "cpu" else UnavailableError):
         providers = [(PROVIDERS[device], settings)]
         return ort.InferenceSession(model, options, providers, enable_fallback=False, disabled_optimizers=disabled)
@@ -273,7 +276,8 @@ def _cuda_session(model: Path | bytes, options: ort.SessionOptions, gpu: "Gpu") 
         raise missing
     ort.preload_dlls()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    session = _session(model, options, "cuda", use_tf32="0", device_id=str(gpu.ordinal))
+    # Folding would turn each 16-bit matrix into a float32 one, which the CPU needs and a GPU has no room for.
+    session = _session(model, options, "cuda", {"ConstantFolding"}, use_tf32="0", device_id=str(gpu.ordinal))
     if PROVIDERS["cuda"] not in session.get_providers():
         raise missing
     parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name != PROVIDERS["cuda"]]
