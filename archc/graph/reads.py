@@ -61,7 +61,7 @@ def _repacking(weights: int, storage: str, options: Options) -> tuple[float, flo
         return 0, 0
     if options.target == "onnx":
         return (packing := 0.6 * weights * stored_bits(storage) / 8), packing
-    return (0.12 * weights, 0.9 * weights) if storage in FORMATS and not options.activations else (0, 0)
+    return (0.2 * weights, 0.9 * weights) if storage in FORMATS and not options.activations else (0, 0)
 
 
 def _on_gpu(options: Options) -> bool:
