@@ -205,7 +205,7 @@ def test_narrow_weights_and_caches_run(drive, tmp_path, flags):
 @pytest.mark.parametrize("name", GOLDEN)
 def test_golden_logits_under_node(drive, name, request, tmp_path):
     expected = load_file((checkpoint := golden(request, name)) / "expected.safetensors")
-    folder = archc.build(checkpoint, tmp_path / "out", target="onnx", max_context="32K", verify=False)
+    folder = archc.build(checkpoint, tmp_path / "out", target="onnx", dtype="float32", max_context="32K", verify=False)
     prompts = [expected["input_ids"][0, :length].tolist() for length in range(60, 101)]
     got = drive("logits", folder=folder, prompts=prompts, context=100)
     assert_allclose(got["logits"], expected["logits"][0, 59:], atol=2e-4, rtol=0)
@@ -252,6 +252,16 @@ def test_the_page_says_why_it_refuses_a_bundle(browse, released):
 def test_what_cannot_run_is_refused(node, tmp_path, flags, arguments, complaint):
     done = node(WEB / "cli.js", tiny(tmp_path, **flags), *arguments, input="5 260\n")
     assert done.returncode == 2 and complaint in done.stderr and ".js:" not in done.stderr
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("size", "complaint"), [(3 * 10**9, "over the limit of 2 GB"), (7, "should have 7")])
+def test_weights_that_are_too_large_or_damaged_are_refused(node, tmp_path, size, complaint):
+    manifest = json.loads((path := tiny(tmp_path) / "manifest.json").read_text())
+    manifest["files"]["weights-00000.bin"]["bytes"] = size
+    path.write_text(json.dumps(manifest))
+    done = node(WEB / "cli.js", path.parent)
+    assert done.returncode == 2 and complaint in done.stderr
 
 
 def test_the_server_answers_only_to_its_own_name(serve, hybrid):
