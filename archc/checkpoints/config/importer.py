@@ -1,6 +1,7 @@
 """Turning a `config.json` into a model, exactly or not at all."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -78,6 +79,9 @@ def import_config(path: str | Path) -> Imported:
 def _import(outer: Keys, path: Path) -> Imported:
     name, family, text = _identify(outer)
     text.defaults = family.defaults
+    if family.undeclared_head and path.name == CONFIG:
+        with suppress(ArchcError):  # a config may come without its weights
+            text.defaults = family.defaults | {"num_mtp_layers": int("mtp.fc.weight" in entries(path.parent))}
     model = replace(family.build(text), label=name.removesuffix("_text"), tied=_tied(family, outer, text, path.parent))
 
     dtype, quantization = "float32", Quantization()

@@ -216,7 +216,7 @@ FAMILIES = [
         wrapper_has_head=True,
     ),
     Family(("mellum",), mellum, MELLUM),
-    Family(("qwen3_next",), hybrid_moe, HYBRID | NEXT, NAMES),
+    Family(("qwen3_next",), hybrid_moe, HYBRID | NEXT, NAMES, undeclared_head=True),
     Family(("qwen3_5_text",), hybrid_dense, HYBRID | QWEN3_5, NAMES, ("qwen3_5",), wrapper_has_head=True),
     Family(("qwen3_5_moe_text",), qwen3_5_moe, HYBRID | QWEN3_5_MOE, NAMES, ("qwen3_5_moe",), wrapper_has_head=True),
 ]
