@@ -138,5 +138,5 @@ def test_by_its_own_estimates_an_answer_loses_little_at_any_acceptance(rate, eac
             record.record(count, right, cost(count))
             spent += cost(count)
         gains.append(128 / spent)
-    best = max(sum(rate**index for index in range(count + 1)) / cost(count) for count in range(9))
+    best = max(sum(rate**index for index in range(count + 1)) / cost(count) for count in range(6))
     assert min(gains) > 0.978 and np.mean(gains) > 0.88 * best

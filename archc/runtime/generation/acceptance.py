@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from archc.runtime.generation.step_costs import Cost
 
-MOST_GUESSES = 8  # a head is trained on one guess, and later ones are seldom right
+MOST_GUESSES = 5  # later ones are seldom right, and a seventh token costs the CPU kernels far more than a sixth
 MEMORY = 0.97  # what a guess counts for after each later one
 RETRY_LOSS = 0.006  # of an answer's time, which goes to trying again when guessing does not pay
 MOST_LOSS = 0.015  # of an answer's time, at which guessing stops however good it looks
