@@ -58,7 +58,7 @@ def on_gpu(tmp_path_factory):
 
 
 def spec_of(name):
-    return ZOO.get(name) or grammar.read(EXAMPLES / f"{name}.arch").miniature()
+    return ZOO.get(name) or grammar.read(EXAMPLES / f"{name}.arch", ["prediction_head=none"]).miniature()
 
 
 def assert_matches_eager(model, spec, options, rows):

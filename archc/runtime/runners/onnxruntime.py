@@ -25,7 +25,7 @@ from archc.bundle.manifest import graph_path
 from archc.errors import ArchcError, UnavailableError
 from archc.install import how_to_install
 from archc.ir.onnx_types import ELEMENT_TYPES
-from archc.ir.signature import NEXT, SLOTS, Signature
+from archc.ir.signature import HIDDEN, NEXT, SLOTS, Signature
 from archc.runtime.cuda.memory import EVERYTHING, DeviceMemory, window_block
 from archc.runtime.cuda.placement import HOST, Placement, PlacingRunner
 from archc.runtime.runners.base import Arrays, Memory, Profile
@@ -224,6 +224,8 @@ def open_runner(
     options.add_session_config_entry("session.disable_prepacking", "0" if fused else "1")
     # Nodes with steps plan their own memory. ONNX Runtime's plan would take as much again at a shape's second call.
     options.enable_mem_pattern = "steps" not in details
+    if HIDDEN in signature.outputs:  # a model and its head take turns, and idle threads would spin on the other's cores
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     if profile_to:
         options.enable_profiling, options.profile_file_prefix = True, str(profile_to / "profile")
     if device != built_for and (built_for == "cuda" or "library" in details):
