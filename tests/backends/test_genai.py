@@ -15,7 +15,7 @@ from tokenizers import normalizers, processors
 
 import archc
 from archc.backends.genai.agreement import VARIABLE, disagreements
-from archc.backends.genai.text import portable_template
+from archc.backends.genai.template import portable_template
 from archc.bundle import Bundle
 from archc.checkpoints.locate import locate
 from archc.checkpoints.text import OWN_TEMPLATES

@@ -66,3 +66,10 @@ def test_a_planted_fault_fails(fault, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", FLAGSHIPS)
 def test_a_flagship_in_bfloat16_raises_no_false_alarm(name, target, tmp_path):
     archc.build(EXAMPLES / f"{name}.arch", tmp_path / "out", target=target, dtype="bfloat16", genai=True)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+def test_integer_products_round_in_a_stock_session_as_they_do_in_archc(target, tmp_path):
+    options = {"target": target, "quantize": "int4", "activations": "int8", "genai": True}
+    archc.build(EXAMPLES / "qwen3_6.arch", tmp_path / "out", **options)

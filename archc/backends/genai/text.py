@@ -1,30 +1,15 @@
 """A bundle's special tokens, chat template and sampling defaults, in GenAI's terms."""
 
 import json
-import re
 from collections.abc import Callable
-from string import ascii_letters
 from typing import Any
 
-from jinja2 import Environment, TemplateSyntaxError
-
+from archc.backends.genai.template import portable_template
 from archc.bundle.manifest import TOKENIZER, Bundle, Text
 from archc.runtime.text.tokenizer import open_tokenizer
 
 SETTINGS_FILE = "tokenizer_config.json"
 FOLLOWED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}  # with the values that do nothing
-# The filters of archc's own templates that GenAI's engine lacks. Without them, text is passed on unchanged.
-OWN_FILTERS = re.compile(r" \| (plain|in_call_order|from_json)\b")
-CAPITALS = json.dumps({letter: letter.upper() for letter in ascii_letters})
-# Two of Jinja's filters that it lacks, for which it takes macros. Their parameters would hide the template's own names.
-MACROS = {
-    "capitalize": "{% macro capitalize(_text) %}{{ "
-    + CAPITALS
-    + '.get(_text[:1]) or raise_exception("not a letter") }}'
-    "{{ _text[1:] | lower }}{% endmacro %}",
-    "replace": "{% macro replace(_text, _old, _new) %}{{ (_text | string).split(_old) | join(_new) }}{% endmacro %}",
-}
-DELIMITERS = {"block_begin": "{%", "block_end": "%}", "variable_begin": "{{", "variable_end": "}}"}
 NO_TEXT = Text(None, {}, [])
 
 
@@ -54,25 +39,6 @@ def write_settings(bundle: Bundle, note: Callable[[str], None]) -> dict[str, Any
     if not stops:
         note(f"the model names no stop token and GenAI needs one, so there token {ids['pad_token_id']} ends an answer")
     return ids | {"eos_token_id": stops or [ids["pad_token_id"]]}
-
-
-def portable_template(source: str) -> str:
-    """The template with its text in string literals, so that no rule about whitespace applies to it.
-
-    Templates are written for Jinja's `trim_blocks` and `lstrip_blocks`, and GenAI's engine has neither.
-    """
-    pieces = [macro for name, macro in MACROS.items() if re.search(rf"\|\s*{name}\b", source)]
-    try:
-        for _, kind, piece in Environment(trim_blocks=True, lstrip_blocks=True).lex(OWN_FILTERS.sub("", source)):
-            if kind == "data":
-                pieces.append('{{ "' + piece.replace("\\", "\\\\").replace('"', '\\"') + '" }}')
-            elif kind == "integer" and pieces[-1] == ".":  # nor does it read `parts.0`
-                pieces[-1] = f"[{piece}]"
-            elif not kind.startswith(("comment", "raw")):
-                pieces.append(DELIMITERS.get(kind, piece))
-    except TemplateSyntaxError:  # a chat reports it, in archc as in GenAI
-        return source
-    return "".join(pieces)
 
 
 def sampling(bundle: Bundle, note: Callable[[str], None]) -> dict[str, Any]:
