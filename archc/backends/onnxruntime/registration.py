@@ -1,11 +1,13 @@
 """The part of a kernel library that ONNX Runtime calls: `RegisterCustomOps` and its one `OrtCustomOp`."""
 
-from llvmlite import ir
+import platform
+
+from llvmlite import binding, ir
 
 from archc.codegen.cpu.calls import FAILURES, c_function
 from archc.codegen.cpu.dialect import ADDRESS, I8, I32, I64, external
 from archc.codegen.cpu.host import API_VERSION
-from archc.codegen.cpu.processors import Processor
+from archc.codegen.cpu.processors import PROCESSORS, Processor
 
 DOMAIN = "archc"
 OPERATOR = "Run"
@@ -14,6 +16,19 @@ CREATE_STATUS, CREATE_DOMAIN, ADD_TO_DOMAIN, ADD_DOMAIN = 0, 26, 27, 28  # indic
 FAIL, INVALID_ARGUMENT, VARIADIC = 1, 2, 2
 AT_HWCAP, AT_HWCAP2 = 16, 26  # for `getauxval`: the words in which Linux reports an Arm processor's instructions
 ARM_BITS = {"atomics": (AT_HWCAP, 8), "asimddp": (AT_HWCAP, 20), "bf16": (AT_HWCAP2, 14)}
+EAX, EBX, ECX = range(3)
+X86_BITS = {  # where `cpuid` reports each: its leaf, subleaf, register and bit
+    "fma": (1, 0, ECX, 12),
+    "f16c": (1, 0, ECX, 29),
+    "avx2": (7, 0, EBX, 5),
+    "bmi2": (7, 0, EBX, 8),
+    "avx512f": (7, 0, EBX, 16),
+    "avx512dq": (7, 0, EBX, 17),
+    "avx512bw": (7, 0, EBX, 30),
+    "avx512vl": (7, 0, EBX, 31),
+    "avx512_vnni": (7, 0, ECX, 11),
+    "avx512_bf16": (7, 1, EAX, 5),
+}
 NULL = ADDRESS(None)
 
 
@@ -34,8 +49,8 @@ def registration(kernels: list[str], host: str, processor: Processor) -> ir.Modu
     b.store(external(b, "sysconf", I64, I32(ONLINE_PROCESSORS)), processors)
     api = _call(b, base, 0, I32(API_VERSION))
     domain = b.alloca(ADDRESS)
-    if processor.arm:
-        _refuse_lesser_arm(b, api, processor)
+    if processor.arm or platform.machine() == processor.machine:  # llvmlite assembles `cpuid` only on x86
+        _refuse_lesser_processor(b, api, processor)
     _checked(b, _call(b, api, CREATE_DOMAIN, _text(module, DOMAIN), domain))
     table = [
         *(NULL, _returning(module, _text(module, OPERATOR)), zero),  # CreateKernel, GetName, the provider: the CPU's
@@ -54,17 +69,34 @@ def registration(kernels: list[str], host: str, processor: Processor) -> ir.Modu
     return module
 
 
-def _refuse_lesser_arm(b: ir.IRBuilder, api: ir.Value, processor: Processor) -> None:
+def _refuse_lesser_processor(b: ir.IRBuilder, api: ir.Value, processor: Processor) -> None:
     """Fail to register if the processor lacks an instruction, which would otherwise kill the host at its first step."""
+    has, plainest = (_arm_has, "aarch64") if processor.arm else (_x86_has, "avx2")
     for flag in reversed(processor.flags):
-        word, bit = ARM_BITS[flag]
-        present = b.and_(external(b, "getauxval", I64, I64(word)), I64(1 << bit))
-        with b.if_then(b.icmp_unsigned("==", present, I64(0)), likely=False):
+        with b.if_then(b.not_(has(b, flag)), likely=False):
+            remedy = "with --target onnx" if flag in PROCESSORS[plainest].flags else f"with --cpu {plainest}"
             message = (
                 f"archc: this processor lacks {flag}, which a bundle for --cpu {processor.name} needs; "
-                "build it again on this machine, or with --cpu aarch64"
+                f"build it again on this machine, or {remedy}"
             )
             b.ret(_call(b, api, CREATE_STATUS, I32(FAIL), _text(b.module, message)))
+
+
+def _arm_has(b: ir.IRBuilder, flag: str) -> ir.Value:
+    word, bit = ARM_BITS[flag]
+    return _is_set(b, external(b, "getauxval", I64, I64(word)), bit)
+
+
+def _x86_has(b: ir.IRBuilder, flag: str) -> ir.Value:
+    binding.initialize_native_asmparser()
+    leaf, subleaf, register, bit = X86_BITS[flag]
+    cpuid = ir.FunctionType(ir.LiteralStructType([I32] * 4), [I32, I32])
+    registers = b.asm(cpuid, "cpuid", "={ax},={bx},={cx},={dx},{ax},{cx}", [I32(leaf), I32(subleaf)], side_effect=True)
+    return _is_set(b, b.extract_value(registers, register), bit)
+
+
+def _is_set(b: ir.IRBuilder, word: ir.Value, bit: int) -> ir.Value:
+    return b.icmp_unsigned("!=", b.and_(word, word.type(1 << bit)), word.type(0))
 
 
 def _compute(module: ir.Module, host: str, symbols: list[str], processors: ir.GlobalVariable) -> ir.Constant:
