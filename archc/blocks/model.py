@@ -40,6 +40,7 @@ class Model(Block):
 
     category = keyword = "model"
     owner: ClassVar[str] = ""  # see `Builder.owner`
+    output_role: ClassVar[Role] = "head"
 
     vocab: Annotated[int, Mini(512)]
     width: Annotated[int, Mini(128)]
@@ -163,7 +164,7 @@ class Model(Block):
 
     def _logits(self, g: Builder, x: Value, table: Value) -> Value:
         g.owner = ""
-        head = table if self.tied else g.matrix("head", self.vocab, self.width, role="head")
+        head = table if self.tied else g.matrix("head", self.vocab, self.width, role=self.output_role)
         return linear(x * self.logit_gain, head).soft_cap(self.logit_cap)
 
     def _start(self, g: Builder, embedding: Value) -> list[Value]:
@@ -211,6 +212,7 @@ class Predictor(Model):
     """
 
     owner = PREDICTION
+    output_role = "matrix"  # a guess needs only the likeliest token, so this may go below 8 bits
 
     lenders: tuple[int | None, ...] = ()  # the model's layer for each of `Head.borrowers`
 
@@ -252,5 +254,5 @@ class Predictor(Model):
 
     def _logits(self, g: Builder, x: Value, table: Value) -> Value:
         if isinstance(self.head, Assistant):
-            return project(g, "head", x, self.vocab, role="head")
+            return project(g, "head", x, self.vocab, role=self.output_role)
         return super()._logits(g, x, table)

@@ -129,7 +129,7 @@ def build(
     for note in dict.fromkeys([*subject.notes, *(it for block in model.blocks() for it in block.notes(max_context))]):
         progress.say(f"note: {note}")
     if rounds_head(subject, options):
-        progress.say("note: the prediction head's matrices are int8, which makes a guess cheaper and changes no answer")
+        progress.say("note: the prediction head's matrices are int4, which makes a guess cheaper and changes no answer")
     if max_context > model.context:
         progress.say(f"note: the context is longer than the model's own {model.context:,}")
     cuts = balanced_cuts(model, options, stages) if stages > 1 else []

@@ -9,7 +9,7 @@ from archc.options import Options
 
 
 def rounds_head(subject: Subject, options: Options) -> bool:
-    """Whether the head gets int8 matrices where its model has 16 bits.
+    """Whether the head gets int4 matrices where its model has 16 bits.
 
     On the CPU a guess costs the bytes that it reads. The model checks every guess, so the rounding changes no answer.
     """
@@ -24,7 +24,7 @@ def head_options(subject: Subject, options: Options) -> Options:
     """A head's cache is never float8, since no scale is measured for it."""
     return replace(
         options,
-        quantize="int8" if rounds_head(subject, options) else options.quantize,
+        quantize="int4" if rounds_head(subject, options) else options.quantize,
         cache_dtype=options.dtype if options.cache_dtype == "float8" else options.cache_dtype,
         wide_blocks=tuple(scope.removeprefix(PREDICTION) for scope in options.wide_blocks if PREDICTION in scope),
         wide_caches=(),

@@ -46,6 +46,19 @@ def test_over_half_are_guessed_among_other_clients(trained, guesses, clients):
         assert job.speculated > job.generated / 2
 
 
+@pytest.mark.sweep
+def test_the_default_build_whose_head_is_int4_verifies_and_guesses_as_well(trained, shared, tmp_path):
+    exact, texts = trained
+    rounded = archc.load(archc.build(shared / "golden/heads/qwen3_6_trained", tmp_path / "out"), threads=1)
+    guessed = {exact: 0, rounded: 0}
+    for model in guessed:
+        for text in texts:
+            answer = model.generate_ids(text[:8], 92, session=model.new_session(guesses=3))
+            assert list(answer) == text[8:]
+            guessed[model] += answer.usage["speculated_tokens"]
+    assert guessed[rounded] >= 0.97 * guessed[exact]
+
+
 def test_a_seeded_answer_is_the_same_with_guesses(trained):
     model, (text, _) = trained
     plain, guessing = (

@@ -122,7 +122,7 @@ def test_a_head_shares_the_models_embedding_and_output_matrix(tmp_path):
 
 def test_a_16_bit_build_for_the_cpu_kernels_rounds_only_its_head_and_verifies(tmp_path):
     bundle = Bundle.open(tiny(tmp_path, set=HEAD, target="onnxruntime", dtype="bfloat16", max_context=32))
-    assert (bundle.options.quantize, bundle.head().options.quantize) == (None, "int8")
+    assert (bundle.options.quantize, bundle.head().options.quantize) == (None, "int4")
     assert archc.verify(bundle.path, cases=["one-shot"]).passed
 
 

@@ -26,12 +26,12 @@ class Acceptance:
     tokens: int = 0
 
     def count(self, cost: Cost, room: int) -> int:
-        """The number of guesses that gives the most tokens for their cost."""
+        """The number of guesses that gives the most tokens for their cost. One miss never uses up what may be lost."""
         rate, tokens, best, best_gain = self.right / self.tried, 1.0, 0, LEAST_GAIN
         allowed = self.saved + MOST_LOSS * max(self.tokens, self.horizon)
         for count in range(1, min(room, MOST_GUESSES) + 1 if allowed > 0 else 0):
             tokens += rate**count
-            if (gain := tokens / cost(count)) <= best_gain or (best and cost(count) - 1 > allowed):
+            if (gain := tokens / cost(count)) <= best_gain or (best and cost(count) - 1 > allowed / 2):
                 break
             best, best_gain = count, gain
         return best or int(room > 0 and self._may_retry(cost(1)))
