@@ -50,6 +50,7 @@ class Options:
     wide_caches: tuple[str, ...] = ()  # blocks whose caches are in `dtype`, and not in `cache_dtype`
     wide_activations: str | None = None  # what `activations` is in the wide blocks: "int16", or nothing
     cache_scales: dict[str, float] = field(default_factory=dict, hash=False)  # by state; powers of two
+    calibrated: dict[str, str] = field(default_factory=dict, hash=False)  # a digest of each that `--calibrate` rounded
 
 
 def one_of(what: str, value: str | None, choices: Collection[str]) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from archc import grammar
 from archc.blocks.model import Model
 from archc.bundle import Bundle
+from archc.bundle.manifest import IMPORTANCE
 from archc.checkpoints.adapters.pairing import Weights, find
 from archc.checkpoints.config.importer import CONFIG, import_config
 from archc.errors import ArchcError, UnavailableError
@@ -89,6 +90,8 @@ def _model_of(bundle: Bundle) -> Model:
 
 def reference(bundle: Bundle, weights: Name | None = None, adapter: Name | None = None) -> tuple[Model, Source]:
     """The model of a bundle with its original weights. `weights` and `adapter` say where they have moved to."""
+    from safetensors.torch import load
+
     from archc.checkpoints.adapters.merged import Merged
     from archc.weights.source import Seeded
 
@@ -107,7 +110,7 @@ def reference(bundle: Bundle, weights: Name | None = None, adapter: Name | None 
         raise ArchcError(f"the adapter in {source.adapter.folder} is not the one that {bundle.path} was built with")
     if isinstance(source, Merged):
         source.apart = origin.adapter_apart
-    return model, source
+    return model, source.with_importance(load(bundle.content(IMPORTANCE)) if IMPORTANCE in bundle.files else {})
 
 
 def _find_again(bundle: Bundle, checkpoint: str, weights: Name | None, adapter: Name | None) -> Weights:

@@ -34,13 +34,15 @@ def train(folder):
     model.save_pretrained(folder)
 
 
-def probability(folder, int4=False):
-    """That PEFT gives the answer, on the base as it is or as `--quantize int4` rounds it."""
+def probability(folder, importance=None):
+    """That PEFT gives the answer, on the base as it is, or as `--quantize int4` rounds it with this importance."""
     from peft import PeftModel
 
     base = _base()
-    for name, module in base.named_modules() if int4 else ():
+    for name, module in base.named_modules() if importance else ():
         if isinstance(module, torch.nn.Linear):
-            rounded = quantize(module.weight.detach(), "int8" if name == "lm_head" else "int4").dequantize()
-            module.weight = torch.nn.Parameter(rounded)
+            ours = name.removeprefix("model.").removesuffix("_proj").replace("self_attn.o", "mixer.out")
+            ours = ours.replace("self_attn", "mixer").replace("mlp", "ffn")
+            format, octaves = ("int8", None) if ours.endswith(("lm_head", ".v")) else ("int4", importance[ours])
+            module.weight.data = quantize(module.weight.detach(), format, octaves).dequantize()  # the table's too
     return _log_probability(PeftModel.from_pretrained(base, folder)).exp().item()

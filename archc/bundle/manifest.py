@@ -21,6 +21,7 @@ MANIFEST = "manifest.json"
 ARCH = "model.arch"
 TOKENIZER = "tokenizer.json"
 HEAD = "head"  # the folder of a prediction head, which is a bundle of its own
+IMPORTANCE = "importance.safetensors"  # steered the rounding to int4; only the verifier reads it
 SHARD = "weights-"  # begins the name of a file of weights, which loading does not hash
 
 

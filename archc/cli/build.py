@@ -18,6 +18,10 @@ def build(
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16; by default the checkpoint's.")] = None,
     cache_dtype: Annotated[str | None, Option(help="A dtype, or float8; by default --dtype.")] = None,
     quantize: Annotated[str | None, Option(help="Store matrices as int8 or int4.")] = None,
+    calibrate: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="With --quantize int4, a text on which the rounding should lose least."),
+    ] = None,
     activations: Annotated[
         str | None, Option(help="With --quantize, int8 rounds those matrices' inputs too, for integer products.")
     ] = None,

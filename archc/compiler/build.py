@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+import numpy as np
+import torch
 from xxhash import xxh3_128_hexdigest
 
 import archc
@@ -13,6 +15,7 @@ from archc.backends.genai import add_genai_files, check_genai
 from archc.backends.genai.agreement import disagreements
 from archc.bundle import Bundle
 from archc.bundle.publish import Draft
+from archc.compiler.calibrate import calibrated, calibration_rows, check_calibration, probed
 from archc.compiler.head import rounds_head
 from archc.compiler.mend import Mender
 from archc.compiler.subject import Subject, choose, context_for, count_of, default_cache_dtype
@@ -40,6 +43,7 @@ def build(
     dtype: str | None = None,
     cache_dtype: str | None = None,
     quantize: str | None = None,
+    calibrate: Name | None = None,
     activations: str | None = None,
     size: str | None = None,
     max_context: int | str | None = None,
@@ -109,6 +113,8 @@ def build(
             cache_dtype = cache_dtype or "float32"
     backend = backend_of(target).for_options(options)
     options = backend.adopt(options)
+    if text := None if calibrate is None else Path(arguments.path("calibrate", calibrate)):
+        check_calibration(options)
 
     subject = choose(source, set, weights, size, seed, graph_only, adapter)
     model, dtype = subject.model, dtype or subject.dtype
@@ -122,6 +128,7 @@ def build(
     path = Path("build", subject.name) if output is None else Path(output)
     writer = Writer(subject, options, backend, draft := Draft(path), progress, template)
     backend.check(options)
+    rows = calibration_rows(text, subject, options) if text else None
 
     progress.say(headline(subject, options))
     for skipped in subject.skipped:
@@ -135,7 +142,13 @@ def build(
     cuts = balanced_cuts(model, options, stages) if stages > 1 else []
     mender = Mender(subject, cuts, progress)
     for attempt in count():
-        with draft.claimed(_key(subject, options, stages), progress.say):
+        with draft.claimed(_key(subject, options, stages, rows), progress.say):
+            if not attempt:
+                if rows is None:
+                    subject = probed(subject, options, progress)
+                else:
+                    subject, options = calibrated(subject, options, rows, draft.root, progress)
+                writer, mender = replace(writer, subject=subject), replace(mender, subject=subject)
             if options.cache_dtype == "float8" and not graph_only and not attempt:
                 options = mender.rehearsed(mender.scaled(options))
             writer = replace(writer, options=options)
@@ -170,11 +183,13 @@ def _verify(draft: Draft, device: str | None, mender: Mender, options: Options) 
     return report.summary(), mended
 
 
-def _key(subject: Subject, options: Options, stages: int) -> str:
+def _key(subject: Subject, options: Options, stages: int, rows: np.ndarray | None) -> str:
     """Differs between any two builds whose weights might, be it only because archc has changed."""
     files = [
         *Path(archc.__file__).parent.rglob("*.py"),
         *(file for folder in (subject.folder, subject.adapter) if folder for file in folder.glob("*.safetensors")),
     ]
     changed = sorted((str(path), path.stat().st_mtime_ns) for path in files)
-    return xxh3_128_hexdigest(repr((subject.model, subject.origin, options, stages, changed)).encode())
+    # Rounding to int4 rests on a run of the model, and threads change the order of its sums.
+    run = options.quantize == "int4" and (rows is None or rows.tolist(), torch.get_num_threads())
+    return xxh3_128_hexdigest(repr((subject.model, subject.origin, options, stages, changed, run)).encode())

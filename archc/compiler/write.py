@@ -5,12 +5,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import save
 from torch import fx
 
 from archc import grammar
 from archc.backends.base import Backend, Job
 from archc.backends.weight_store import WeightStore
-from archc.bundle.manifest import ARCH, HEAD, MANIFEST, Bundle, File, Text
+from archc.bundle.manifest import ARCH, HEAD, IMPORTANCE, MANIFEST, Bundle, File, Text
 from archc.bundle.publish import Draft
 from archc.compiler.head import head_options
 from archc.compiler.subject import Subject
@@ -61,6 +62,8 @@ class Writer:
         text = write_tokenizer(self.subject, whole, self.chat_template, self.progress)
         if self.subject.folder:
             record_config(self.subject.folder, whole)
+        if importance := self.subject.source.importance:
+            (whole / IMPORTANCE).write_bytes(save(dict(importance)))
         if len(graphs) == 1:
             parts = [self._emit(graphs[0], whole, text, head)]
         else:

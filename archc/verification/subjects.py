@@ -32,7 +32,10 @@ from archc.verification.reference.oracle import Transformers
 from archc.verification.report.report import Report
 from archc.verification.trial import Request, Status
 from archc.verification.weights.audit import audit
+from archc.verification.weights.calibrated import with_accepted_rows
+from archc.weights.calibrated import FARTHEST
 
+CALIBRATED = f"calibrated rows were held to their digests, and to {FARTHEST} times the error of plain rounding"
 NO_TRITON = "on the CPU the plugins ran as their PyTorch definitions, so no Triton kernel was executed"
 
 
@@ -119,6 +122,9 @@ def _bundle(bundle: Bundle, weights: Name | None, adapter: Name | None, oracle: 
 
     runner = open_runner(bundle, taps=True, device=request.device)
     sample, chat, cuts = sample_text(encode, spec.vocab), sample_chat(codec, spec.vocab), _cuts(bundle, spec)
+    if options.calibrated:
+        source = with_accepted_rows(bundle, spec, source, cuts, request.status)
+        notes.append(CALIBRATED)
     comparison = Comparison(
         spec, source, options, request.coverage, cuts=cuts, sample=sample, chat=chat, status=request.status
     )

@@ -68,19 +68,27 @@ def levels(codes: Tensor, code: str) -> Tensor:
     return (codes.view(torch.float8_e4m3fn) if code == "fp8" else codes).float()
 
 
-def quantize(matrix: Tensor, format: str) -> Quantized:
-    """Round to int8 or int4. Each row is rounded alone, so pieces of a matrix round as the whole does."""
+def quantize(matrix: Tensor, format: str, octaves: Tensor | None = None) -> Quantized:
+    """Round to int8 or int4. Each row is rounded alone, so pieces of a matrix round as the whole does.
+
+    In int4, the squared error of each input counts 2 ** `octaves` [inputs] times. Those are whole numbers, so that
+    every machine has the same powers.
+    """
     from archc.weights import rounding  # importing Numba takes a while
 
     grouped = _in_groups(matrix.detach(), FORMATS[format].group)
     groups = grouped.flatten(0, -2).contiguous()
     scales, codes = torch.empty(len(groups), dtype=torch.float32), torch.empty(groups.shape, dtype=torch.int8)
     low, high = np.array((-8, 7) if format == "int4" else (-127, 127), np.float32)
+    powers = None if octaves is None else torch.from_numpy(np.ldexp(np.float32(1), octaves.numpy()))
 
     def round_from(first: int) -> None:
         part = slice(first, first + GROUPS_FOR_TASK)
         values = groups[part].float()
         importance = _importance(values) if format == "int4" else values[:0]
+        if powers is not None and format == "int4":
+            of_inputs = _in_groups(powers, FORMATS[format].group)
+            importance *= of_inputs[torch.arange(first, first + len(values)) % len(of_inputs)]
         rounding.choose_scales(values.numpy(), importance.numpy(), scales[part].numpy())
         scales[part] = scales[part].bfloat16()
         rounding.write_codes(values.numpy(), scales[part].numpy(), low, high, codes[part].numpy())

@@ -38,7 +38,7 @@ class Recipe:
         """A range of the first axis in the format that `--quantize` rounds it to."""
         if calibrated := source.calibrated.get(self.name):
             return calibrated(start, stop)
-        return quantize(self.read(source, start, stop), format)
+        return quantize(self.read(source, start, stop), format, source.importance.get(self.name))
 
     def whole(self, source: Source) -> Tensor:
         tensor = self.read(source, 0, self.shape[0])

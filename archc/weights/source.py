@@ -19,6 +19,12 @@ class Source:
     """Gives any range of a weight's first axis, holding no more than that in memory."""
 
     calibrated: Mapping[str, QuantizedRows] = {}  # by name, the matrices that `--calibrate` has rounded
+    importance: Mapping[str, Tensor] = {}  # by name, what `quantize` takes for the inputs of a matrix
+
+    def with_importance(self, importance: Mapping[str, Tensor]) -> Self:
+        source = copy(self)
+        source.importance = importance
+        return source
 
     def with_calibrated(self, matrices: Mapping[str, QuantizedRows]) -> Self:
         """The same source, with these in place of what `--quantize` would make. `read` still gives the originals."""

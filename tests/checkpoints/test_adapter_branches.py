@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import archc
 from archc import passes
@@ -204,7 +204,7 @@ def test_an_engine_is_built_with_branches(tmp_path):
 @sweep
 def test_the_lyon_adapter(tmp_path):
     lyon.train(tmp_path / "adapter")
-    expected, on_int4 = (lyon.probability(tmp_path / "adapter", int4) for int4 in (False, True))
+    expected = lyon.probability(tmp_path / "adapter")
     assert expected > 0.8
 
     def probability(**flags):
@@ -214,6 +214,8 @@ def test_the_lyon_adapter(tmp_path):
 
     for target in ("onnxruntime", "onnx", "torch"):
         assert probability(target=target) == pytest.approx(expected, abs=0.03)
-    assert probability(target="onnxruntime", quantize="int4") == pytest.approx(on_int4, abs=0.03)
+    on_int4 = probability(target="onnxruntime", quantize="int4")
+    importance = load_file(tmp_path / "adapter.bundle" / "importance.safetensors")
+    assert on_int4 == pytest.approx(lyon.probability(tmp_path / "adapter", importance), abs=0.03)
     sizes = [path.stat().st_size for path in (tmp_path / "adapter.bundle").glob("weights-*")]
-    assert sum(sizes) < 170e6  # of which the look-up table is 57 MB and the int8 head 30 MB
+    assert sum(sizes) < 115e6  # of which the int8 head is 30 MB

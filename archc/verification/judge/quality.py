@@ -55,6 +55,14 @@ def sample_text(encode: Encode | None, vocab: int) -> Text | None:
 def read_text(path: Path, encode: Encode | None, vocab: int) -> Text:
     if encode is None:
         raise ArchcError("--text needs a tokenizer, and this model has none")
+    text = tokenized(path, read_characters(path, "--text"), encode, vocab)
+    if len(text.tokens) < text.opening + 2:
+        raise ArchcError(f"{path} has fewer than two tokens, so there is nothing to predict")
+    return text
+
+
+def read_characters(path: Path, flag: str) -> str:
+    """A user's text file, which was given to this flag."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             content = file.read(LARGEST_TEXT + 1)
@@ -63,12 +71,14 @@ def read_text(path: Path, encode: Encode | None, vocab: int) -> Text:
     except UnicodeError:
         raise ArchcError(f"{path} is not UTF-8 text") from None
     if len(content) > LARGEST_TEXT:
-        raise ArchcError(f"{path} is too long: --text takes up to {LARGEST_TEXT:,} characters")
+        raise ArchcError(f"{path} is too long: {flag} takes up to {LARGEST_TEXT:,} characters")
+    return content
+
+
+def tokenized(path: Path, content: str, encode: Encode, vocab: int) -> Text:
     text = _encoded(str(path), content, encode)
-    if len(text.tokens) < text.opening + 2:
-        raise ArchcError(f"{path} has fewer than two tokens, so there is nothing to predict")
-    if max(text.tokens) >= vocab:
-        raise ArchcError(f"the tokenizer gives {path} the id {max(text.tokens):,}, but the model has {vocab:,} tokens")
+    if (highest := max(text.tokens, default=0)) >= vocab:
+        raise ArchcError(f"the tokenizer gives {path} the id {highest:,}, but the model has {vocab:,} tokens")
     return text
 
 

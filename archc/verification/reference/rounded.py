@@ -67,7 +67,7 @@ class _RoundedWeights(Source):
     """Rounds each weight to the dtype that a bundle stores it in. Eager itself rounds those that are quantised."""
 
     def __init__(self, source: Source, graph: fx.Graph, options: Options) -> None:
-        self.source = source
+        self.source, self.calibrated, self.importance = source, source.calibrated, source.importance
         self.dtypes = {
             node.target: torch_dtype(plain_storage(role, node.meta["place"].within(options).dtype))
             for node in graph.find_nodes(op="get_attr")

@@ -42,11 +42,26 @@ def audit(
     bundle: Bundle, spec: Model, source: Source, cuts: Sequence[int], status: Callable[[str], None]
 ) -> tuple[Audit, list[Mismatch]]:
     """What was read back, and a mismatch for each weight that differs. One piece of a weight is in memory at a time."""
-    rows, unread, mismatches = 0, list[str](), []
-    for part, expected in zip(_parts(bundle), _expected(bundle, spec, source, cuts), strict=True):
-        if part is None:
+    rows, tensors, read, mismatches = 0, list[Stored](), set[Stored](), []
+    for tensor, candidates in readings(bundle, spec, source, cuts):
+        tensors.append(tensor)
+        if not candidates:
             continue
-        tensors, read = stored_tensors(part), set[Stored]()
+        status(f"reading back {tensor.name}")
+        weight, layout, errors = _best_reading(candidates, source)
+        rows += errors.size
+        read.update(layout.tensors)
+        if (errors > weight.tolerance).any():
+            mismatches.append(_mismatch(weight, errors))
+    return Audit(rows, [tensor.name for tensor in tensors if tensor not in read]), mismatches
+
+
+def readings(
+    bundle: Bundle, spec: Model, source: Source, cuts: Sequence[int]
+) -> Iterator[tuple[Stored, list[tuple[Expected, Layout]]]]:
+    """Each stored tensor, with each weight that it may be and each way in which it may hold that."""
+    for part, expected in zip(_parts(bundle), _expected(bundle, spec, source, cuts), strict=True):
+        tensors = stored_tensors(part) if part else []
         named = {tensor.name: tensor for tensor in tensors}
         for tensor in tensors:
             candidates = [
@@ -54,16 +69,7 @@ def audit(
                 for weight in expected[weight_name(tensor)]
                 for layout in layouts(tensor, named, weight.recipe.shape, weight.storage)
             ]
-            if not candidates:
-                continue
-            status(f"reading back {tensor.name}")
-            weight, layout, errors = _best_reading(candidates, source)
-            rows += errors.size
-            read.update(layout.tensors)
-            if (errors > weight.tolerance).any():
-                mismatches.append(_mismatch(weight, errors))
-        unread += [tensor.name for tensor in tensors if tensor not in read]
-    return Audit(rows, unread), mismatches
+            yield tensor, candidates
 
 
 def _parts(bundle: Bundle) -> list[Bundle | None]:
