@@ -31,6 +31,7 @@ from archc.verification.trial import Status, Trial
 from archc.weights.source import Source
 
 DRAWS = 4  # of rounding, at most, before an error under the ceiling counts as a fault
+CHANCE = 8  # another tool's logits that are this many times over the first draw's limit get no further draw
 
 
 class Comparison(Trial):
@@ -128,10 +129,17 @@ class Comparison(Trial):
     def settle_doubts(self) -> None:
         """Where an error is over the table's tolerance, find out whether rounding alone causes the like."""
         for draw in range(DRAWS):
-            if not (doubts := self.findings.doubts(explained=not draw)):
+            doubts = self.findings.doubts(explained=not draw)
+            if self.foreign and draw:
+                failures, limit = self.findings.failures(), self.findings.limit
+                lost = {failure.case for failure in failures if failure.errors.max() > CHANCE * limit(failure)}
+                doubts = {track: position for track, position in doubts.items() if track.case.name not in lost}
+            if not doubts:
                 return
             runner = Rounded(self.built, self.source, self.options, draw=draw, foreign=self.foreign)
             for track, position in doubts.items():
+                if self.foreign and track.start:
+                    self._allow_for_angles(track)
                 self.findings.learn_rounding(self._probe(runner, track, position + 1, self._reference_for(track.case)))
 
     def report(self) -> Report:

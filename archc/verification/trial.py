@@ -11,14 +11,16 @@ import numpy as np
 from archc.runtime.model import Model
 from archc.runtime.runners.base import Runner
 from archc.verification.foreign.repeats import Repeats
-from archc.verification.judge.findings import LOGITS, Findings, errors_of, flip_rates
+from archc.verification.judge.findings import LOGITS, Findings, Measurement, errors_of, flip_rates
 from archc.verification.judge.quality import PIECE, Text, divergence
 from archc.verification.judge.tolerances import TOLERANCES
 from archc.verification.plan.budget import Coverage, Plan
 from archc.verification.report.report import BlockResult, Divergence, LayerResult, Mismatch, Report
-from archc.verification.tracks import tracks_of
+from archc.verification.tracks import Track, tracks_of
 
 COLUMNS = 128  # in the report's map of errors by position
+# What a rotary angle in float32 may be off by, for each position. After a jump, the error of its frequency counts too.
+ANGLE, ANGLE_AFTER_JUMP = 2.0**-24, 2.0**-22
 
 Status = Callable[[str], None]
 
@@ -74,6 +76,11 @@ class Trial(ABC):
         self.divergence, kl = found, found.kl
         if max_kl is not None and not kl <= max_kl:
             self._over_max_kl = [Mismatch("quality", "quality", 0, 0, None, [], kl, max_kl, found.positions, kl)]
+
+    def _allow_for_angles(self, track: Track) -> None:
+        """Other tools compute rotary angles in float32, so their logits are less exact far into a row."""
+        rounding = np.array([track.end * (ANGLE_AFTER_JUMP if track.start else ANGLE)])
+        self.findings.learn_rounding([Measurement(LOGITS, LOGITS, track, np.array([track.end]), rounding)])
 
     def _report(
         self, model: str, mismatches: list[Mismatch], layers: list[LayerResult], blocks: list[BlockResult]

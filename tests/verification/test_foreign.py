@@ -62,7 +62,7 @@ def test_a_case_has_the_same_verdict_beside_far_as_alone(llama, tmp_path):
     assert [mismatch for mismatch in both.mismatches if mismatch.case == "split"] == alone.mismatches != []
 
 
-@pytest.mark.parametrize("quick", [False, True])
+@pytest.mark.parametrize("quick", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_a_graph_is_checked_at_its_last_positions(llama, quick, tmp_path):
     folder = shutil.copytree(llama[0], tmp_path / "long")
     write_config(folder, json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 131072})
@@ -71,6 +71,12 @@ def test_a_graph_is_checked_at_its_last_positions(llama, quick, tmp_path):
     stuck = export(tmp_path / "stuck.onnx", llama[1], "positions that stop at 511", 1)
     report = archc.verify(stuck, source=folder, quick=quick, tokens=40)
     assert {(found.case, found.position, found.layer) for found in report.mismatches} == {("far", 131064, 1)}
+
+
+def test_a_small_fault_is_found_at_the_end_of_a_short_context(llama, tmp_path):
+    """Rounding is measured on a row with the same made-up state, so it explains next to nothing there."""
+    report = archc.verify(export(tmp_path / "model.onnx", llama[1], "the last epsilon"), source=llama[0], cases=["far"])
+    assert not report.passed and not report.widened and report.worst["logits"] < 0.02
 
 
 def test_a_window_keeps_its_place_in_a_made_up_past(tmp_path):
@@ -227,6 +233,8 @@ def test_a_model_that_needs_its_own_code_cannot_be_checked(unknown, right, tmp_p
     write_config(folder, json.loads((folder / "config.json").read_text()) | {"model_type": "novel"})
     status, _, err = cli(capsys, "verify", right, "--source", folder)
     assert status == 3 and "unknown model type `novel`" in err and "transformers cannot run" in err
+    (folder / "config.json").write_text("{")
+    assert cli(capsys, "verify", right, "--source", folder)[0] == 2
 
 
 def test_a_config_gives_the_boundaries_and_the_context_that_a_cache_can_follow():

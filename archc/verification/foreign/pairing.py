@@ -14,8 +14,6 @@ from archc.verification.report.report import LayerResult, Mismatch, Report
 from archc.verification.tracks import Track, run
 from archc.verification.trial import Trial
 
-ANGLE = 2.0**-24  # what a rotary angle in float32 may be off by, for each position
-
 
 class Pairing(Trial):
     def check_logits(self, ours: Runner, theirs: Runner, precision: str, *, all_logits: bool) -> None:
@@ -34,8 +32,7 @@ class Pairing(Trial):
             for track in filter(lambda track: track.logits, tracks):
                 self.findings.logits(LOGITS, track, track.logits, track.expected, unreplayed=True)
                 if graphs:
-                    rounding = np.array([ANGLE * track.end])
-                    self.findings.learn_rounding([Measurement(LOGITS, LOGITS, track, np.array([track.end]), rounding)])
+                    self._allow_for_angles(track)
         if not self.findings.measurements:
             raise ArchcError(f"neither graph runs any case: {graphs[0].failures[0]}")
 

@@ -12,6 +12,7 @@ import numpy as np
 from torch import fx
 
 from archc.graph.lower import signature
+from archc.ir.signature import SLOTS
 from archc.plugins.attend import attend
 from archc.runtime.model import feed
 from archc.runtime.runners.base import Memory, Runner
@@ -30,9 +31,9 @@ class Repeats:
     start: int  # the tokens that the row holds afterwards
 
     def fill(self, runner: Runner, memory: Memory, row: int) -> None:
-        """The memory has only this row."""
         for at in range(0, len(self.prompt), LONGEST_CALL):
-            runner.step(feed([self.prompt[at : at + LONGEST_CALL]], np.array([at], np.int32), all_logits=False), memory)
+            inputs = feed([self.prompt[at : at + LONGEST_CALL]], np.array([at], np.int32), all_logits=False)
+            runner.step(inputs | {SLOTS: np.array([row], np.int32)}, memory)
         added = self.start - len(self.prompt)
         copied = (np.arange(self.start) - added) % len(self.prompt)
         if isinstance(memory, RowMemory):
@@ -49,12 +50,12 @@ class Repeats:
 
 def farthest(graph: fx.Graph, limit: int, vocab: int, seed: int, *, quick: bool) -> list[Repeats]:
     """The one that ends at `limit`, or as far as this machine's memory holds the cache. None, if caches are pooled."""
-    windows: list[int] = [it.kwargs["window"] or 1 for it in graph.find_nodes(op="call_function", target=attend)]
-    pooled = any(it.rate != 1 for it in signature(graph).state.values())
+    windows: list[int] = [node.kwargs["window"] or 1 for node in graph.find_nodes(op="call_function", target=attend)]
+    pooled = any(state.rate != 1 for state in signature(graph).state.values())
     shortest = max(SHORTEST_PROMPT, max(windows, default=0) + 2)
     if pooled or (quick and max(windows, default=0) > QUICK_WINDOW):
         return []
-    caches = [it.shape for it in signature(graph).state.values() if it.kind == "cache"]
+    caches = [state.shape for state in signature(graph).state.values() if state.kind == "cache"]
     token_bytes = 4 * sum(prod(shape) // shape[1] for shape in caches)
     limit = min(limit, sysconf("SC_PHYS_PAGES") * sysconf("SC_PAGE_SIZE") // (COPIES * token_bytes or 1))
     # A whole number of windows and chunks is added, so that every token keeps its place within them.

@@ -12,7 +12,8 @@ from archc import grammar
 from archc.bundle import Bundle
 from archc.bundle.manifest import MANIFEST, TOKENIZER
 from archc.checkpoints.adapters.pairing import find
-from archc.checkpoints.config.importer import CONFIG
+from archc.checkpoints.config.importer import CONFIG, MOST_BYTES
+from archc.checkpoints.config.keys import read_json
 from archc.checkpoints.reader import Checkpoint, weights_of
 from archc.checkpoints.tensors import shards
 from archc.errors import ArchcError, UnavailableError
@@ -114,11 +115,12 @@ class Source(Side):
         return OnDemand(Original.of(weights_of(self.checkpoint.model)["embedding"]), self.checkpoint, None)
 
     def _fall_back(self, source: Name, refusal: ArchcError) -> Path:
-        """What archc refuses for want of a file, transformers cannot run either."""
+        """A missing or damaged file is bad input, and is reported before transformers is tried."""
         found = find(str(source))
         folder, reason = found.base.folder, " ".join(str(refusal).partition("; archc imports")[0].split())
         if found.adapter or not (folder / CONFIG).is_file():
             raise refusal
+        read_json(folder / CONFIG, MOST_BYTES)
         shards.entries(folder)
         try:
             transformers = Transformers(folder)

@@ -53,7 +53,8 @@ class Transformers:
                 self._checkpoint,
                 config=self.config,
                 dtype=torch.float32,
-                attn_implementation="eager",  # a config could name a kernel on the hub, which is code
+                attn_implementation="eager",  # for either, a config could name a kernel on the hub, which is code
+                experts_implementation="eager",
                 trust_remote_code=False,
                 use_safetensors=True,
                 output_loading_info=True,
