@@ -76,9 +76,13 @@ def test_run_reports_the_guesses_that_were_accepted(trained, capsys):
     assert "guesses" in cli(capsys, "run", model.bundle.path, *flags, 16)[2]
 
 
-@pytest.mark.parametrize("head", [HEAD, "prediction_head = mtp(mixer = local, ffn = dense)"])
-def test_under_any_traffic_a_guess_is_what_a_fresh_head_makes_of_the_pairs_it_has_read(head, tmp_path, monkeypatch):
-    model = archc.load(tiny(tmp_path, set=head), threads=1)
+@pytest.mark.parametrize(
+    "target, head", [("onnx", HEAD), ("onnxruntime", "prediction_head = mtp(mixer = local, ffn = dense)")]
+)
+def test_under_any_traffic_a_guess_is_what_a_fresh_head_makes_of_the_pairs_it_has_read(
+    target, head, tmp_path, monkeypatch
+):
+    model = archc.load(tiny(tmp_path, target=target, set=head), threads=1)
     session, draw = model.new_session(rows=3, guesses=3), random.Random(0)
     guesser, guess, whole = session.guesser, session.guesser.guess, []
 
@@ -112,9 +116,9 @@ def test_under_any_traffic_a_guess_is_what_a_fresh_head_makes_of_the_pairs_it_ha
     assert any(job.cached for job in jobs) and any(whole)
 
 
-@pytest.mark.parametrize("changes", [[], ["local.window = none"]])
-def test_an_assistant_guesses_as_if_it_had_followed_every_token(changes, tmp_path, monkeypatch):
-    model = archc.load(tiny(tmp_path, set=[ASSISTANT, *changes]), threads=1)
+@pytest.mark.parametrize("target, changes", [("onnxruntime", []), ("onnx", []), ("onnx", ["local.window = none"])])
+def test_an_assistant_guesses_as_if_it_had_followed_every_token(target, changes, tmp_path, monkeypatch):
+    model = archc.load(tiny(tmp_path, target=target, set=[ASSISTANT, *changes]), threads=1)
     session, checks = model.new_session(rows=2, guesses=2), []
     guess = session.guesser.guess
 

@@ -47,7 +47,7 @@ class AssistantGuesser(HeadGuesser):
         self.lender.settle([row])
         self.state.assume(row, stop)
         ours, theirs = self.state.memory, self.lender.memory
-        for name, tensor in ours.tensors.items():
+        for name, tensor in self.head.signature.state.items():
             capacity = tensor.shape[1]
             position = max(start, stop - capacity)
             while position < stop:
