@@ -35,7 +35,7 @@ def test_over_half_are_guessed_alone_and_after_prefix_reuse(trained, guesses):
         assert answer.usage["speculated_tokens"] > (100 - prompt) / 2
 
 
-@pytest.mark.parametrize("guesses, clients", [(None, 4), (3, 6)])
+@pytest.mark.parametrize("guesses, clients", [(None, 2), (None, 4), (3, 6)])
 def test_over_half_are_guessed_among_other_clients(trained, guesses, clients):
     model, texts = trained
     session = model.new_session(rows=8, guesses=guesses)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import median_high
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,11 @@ class Running:
     head_from: int  # the prompt's first position whose hidden state the head reads
     last: int | None = None  # the newest token of the answer, which the row has yet to see
     savings: Savings = field(default_factory=Savings)
+
+    @property
+    def room(self) -> int:
+        """The most guesses that the answer could still use."""
+        return self.job.max_tokens - self.job.generated - 1
 
 
 class Scheduler:
@@ -207,16 +213,17 @@ class Scheduler:
         looks_up = len(decoding) <= MOST_SPECULATING
         for answer in decoding if self.guesser or self.guesses or looks_up else ():
             text = tokens[answer.row] = np.append(self.cache.state.tokens(answer.row), answer.last or 0)
-            room = answer.job.max_tokens - answer.job.generated - 1
+            room = answer.room
             if self.guesses and not self.guesser:
                 guesses[answer] = self._fixed_guesses(answer.row, text, min(self.guesses, room))
             elif not self.guesses and looks_up and (not self.guesser or look_up(text)[0] >= STRONG_MATCH):
                 loss = self._loss(answer, len(decoding))
                 guesses[answer] = guess(answer.row, text, room, answer.savings, loss, self.draft, self.model.vocab)
             if self.guesser and not guesses.get(answer):
-                count = self.guesses or answer.acceptance.count(self._cost(answer, len(decoding)), room)
-                by_head[answer] = min(count, room)
-        if self.guesser:
+                by_head[answer] = self.guesses or answer.acceptance.count(self._cost(answer, len(decoding)), room)
+        if self.guesser and by_head:
+            usual = median_high(by_head.values())  # every row is padded to the longest, so all make the same number
+            by_head = {answer: min(usual, answer.room) for answer in by_head}
             made = self.guesser.guess(tokens, {answer.row: count for answer, count in by_head.items() if count})
             guesses |= {answer: made.get(answer.row, []) for answer in by_head}
         return guesses, by_head
