@@ -16,7 +16,7 @@ from archc.weights.calibrated import FARTHEST, FORMAT, distances
 from archc.weights.quantize import Quantized, quantize
 from archc.weights.rounding import GROUP, LANES, compiled
 
-# Each group is rounded once with its peak at each of these codes, and the scale that costs the least is kept.
+# A group is rounded with its peak at each of these codes, and again with the scale refitted. The cheapest is kept.
 PEAKS = np.array([-9.6, -9.1, -8.7, -8.4, -8.2, -8, -7.8, -7.6, -7.4, -7.2, -7, -6.6, 6.7, 7, 7.3, 7.7], np.float32)
 LEAST_DAMPING = 0.05
 SAMPLING_NOISE = 1.25  # the damping that is added for as many tokens as inputs, and in proportion for others
@@ -83,9 +83,12 @@ def _round_group(
             for lane in range(LANES):
                 x = block[column, lane] = wanted[column, first + lane]
                 peaks[lane] = x if abs(x) > abs(peaks[lane]) else peaks[lane]
-        for level in PEAKS:
-            for lane in range(LANES):
-                trial[lane] = _in_bfloat16(peaks[lane] / level)
+        for attempt in range(2 * len(PEAKS)):
+            if attempt % 2:
+                _fit_scales(block, factor, tried, trial)
+            else:
+                for lane in range(LANES):
+                    trial[lane] = _in_bfloat16(peaks[lane] / PEAKS[attempt // 2])
             costs = _try_scales(block, factor, trial, tried)
             for lane in range(LANES):
                 if costs[lane] < least[lane]:
@@ -96,6 +99,19 @@ def _round_group(
         for column in range(GROUP):
             for lane in range(LANES):
                 codes[column, first + lane] = np.int32(tried[column, lane])
+
+
+@compiled
+def _fit_scales(block: np.ndarray, factor: np.ndarray, codes: np.ndarray, scales: np.ndarray) -> None:
+    """The scales that suit these codes best, by least squares. They can make a dominant column nearly exact."""
+    fit, norm = np.zeros(LANES, np.float32), np.zeros(LANES, np.float32)
+    for column in range(GROUP):
+        weight = factor[column, column] ** 2
+        for lane in range(LANES):
+            fit[lane] += weight * codes[column, lane] * block[column, lane]
+            norm[lane] += weight * codes[column, lane] * codes[column, lane]
+    for lane in range(LANES):
+        scales[lane] = _in_bfloat16(fit[lane] / norm[lane]) if norm[lane] else 0
 
 
 @compiled
