@@ -29,7 +29,8 @@ class Acceptance:
         """The number of guesses that gives the most tokens for their cost. One miss never uses up what may be lost."""
         rate, tokens, best, best_gain = self.right / self.tried, 1.0, 0, LEAST_GAIN
         allowed = self.saved + MOST_LOSS * max(self.tokens, self.horizon)
-        for count in range(1, min(room, MOST_GUESSES) + 1 if allowed > 0 else 0):
+        most = min(room, MOST_GUESSES) if allowed > (cost(1) - 1) / 2 else 0
+        for count in range(1, most + 1):
             tokens += rate**count
             if (gain := tokens / cost(count)) <= best_gain or (best and cost(count) - 1 > allowed / 2):
                 break
