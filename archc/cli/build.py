@@ -23,7 +23,7 @@ def build(
         Option(metavar="FILE", help="With --quantize int4, a text on which the rounding should lose least."),
     ] = None,
     activations: Annotated[
-        str | None, Option(help="With --quantize, int8 rounds those matrices' inputs too, for integer products.")
+        str | None, Option(help="With --quantize, those matrices' inputs: int8 (the onnx target's default) or float32.")
     ] = None,
     size: Annotated[str | None, Option(help="mini or full; by default full with weights, and mini without.")] = None,
     max_context: Annotated[

@@ -179,7 +179,7 @@ class Locator:
         if precision != product_precision(self.options):
             return f"--cache-dtype {self.options.dtype}"
         if self.options.activations:
-            return "--dtype float32 and no --activations"
+            return "--dtype float32 and --activations float32"
         return None if precision == "float32" else "--dtype float32"
 
     def _of(self, it: Measurement) -> list[Place]:
