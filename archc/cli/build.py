@@ -16,7 +16,9 @@ def build(
     weights: Annotated[str | None, Option(help="A checkpoint folder, a safetensors file or a hub id.")] = None,
     adapter: Annotated[str | None, Option(help="A PEFT LoRA to apply: a folder or a hub id.")] = None,
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16; by default the checkpoint's.")] = None,
-    cache_dtype: Annotated[str | None, Option(help="A dtype, or float8; by default --dtype.")] = None,
+    cache_dtype: Annotated[
+        str | None, Option(help="A dtype, or float8; by default --dtype, but onnx widens bfloat16.")
+    ] = None,
     quantize: Annotated[str | None, Option(help="Store matrices as int8 or int4.")] = None,
     calibrate: Annotated[
         Path | None,

@@ -109,8 +109,6 @@ def build(
     )
     if options.genai:
         check_genai(options, stages)
-        if target == "onnx":  # GenAI's caches have one type, and mending may find that some need this one
-            cache_dtype = cache_dtype or "float32"
     backend = backend_of(target).for_options(options)
     options = backend.adopt(options)
     if text := None if calibrate is None else Path(arguments.path("calibrate", calibrate)):

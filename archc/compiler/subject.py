@@ -104,6 +104,8 @@ def context_for(model: Model, given: int | str | None) -> int:
 
 def default_cache_dtype(options: Options, dtype: str) -> str:
     """That of the matrices. But many hosts of standard ONNX, such as those in JavaScript, refuse a bfloat16 input."""
+    if options.genai and options.target == "onnx":  # GenAI's caches have one type, and mending may widen some
+        return "float32"
     return "float32" if dtype == "bfloat16" and options.target == "onnx" and options.device != "cuda" else dtype
 
 
