@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from archc.blocks.base import Block, FeedForward, Mixer, Sublayer
+from archc.blocks.heads import Assistant
+from archc.blocks.mixers.attention import Attention
 from archc.blocks.model import Layer, Model
 from archc.blocks.residual import Additive, Residual
 from archc.grammar.limits import excesses
@@ -84,7 +86,16 @@ class _Drawer:
             kinds += self.borrowers(kinds)
             layers = (*kinds, *random.choices(kinds, k=random.randint(0, 34 if self.large else 6 - len(kinds))))
             if model := self.block(Model, layers=layers, residual=residual):
-                return model
+                return self.assisted(model) or model
+
+    def assisted(self, model):
+        """Sometimes, the model with an assistant that borrows its keys and values. By chance none would fit."""
+        mixers = [block for block in model.blocks() if isinstance(block, Attention)]
+        if model.prediction_head or not mixers or self.random.random() > 0.2:
+            return None
+        first, last = (replace(mixer, shared_kv=True) for mixer in self.random.choices(mixers, k=2))
+        head = self.block(Assistant, mixer=first, last_mixer=last, depth=self.random.randint(1, 3))
+        return None if not head or problems(assisted := replace(model, prediction_head=head)) else assisted
 
     def layer(self, mixer):
         shape = self.random.random()

@@ -22,8 +22,10 @@ def test_random_stacks_are_legal_and_change_every_option_of_every_block():
     for seed in range(3000):
         model = random_model(Random(seed))
         assert not problems(model)
-        for block in (part for whole in (model.residual, *model.blocks()) for part in parts(whole)):
-            changed = [name for name, it in options_of(type(block)).items() if getattr(block, name) != it.default]
+        wholes = filter(None, (model.residual, model.prediction_head, *model.blocks()))
+        for block in (part for whole in wholes for part in parts(whole)):
+            options = options_of(type(block)).items()
+            changed = [name for name, option in options if getattr(block, name) != option.default]
             unseen -= {(type(block), name) for name in (None, *changed)}
         if not unseen:
             break
