@@ -50,7 +50,7 @@ def resolve(source: Name, overrides: Sequence[str] = (), *, weights: bool = Fals
         if not (path := found.base.folder / CONFIG).is_file():
             refuse_foreign(found.base.path, SAFETENSORS)
             raise ArchcError(f"{source} has no {CONFIG}")
-        if weights and not all(it.is_local for it in (found.base, found.adapter) if it):
+        if weights and not all(location.is_local for location in (found.base, found.adapter) if location):
             if not found.adapter or found.apart:
                 import_config(path)  # to refuse it before its weights are downloaded
             found = find(str(source), base=base)
@@ -81,7 +81,7 @@ def _model_of(bundle: Bundle) -> Model:
     try:
         return grammar.read(bundle.arch_path)
     except grammar.SourceError as error:
-        if any(it.code != Code.UNKNOWN_BLOCK for it in error.diagnostics):
+        if any(diagnostic.code != Code.UNKNOWN_BLOCK for diagnostic in error.diagnostics):
             raise
         heading = bundle.arch_path.read_text(encoding="utf-8").partition("\n")[0]
         needs = heading.removeprefix("# ") if heading.startswith("# ") else "needs a block that is not installed"

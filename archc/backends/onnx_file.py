@@ -107,7 +107,7 @@ class OnnxWriter(ABC):
         model.graph.initializer.extend(self._weights)
         tapped = interface.taps.items()
         taps = onnx.GraphProto(
-            output=[make_tensor_value_info(name, ELEMENT_TYPES[it.dtype], None) for name, it in tapped]
+            output=[make_tensor_value_info(name, ELEMENT_TYPES[tap.dtype], None) for name, tap in tapped]
         )
         for file, content in ((MODEL_FILE, model), (TAPS_FILE, onnx.ModelProto(graph=taps))):
             (self.job.folder / file).write_bytes(content.SerializeToString(deterministic=True))

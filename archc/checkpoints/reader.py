@@ -155,7 +155,7 @@ class Checkpoint(Source):
             return
         rows, step = embedding.shape[0], max(1, PIECE // embedding.shape[1])
         ranges = [(start, min(start + step, rows)) for start in range(0, rows, step)]
-        if not all((copy.read(*it) == original.read(*it)).all() for it in ranges):
+        if not all((copy.read(*bounds) == original.read(*bounds)).all() for bounds in ranges):
             self._inventory.report(
                 f"`{copy.tensors[0].entry.name}` differs from the embedding, but the model ties them; "
                 "set `tie_word_embeddings` to false if it is a head of its own"

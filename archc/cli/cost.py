@@ -47,7 +47,7 @@ def cost(
     if plot:
         from archc.cost.plot import plot as save_plot
 
-        save_plot(list(zip(report.names(estimates), (it.ledger for it in estimates), strict=True)), plot)
+        save_plot(list(zip(report.names(estimates), (estimate.ledger for estimate in estimates), strict=True)), plot)
     if as_json:
         print(json.dumps([estimate.data() for estimate in estimates], indent=2))
     else:

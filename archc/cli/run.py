@@ -57,7 +57,7 @@ def run(
     from archc.runtime.loading import follow
 
     follow(bundle)
-    given = [it for it in (prompt, prompt_file, ids) if it is not None]
+    given = [way for way in (prompt, prompt_file, ids) if way is not None]
     chats = not given and sys.stdin.isatty()
     if len(given) > 1:
         raise ArchcError(ONE_PROMPT)
@@ -158,10 +158,10 @@ def _print_json(answer: "Answer[Any]") -> None:
 def _document(answer: "Answer[Any]", text: str) -> dict[str, Any]:
     document: dict[str, Any] = {
         "text": text,
-        "ids": [it.id for it in answer.tokens],
+        "ids": [token.id for token in answer.tokens],
         "finish_reason": answer.finish_reason,
     }
-    if scored := [asdict(it) for it in answer.tokens if it.logprob is not None]:
+    if scored := [asdict(token) for token in answer.tokens if token.logprob is not None]:
         document["logprobs"] = scored
     return document | answer.usage | {"guessed_tokens": answer.usage["speculated_tokens"]}
 

@@ -78,7 +78,7 @@ def build(
     graph_only = arguments.flag("graph_only", graph_only)
     verify = arguments.flag("verify", verify) and not arguments.flag("no_verify", no_verify)
     plugins = arguments.flag("plugins", plugins) and not arguments.flag("no_plugins", no_plugins)
-    sm = tuple(arguments.integer("sm", it, 1) for it in arguments.several(sm))
+    sm = tuple(arguments.integer("sm", capability, 1) for capability in arguments.several(sm))
     cpu = None if cpu is None else arguments.text("cpu", cpu)
     template = None if chat_template is None else read_template(arguments.path("chat_template", chat_template))
     one_of("target", arguments.text("target", target), TARGETS)
@@ -131,7 +131,9 @@ def build(
     progress.say(headline(subject, options))
     for skipped in subject.skipped:
         progress.say(f"skipped: {skipped}")
-    for note in dict.fromkeys([*subject.notes, *(it for block in model.blocks() for it in block.notes(max_context))]):
+    for note in dict.fromkeys(
+        [*subject.notes, *(note for block in model.blocks() for note in block.notes(max_context))]
+    ):
         progress.say(f"note: {note}")
     if rounds_head(subject, options):
         progress.say("note: the prediction head's matrices are int4, which makes a guess cheaper and changes no answer")

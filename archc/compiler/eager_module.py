@@ -51,13 +51,15 @@ class EagerModule(nn.Module):
                 owner.register_buffer(name, tensor)
             else:
                 owner.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
-        self._escaped = {it.name: path for it in weights if (path := ".".join(_attributes(it.name))) != it.name}
+        self._escaped = {
+            weight.name: path for weight in weights if (path := ".".join(_attributes(weight.name))) != weight.name
+        }
         self.register_state_dict_post_hook(_save_own_names)
         self.register_load_state_dict_pre_hook(_load_own_names)
 
         lowered = lower(spec, options)
         self.graph = graph_module(lowered, None, ["logits"])
-        self._state = {name: (it.shape, it.kind) for name, it in signature(lowered).state.items()}
+        self._state = {name: (state.shape, state.kind) for name, state in signature(lowered).state.items()}
         self._paths: dict[str, list[str]] = {}  # of the tensor that each weight's node stands for
         for node in lowered.find_nodes(op="get_attr"):
             recipe = node.meta["recipe"]

@@ -83,13 +83,15 @@ class Mender:
             if block.precision != "float32":
                 (blocks if block.precision == products else caches).update([block.scope, *block.borrows])
         order = [block.scope for block in report.blocks]
-        wide_caches, wide_blocks = (tuple(it for it in order if it in chosen) for chosen in (caches - blocks, blocks))
-        if new := [it for it in wide_caches if it not in options.wide_caches]:
+        wide_caches, wide_blocks = (
+            tuple(scope for scope in order if scope in chosen) for chosen in (caches - blocks, blocks)
+        )
+        if new := [scope for scope in wide_caches if scope not in options.wide_caches]:
             self.progress.say(
                 f"mending: a {options.cache_dtype} cache is too coarse, so it is {options.dtype} in {_listed(new)}"
             )
         mended = replace(options, wide_caches=wide_caches, wide_blocks=wide_blocks)
-        if new := [it for it in wide_blocks if it not in options.wide_blocks]:
+        if new := [scope for scope in wide_blocks if scope not in options.wide_blocks]:
             if options.activations and not options.wide_blocks:  # int16 is tried first, at twice float32's speed
                 mended = replace(mended, wide_activations="int16")
             change = "activations are int16 and caches" if mended.wide_activations else "products and caches are"

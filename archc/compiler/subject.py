@@ -50,7 +50,7 @@ def choose(
     source, seed = arguments.path("source", source), arguments.integer("seed", seed)
     weights = None if weights is None else arguments.path("weights", weights)
     adapter = None if adapter is None else arguments.path("adapter", adapter)
-    overrides = [arguments.text("set", it) for it in arguments.several(overrides)]
+    overrides = [arguments.text("set", override) for override in arguments.several(overrides)]
     one_of("size", size, SIZES)
     if graph_only and weights is not None:
         raise ArchcError("--graph-only writes no weights, so it cannot be combined with --weights")
@@ -87,7 +87,7 @@ def choose(
         origin,
         checkpoint.dtype,
         [
-            *(it for it in resolved.skipped if not any(it in counted for counted in checkpoint.skipped)),
+            *(skipped for skipped in resolved.skipped if not any(skipped in counted for counted in checkpoint.skipped)),
             *checkpoint.skipped,
         ],
         [*resolved.notes, *checkpoint.notes],

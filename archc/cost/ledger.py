@@ -85,7 +85,10 @@ class Ledger:
         for entry in sorted(self.entries, key=lambda entry: entry.kind == ENDS):
             kinds[entry.kind].append(entry)
         return {
-            kind: (0 if kind == ENDS else len({it.layer for it in entries}), Cost.sum(it.cost for it in entries))
+            kind: (
+                0 if kind == ENDS else len({entry.layer for entry in entries}),
+                Cost.sum(entry.cost for entry in entries),
+            )
             for kind, entries in kinds.items()
         }
 

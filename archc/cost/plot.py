@@ -24,7 +24,7 @@ def draw(ledgers: Sequence[tuple[str, Ledger]]) -> Figure:
     cache, work = figure.subplots(1, 2)
     for number, (_, ledger) in enumerate(ledgers):
         options = (replace(ledger.options, max_context=context) for context in CONTEXTS)
-        costs = [Ledger(ledger.model, it, ledger.state_dtype).total() for it in options]
+        costs = [Ledger(ledger.model, variant, ledger.state_dtype).total() for variant in options]
         style = {"color": colormaps["tab10"](number % 10), "linestyle": DASHES[number % len(DASHES)], "linewidth": 2}
         cache.plot(CONTEXTS, [cost.cache_bytes for cost in costs], **style)
         work.plot(CONTEXTS, [cost.decode_flops for cost in costs], **style)

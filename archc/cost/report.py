@@ -49,7 +49,10 @@ class Estimate:
 def names(estimates: Sequence[Estimate]) -> list[str]:
     """The models' names, or their sources where names collide."""
     labels = [estimate.ledger.model.label for estimate in estimates]
-    return [label if labels.count(label) == 1 else it.source for label, it in zip(labels, estimates, strict=True)]
+    return [
+        label if labels.count(label) == 1 else estimate.source
+        for label, estimate in zip(labels, estimates, strict=True)
+    ]
 
 
 def tables(estimates: Sequence[Estimate], by_kind: bool) -> Iterator[str]:

@@ -86,7 +86,10 @@ class SourceError(ArchcError):
     """Every fault found in a source. Its text is the full diagnostics."""
 
     def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
-        self.diagnostics = sorted(diagnostics, key=lambda it: (it.span.source.name, it.span.start) if it.span else ())
+        self.diagnostics = sorted(
+            diagnostics,
+            key=lambda diagnostic: (diagnostic.span.source.name, diagnostic.span.start) if diagnostic.span else (),
+        )
         super().__init__(self.diagnostics)
 
     def __str__(self) -> str:

@@ -35,13 +35,16 @@ class Outline:
         Returns the settings and declarations that they come to.
         """
         flat = [part for statement in statements for part in self._flatten(statement)]
-        declarations = [it for it in flat if isinstance(it, s.Declaration)]
-        settings = sorted((it for it in flat if isinstance(it, s.Setting)), key=lambda it: it.name.key.count("."))
+        declarations = [statement for statement in flat if isinstance(statement, s.Declaration)]
+        settings = sorted(
+            (statement for statement in flat if isinstance(statement, s.Setting)),
+            key=lambda setting: setting.name.key.count("."),
+        )
         for group in (declarations, settings):
-            self.report.duplicates((it.name.key, it.name.span) for it in group)
+            self.report.duplicates((setting.name.key, setting.name.span) for setting in group)
         for declaration in declarations:
             self._declare(declaration)
-        self._restack({it.name.key: it for it in settings if it.name.key in STACK_OPTIONS})
+        self._restack({setting.name.key: setting for setting in settings if setting.name.key in STACK_OPTIONS})
         for setting in settings:
             if setting.name.key not in STACK_OPTIONS:
                 self._set(setting)

@@ -28,8 +28,8 @@ class Registry:
 
     def owners(self, block: type[Block]) -> list[str]:
         """Who defines this block's keyword in its category. More than one is a clash."""
-        alike = (it for it in self.blocks if (it.category, it.keyword) == (block.category, block.keyword))
-        return [f"the package `{self.packages[it]}`" if it in self.packages else "archc" for it in alike]
+        alike = (kind for kind in self.blocks if (kind.category, kind.keyword) == (block.category, block.keyword))
+        return [f"the package `{self.packages[kind]}`" if kind in self.packages else "archc" for kind in alike]
 
 
 @cache

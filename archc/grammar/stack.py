@@ -59,7 +59,7 @@ class StackReader:
         """A lone open phase takes what the others leave. Otherwise each phase comes once."""
         fills = sum(phase.open for phase in phases) == 1
         spare = max(0, depth - sum(len(phase.layers) for phase in phases if not phase.open))
-        layers = [it for each, open in phases for it in (islice(cycle(each), spare) if open and fills else each)]
+        layers = [entry for each, open in phases for entry in (islice(cycle(each), spare) if open and fills else each)]
         if column in self.outline.inherited:
             del layers[depth:]
         if len(layers) != depth:

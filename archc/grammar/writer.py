@@ -22,7 +22,11 @@ def render(model: Model) -> str:
     """Self-contained text that parses to an equal model."""
     writer = _Writer(model)
     settings = [f"  {setting}" for setting in writer.settings(model)]
-    sections = [settings, *(list(writer.declarations(it)) for it in (writer.parts, writer.sublayers)), writer.stack()]
+    sections = [
+        settings,
+        *(list(writer.declarations(blocks)) for blocks in (writer.parts, writer.sublayers)),
+        writer.stack(),
+    ]
     body = "\n\n".join("\n".join(section) for section in sections if section)
     name = _identifier(model.label, r"[^\w.-]+") or "unnamed"
     packages = sorted({package for kind in writer.kinds if (package := registry().packages.get(kind))})
@@ -40,7 +44,11 @@ class _Writer:
         self.sublayers = sorted(uses, key=lambda block: (block.category != "mixer", -uses[block]))
         blocks = dict.fromkeys(part for block in (model, *self.sublayers) for part in _walk(block))
         parents = Counter(part for block in blocks for part in _parts(block))
-        self.parts = [it for it in blocks if it in parents and it not in uses and _deserves_name(it, parents[it])]
+        self.parts = [
+            block
+            for block in blocks
+            if block in parents and block not in uses and _deserves_name(block, parents[block])
+        ]
         self.kinds = Counter(type(block) for block in blocks)
         self.names: dict[Block, str] = {}
         taken: set[str] = set()
@@ -68,7 +76,7 @@ class _Writer:
     def stack(self) -> list[str]:
         layers = self.model.layers
         if len({(not layer.mixer, not layer.ffn) for layer in layers}) > 1:
-            columns = {"layers": [" + ".join(self.names[it] for it in layer.sublayers()) for layer in layers]}
+            columns = {"layers": [" + ".join(self.names[block] for block in layer.sublayers()) for layer in layers]}
         else:
             halves = zip(*(layer.sublayers() for layer in layers), strict=True)
             columns = {half[0].category: [self.names[block] for block in half] for half in halves}

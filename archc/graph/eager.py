@@ -58,7 +58,7 @@ class _Interpreter(fx.Interpreter):
         self.extra_traceback = False  # an error's message is for the user
         self._results = {name: node for name, node in results(graph).items() if not name.startswith(TAP)}
         # A tap is observed when it is made, so it is freed after its last reader and not held for the output.
-        last_reader = {it: node for node in graph.nodes if node.op != "output" for it in node.all_input_nodes}
+        last_reader = {operand: node for node in graph.nodes if node.op != "output" for operand in node.all_input_nodes}
         self.user_to_last_uses = {}
         for value in last_reader.keys() - self._results.values():
             self.user_to_last_uses.setdefault(last_reader[value], []).append(value)

@@ -35,6 +35,6 @@ def graph_module(graph: fx.Graph, source: Source | None, outputs: Collection[str
             kwargs: Any = fx.map_arg(arguments, nodes.__getitem__)
             nodes[node] = copy.create_node("call_function", target, kwargs=kwargs, name=node.name)
     named = results(graph)
-    copy.output({name: nodes[named[name]] for name in outputs or [it for it in named if not it.startswith(TAP)]})
+    copy.output({name: nodes[named[name]] for name in outputs or [name for name in named if not name.startswith(TAP)]})
     copy.eliminate_dead_code()
     return fx.GraphModule(root, copy)

@@ -114,12 +114,16 @@ class Comparison(Trial):
                 f"only the reference was compared with transformers from position {track.first_flip:,} on, "
                 "where a choice of the bundle's flipped"
             )
-        if any(it.track is alone for it in self.findings.failures()):
+        if any(failure.track is alone for failure in self.findings.failures()):
             float32 = Options(max_context=self.options.max_context)
             graph = built_graph(self.spec, replace(float32, dtype=self.options.dtype), self.cuts)
             runner = Rounded(graph, self.source, float32, foreign=True)
-            probe = [it for it in self._probe(runner, track, track.end, self._unquantized) if it.tensor == LOGITS]
-            self.findings.learn_rounding(probe + [replace(it, tensor=REFERENCE) for it in probe])
+            probe = [
+                measured
+                for measured in self._probe(runner, track, track.end, self._unquantized)
+                if measured.tensor == LOGITS
+            ]
+            self.findings.learn_rounding(probe + [replace(measured, tensor=REFERENCE) for measured in probe])
 
     def check_simulation(self) -> None:
         """Measure the errors that the build's rounding will cause, with no bundle to run."""

@@ -65,13 +65,15 @@ def verify(
     """
     path = Path(arguments.path("path", path))
     paths = {"weights": weights, "adapter": adapter, "source": source, "text": text}
-    weights, adapter, source, text = (None if it is None else arguments.path(name, it) for name, it in paths.items())
+    weights, adapter, source, text = (
+        None if given is None else arguments.path(name, given) for name, given in paths.items()
+    )
     oracle = against == "transformers"  # a Path of that name is a folder
     against = None if against is None else arguments.path("against", against)
     one_of("device", device, ("cpu", "cuda"))
     coverage = Coverage(
         quick=arguments.flag("quick", quick),
-        cases=[arguments.text("cases", it) for it in arguments.several(cases)],
+        cases=[arguments.text("cases", case) for case in arguments.several(cases)],
         tokens=None if tokens is None else arguments.integer("tokens", tokens, 1),
         seed=arguments.integer("seed", seed, 0),
     )

@@ -57,7 +57,7 @@ class Track:
 def tracks_of(case: Case, vocab: int, seed: int) -> list[Track]:
     prompts = case.prompts(vocab, seed)
     starts = case.starts or (0,) * len(prompts)
-    return [Track(case, row, *it) for row, it in enumerate(zip(prompts, starts, strict=True))]
+    return [Track(case, row, *beginning) for row, beginning in enumerate(zip(prompts, starts, strict=True))]
 
 
 def begin(model: Model, tracks: list[Track]) -> State:

@@ -42,7 +42,9 @@ class BoundCall:
 
     def updated(self, result: int) -> int:
         """The index of the input that a result updates, or -1."""
-        updates = (it.updates for it in self.fields.values() if isinstance(it, Result) and it.index == result)
+        updates = (
+            field.updates for field in self.fields.values() if isinstance(field, Result) and field.index == result
+        )
         return self.index(next(updates, None))
 
     def index(self, value: object) -> int:
@@ -97,7 +99,7 @@ class Step:
 def nodes_of(steps: Sequence[Step], kept: Sequence[gs.Tensor], context: int) -> Iterator[tuple[list[Step], gs.Node]]:
     """Each node with its steps. `kept` are the tensors that the graph gives or taps."""
     parts = accumulate((step.layer // LAYERS_IN_NODE for step in steps), max)
-    groups = [[step for _, step in run] for _, run in groupby(zip(parts, steps, strict=True), lambda it: it[0])]
+    groups = [[step for _, step in run] for _, run in groupby(zip(parts, steps, strict=True), lambda pair: pair[0])]
     last_group = {id(tensor): index for index, group in enumerate(groups) for step in group for tensor in step.inputs}
     last_group |= {id(tensor): len(groups) for tensor in kept}
     for index, group in enumerate(groups):
@@ -167,7 +169,7 @@ def _buffers(steps: list[Step], temporaries: set[int]) -> dict[int, int]:
                 if not free:
                     free.append(len(sizes))
                     sizes.append(size)
-                _, buffer = min((abs(sizes[it] - size), it) for it in free)
+                _, buffer = min((abs(sizes[buffer] - size), buffer) for buffer in free)
                 free.remove(buffer)
                 buffers[id(tensor)], sizes[buffer] = buffer, max(sizes[buffer], size)
         ended = {id(tensor) for tensor in (*step.inputs, *step.outputs) if last_step[id(tensor)] is step}

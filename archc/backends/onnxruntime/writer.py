@@ -87,7 +87,9 @@ class OnnxRuntimeWriter(OnnxWriter):
         kept = [self.tensors[node] for node in results(self.job.graph).values()]
         for steps, node in nodes_of(self._steps, kept, self.job.options.max_context):
             self.graph.nodes.append(node)
-            self.timed[node.outputs[-2].name] = [f"{it.operator.name} {self.kernels[it.call.variant]}" for it in steps]
+            self.timed[node.outputs[-2].name] = [
+                f"{step.operator.name} {self.kernels[step.call.variant]}" for step in steps
+            ]
         ticks = GraphProto(output=[make_tensor_value_info(name, TensorProto.INT64, None) for name in self.timed])
         (self.job.folder / TICKS_FILE).write_bytes(ModelProto(graph=ticks).SerializeToString(deterministic=True))
 

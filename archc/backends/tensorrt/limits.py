@@ -17,8 +17,9 @@ from archc.plugins.select import select
 from archc.plugins.tokenwise import positions
 from archc.runtime.runners.tensorrt.package import FULL, RTX, installed, missing
 from archc.runtime.runners.tensorrt.settings import Settings
+from archc.runtime.state.journal import MOST_REWOUND
 
-ROWS, TOKENS, WANTED = 8, 512, 16  # the default limits of one call
+ROWS, TOKENS, WANTED = 8, 512, MOST_REWOUND  # the default limits of one call
 STATE_ROWS = 64  # that a call may choose its own among, unless it may have more itself
 TOP_K = 3840
 RTX_SMS = (75, 80, 86, 89, 120, 121)

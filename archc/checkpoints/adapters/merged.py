@@ -217,7 +217,7 @@ class Merged(Checkpoint):
             runs = {run.tensor: run.shape for run in layout.runs if run.tensor in table}
             tensors = {name: _oriented(table[name], layout) for name in runs}
             self._used.update(table[name] for name in runs)
-            wrong = [(it, runs[name]) for name, it in tensors.items() if it.shape != runs[name]]
+            wrong = [(tensor, runs[name]) for name, tensor in tensors.items() if tensor.shape != runs[name]]
             if tensors and not wrong:
                 return layout, tensors
             misfits += wrong

@@ -26,7 +26,7 @@ def _activation(c: Keys) -> Activation:
 
 def _repeats(c: Keys, key: str, activation: Activation) -> None:
     """A second name for the activation, which transformers ignores, must mean the same."""
-    c.expect(key, None, *(name for name, it in ACTIVATIONS.items() if it == activation))
+    c.expect(key, None, *(name for name, known in ACTIVATIONS.items() if known == activation))
 
 
 def _score_scale(c: Keys) -> float | None:
@@ -99,7 +99,7 @@ def _overridden(c: Keys, layer: int, mixer: Gqa) -> Gqa:
     """A layer's own sizes, which lie under its number, padded with zeros to any width."""
     overrides = c.section("per_layer_config")
     spellings = (str(layer).zfill(digits) for digits in range(1, 5))
-    own = overrides.section(next((it for it in spellings if it in overrides), str(layer)))
+    own = overrides.section(next((spelling for spelling in spellings if spelling in overrides), str(layer)))
     head_dim = own.count("head_dim", default=mixer.head_dim)
     return replace(mixer, head_dim=head_dim, kv_heads=own.count("num_key_value_heads", default=mixer.kv_heads))
 

@@ -66,7 +66,7 @@ def ministral3(c: Keys) -> Model:
     every, gain = p.count(ORIGINAL), p.amount("llama_4_scaling_beta")
     c.expect(ORIGINAL, every)
     temperature = Temperature(every=every, gain=gain, counts_current=False) if gain else None
-    mixers = [replace(it, temperature=temperature) for it in _mistral_attention(c, by_layer=False)]
+    mixers = [replace(mixer, temperature=temperature) for mixer in _mistral_attention(c, by_layer=False)]
     return model(c, mixers, [mlp(c, activation(c))] * c.depth)
 
 

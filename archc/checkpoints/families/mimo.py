@@ -29,7 +29,7 @@ def _settled(c: Keys, released_key: str, released: T | None, saved_key: str, sav
         raise c.error(released_key, f"disagrees with `{saved_key}`")
     if saved is None and released not in (None, usual):
         c.departs(released_key)
-    return next(it for it in (saved, released, usual) if it is not None)
+    return next(value for value in (saved, released, usual) if value is not None)
 
 
 def _number(c: Keys, released_key: str, section: Keys, saved_key: str, usual: float) -> float:

@@ -60,7 +60,7 @@ def m2(c: Keys) -> Model:
     c.ignore("mlp_intermediate_size", "shared_moe_mode")  # of dense layers and a shared expert, which it lacks
     c.per_layer("attn_type_list", {1: None})
     fixed = {"use_qk_norm": True, "qk_norm_type": "per_layer", "use_routing_bias": True, "scoring_func": "sigmoid"}
-    fixed |= {f"layernorm_{it}_beta": 1 for it in ("full_attention", "linear_attention", "mlp")}
+    fixed |= {f"layernorm_{part}_beta": 1 for part in ("full_attention", "linear_attention", "mlp")}
     for key, value in (fixed | {"shared_intermediate_size": 0, "sliding_window": None}).items():
         c.expect(key, value)
     if given := c.count_or_none("rotary_dim"):

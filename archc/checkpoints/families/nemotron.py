@@ -72,8 +72,8 @@ def _sublayers(c: Keys) -> tuple[list[Sublayer], Mtp | None]:
 def nemotron(c: Keys) -> Model:
     c.ignore(*UNUSED.split())
     layers, head = _sublayers(c)
-    mixers = [it if isinstance(it, Mixer) else None for it in layers]
-    ffns = [it if isinstance(it, FeedForward) else None for it in layers]
+    mixers = [block if isinstance(block, Mixer) else None for block in layers]
+    ffns = [block if isinstance(block, FeedForward) else None for block in layers]
     return model(c, mixers, ffns, norm_eps=c.number("layer_norm_epsilon", default=1e-5), prediction_head=head)
 
 

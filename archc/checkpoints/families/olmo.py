@@ -88,7 +88,9 @@ def _joined(widths: Callable[[GatedDeltaNet], list[int]]) -> Arrange:
 
     def arrange(name: str, site: Site) -> Layout:
         pieces = zip("qkv", widths(site.block), strict=True)
-        layouts = (verbatim(name.replace("#", it), replace(site, shape=(rows, *site.shape[1:]))) for it, rows in pieces)
+        layouts = (
+            verbatim(name.replace("#", letter), replace(site, shape=(rows, *site.shape[1:]))) for letter, rows in pieces
+        )
         runs = tuple(layout.runs[0] for layout in layouts)
         return Layout(runs, only_if=(runs[0].tensor, runs[0].shape) if widths is _thirds else None)
 

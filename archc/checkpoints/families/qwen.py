@@ -81,7 +81,7 @@ def mellum(c: Keys) -> Model:
 def delta_net(c: Keys, **options: Any) -> GatedDeltaNet:
     silu(c)
     c.ignore("mamba_ssm_dtype")
-    key_dim, value_dim = (c.count(f"linear_{it}_head_dim", default=128) for it in ("key", "value"))
+    key_dim, value_dim = (c.count(f"linear_{part}_head_dim", default=128) for part in ("key", "value"))
     return GatedDeltaNet(
         label="linear",
         key_heads=c.count("linear_num_key_heads", default=16),
@@ -125,7 +125,7 @@ def hybrid_dense(c: Keys) -> Model:
 
 def _of_head(part: int) -> Rule:
     """Each head's query is followed by its gate."""
-    return Rule("q_proj.weight", parts(part, of=lambda it: [it.head_dim] * 2, groups=lambda it: it.heads))
+    return Rule("q_proj.weight", parts(part, of=lambda mixer: [mixer.head_dim] * 2, groups=lambda mixer: mixer.heads))
 
 
 def _of_qkvz(*taken: int) -> Rule:
@@ -134,11 +134,13 @@ def _of_qkvz(*taken: int) -> Rule:
     def sizes(it: GatedDeltaNet) -> list[int]:
         return [it.head_dim] * 2 + [it.value_heads // it.key_heads * (it.value_dim or it.head_dim)] * 2
 
-    return Rule("in_proj_qkvz.weight", parts(*taken, of=sizes, groups=lambda it: it.key_heads))
+    return Rule("in_proj_qkvz.weight", parts(*taken, of=sizes, groups=lambda mixer: mixer.key_heads))
 
 
 def _of_ba(part: int) -> Rule:
-    arrange = parts(part, of=lambda it: [it.value_heads // it.key_heads] * 2, groups=lambda it: it.key_heads)
+    arrange = parts(
+        part, of=lambda mixer: [mixer.value_heads // mixer.key_heads] * 2, groups=lambda mixer: mixer.key_heads
+    )
     return Rule("in_proj_ba.weight", arrange)
 
 

@@ -104,7 +104,7 @@ def _gated(ours: str, theirs: str) -> Names:
 
 
 def _of_qk(part: int) -> Rule:
-    arrange = parts(part, of=lambda it: [it.index.heads * it.index.head_dim, it.index.head_dim])
+    arrange = parts(part, of=lambda mixer: [mixer.index.heads * mixer.index.head_dim, mixer.index.head_dim])
     return Rule("index_qk_proj.weight", arrange)
 
 

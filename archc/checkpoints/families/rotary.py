@@ -111,7 +111,7 @@ def _scaling(c: Keys, p: Keys, kind: str, fraction: float, scales_scores: bool) 
         return Llama3Scaling(factor=p.number("factor"), original=original, low=low, high=high)
     factor = p.number_or_none("factor") or context(c) / original
     if kind == "longrope":
-        short, long = (p.numbers(f"{it}_factor", int(head_dim(c) * fraction) // 2) for it in ("short", "long"))
+        short, long = (p.numbers(f"{length}_factor", int(head_dim(c) * fraction) // 2) for length in ("short", "long"))
         amplitude = p.number_or_none("attention_factor")
         return LongRope(factor=factor, original=original, short=short, long=long, amplitude=amplitude)
     yarn = Yarn(

@@ -169,7 +169,7 @@ def step(c: Keys) -> Model:
 
 _RELEASED = {
     **names("moe.", "moe.", {"router": "gate.weight", "router_bias": "router_bias"}),
-    **names("moe.experts.", "moe.", {it: Rule(f"{it}_proj.weight", verbatim) for it in ("gate", "up", "down")}),
+    **names("moe.experts.", "moe.", {part: Rule(f"{part}_proj.weight", verbatim) for part in ("gate", "up", "down")}),
     **mlp_names("moe.shared.", "share_expert."),
 }
 NAMES = {key: rules + COMMON[key] for key, rules in _RELEASED.items()} | names(

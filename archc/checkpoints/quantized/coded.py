@@ -116,7 +116,7 @@ class Coded(Stored):
         """Some columns of one matrix of a stack, as the rows [1, columns, rows] of a matrix in the format `fp8`."""
         span = matrix * self.shape[-2], (matrix + 1) * self.shape[-2]
         scales = self._scales(*span)[:: FORMATS["fp8"].group].index_select(1, self.groups())
-        return Quantized("fp8", self._codes(*span), scales).map_rows(lambda it: some_columns(it, columns).T[None])
+        return Quantized("fp8", self._codes(*span), scales).map_rows(lambda part: some_columns(part, columns).T[None])
 
     @property
     def _bits(self) -> int:

@@ -126,5 +126,5 @@ def _require(entry: Entry, dtypes: Collection[str], shapes: list[Shape], owner: 
     if entry.dtype not in dtypes:
         raise ArchcError(f"`{entry.name}` is stored as {entry.dtype}, but {whose} needs {' or '.join(dtypes)}")
     if entry.shape not in shapes:
-        needed = " or ".join(str(list(it)) for it in list(dict.fromkeys(shapes))[:3]) or "none"
+        needed = " or ".join(str(list(shape)) for shape in list(dict.fromkeys(shapes))[:3]) or "none"
         raise ArchcError(f"`{entry.name}` has shape {list(entry.shape)}, but {whose} needs {needed}")

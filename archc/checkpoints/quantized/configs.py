@@ -106,12 +106,12 @@ def _modelopt(c: Keys, found: Quantization) -> None:
 
 
 PACKED = "pack-quantized"
-COMPRESSED = (PACKED, *(f"{it}-quantized" for it in ("float", "int", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")))
+COMPRESSED = (PACKED, *(f"{kind}-quantized" for kind in ("float", "int", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")))
 ACTORDER = {"group": True, "dynamic": True, True: True, "weight": False, "static": False, False: False, None: None}
 
 
 def _compressed_tensors(c: Keys, found: Quantization) -> None:
-    format = c.choice("format", {it: it for it in (*COMPRESSED, "mixed-precision")})
+    format = c.choice("format", {word: word for word in (*COMPRESSED, "mixed-precision")})
     c.expect("quantization_status", "compressed", "frozen")
     c.ignore("global_compression_ratio", "version", "provider")
     found.exclude(c, "ignore")
@@ -127,7 +127,7 @@ def _compressed_tensors(c: Keys, found: Quantization) -> None:
         activations.ignore("*")
         if activations.values and activations.values.get("dynamic") is not True:
             c.note(ACTIVATIONS)
-        own = group.choice("format", {None: format} | {it: it for it in COMPRESSED})
+        own = group.choice("format", {None: format} | {word: word for word in COMPRESSED})
         if "weights" in group:
             found.schemes.add(_compressed_weights(group.section("weights"), own))
         group.ignore("weights")
@@ -140,7 +140,7 @@ def _compressed_weights(c: Keys, format: str) -> Scheme:
     code = "int8" if kind == "int" and format != PACKED else f"{kind}{bits}"  # unpacked integers take a byte each
     if kind == "fp":
         c.expect("symmetric", True)
-    strategy = c.choice("strategy", {it: it for it in ("tensor", "channel", "group", "tensor_group", "block")})
+    strategy = c.choice("strategy", {word: word for word in ("tensor", "channel", "group", "tensor_group", "block")})
     if strategy == "block":
         block = _block(c, "block_structure")
     elif strategy in ("group", "tensor_group"):

@@ -29,7 +29,9 @@ def _sign_of_mlx(entries: dict[str, Entry]) -> str | None:
         if name.endswith("conv1d.weight") and len(entry.shape) == 3 and entry.shape[1] > entry.shape[2] == 1:
             return f"`{name}` has shape {list(entry.shape)}, with its taps in the middle"
     # Values alone prove nothing, since a norm may have learned any weights.
-    norms = [it for name, it in entries.items() if name.startswith(MLX_PREFIX) and "input_layernorm.weight" in name]
-    if norms and all(it.dtype in FLOATS and it.size and Stored(it).flat().float().mean() > 0.5 for it in norms):
+    norms = [
+        entry for name, entry in entries.items() if name.startswith(MLX_PREFIX) and "input_layernorm.weight" in name
+    ]
+    if norms and all(norm.dtype in FLOATS and norm.size and Stored(norm).flat().float().mean() > 0.5 for norm in norms):
         return f"its names start with `{MLX_PREFIX}`, and every layer's norm is centred near 1"
     return None

@@ -88,7 +88,7 @@ def each_expert(name: str, site: Site) -> Layout:
 
 
 def each_of_qkv(name: str, site: Site) -> Layout:
-    return Layout(tuple(_all(name.replace("#", it), (site.shape[0] // 3, *site.shape[1:])) for it in "qkv"))
+    return Layout(tuple(_all(name.replace("#", letter), (site.shape[0] // 3, *site.shape[1:])) for letter in "qkv"))
 
 
 def parts(*taken: int, of: Callable[[Any], Sequence[int]], groups: Callable[[Any], int] = lambda block: 1) -> Arrange:

@@ -60,7 +60,7 @@ def shard_files(path: Path) -> list[Path]:
     elif (path / INDEX).exists():
         return [path / name for name in indexed_files(path / INDEX)]
     else:
-        found = ([it for it in sorted(path.glob(pattern)) if it.name != ADAPTER_WEIGHTS] for pattern in LOOSE)
+        found = ([file for file in sorted(path.glob(pattern)) if file.name != ADAPTER_WEIGHTS] for pattern in LOOSE)
         files = next(filter(None, found), [])
     if not files:
         refuse_foreign(path, SAFETENSORS)
@@ -113,7 +113,7 @@ def _header(file: Path) -> list[Entry]:
         raise ArchcError(f"cannot read {file}: {error.strerror or error}") from None
     header.pop("__metadata__", None)
     return [
-        Entry(name, it["dtype"], tuple(it["shape"]), file, 8 + length + start, stop - start)
-        for name, it in header.items()
-        for start, stop in [it["data_offsets"]]
+        Entry(name, record["dtype"], tuple(record["shape"]), file, 8 + length + start, stop - start)
+        for name, record in header.items()
+        for start, stop in [record["data_offsets"]]
     ]

@@ -70,7 +70,7 @@ def read_text(
         model_type = config.get("model_type", "")
         special = _special_tokens(settings)
         tokenizer = read_tokenizer(holder(TOKENIZER), settings, special, model_type, note)
-        named = [it.get("eos_token_id") for it in (generation, config, config.get("text_config") or {})]
+        named = [settings.get("eos_token_id") for settings in (generation, config, config.get("text_config") or {})]
         named.append(tokenizer and tokenizer.token_to_id(special.get("eos_token", "")))
         stops = {int(id) for ids in named if ids is not None for id in (ids if isinstance(ids, list) else [ids])}
         chat = holder("chat_template.jinja", "tokenizer_config.json")
@@ -105,7 +105,7 @@ def _templates(folder: Path, settings: dict[str, Any], model_type: str) -> dict[
         case str(template):
             return {"default": template}
         case list(templates):
-            return {it["name"]: it["template"] for it in templates}
+            return {template["name"]: template["template"] for template in templates}
         case dict(templates):
             return templates
     if own := OWN_TEMPLATES.get(model_type):

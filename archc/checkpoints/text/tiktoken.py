@@ -44,7 +44,9 @@ def is_kimi(model_type: str, settings: dict[str, Any]) -> bool:
 def read_tiktoken(path: Path, special: dict[int, str]) -> Tokenizer:
     try:
         lines = [line.split() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-        ranks = {b64decode(it, validate=True).decode("latin-1").translate(_SPELLING): int(rank) for it, rank in lines}
+        ranks = {
+            b64decode(token, validate=True).decode("latin-1").translate(_SPELLING): int(rank) for token, rank in lines
+        }
     except ValueError as error:
         raise ArchcError(f"{path} must have a token in base64 and its rank on each line: {error}") from None
     if sorted(ranks.values()) != list(range(len(lines))) or not ranks.keys() >= set(

@@ -512,7 +512,7 @@ namespace ort {
 constexpr uint32_t API_VERSION = 17;
 constexpr int FAIL = 1, VARIADIC = 2;
 using Status = void*;
-enum Slot {  // in OrtApi, a table of functions that only ever grows
+enum OrtFunction {  // in OrtApi, a table of functions that only ever grows
     CreateStatus = 0, CreateCustomOpDomain = 26, CustomOpDomain_Add = 27, AddCustomOpDomain = 28,
     GetTensorMutableData = 51, GetDimensions = 62, GetTensorTypeAndShape = 65, KernelContext_GetInputCount = 88,
     KernelContext_GetInput = 90, KernelContext_GetOutput = 91, ReleaseTensorTypeAndShapeInfo = 99,
@@ -522,8 +522,8 @@ enum Slot {  // in OrtApi, a table of functions that only ever grows
 void* const* api;
 
 template <class Result = Status, class... Arguments>
-Result invoke(Slot slot, Arguments... arguments) {
-    return reinterpret_cast<Result (*)(Arguments...)>(api[slot])(arguments...);
+Result invoke(OrtFunction function, Arguments... arguments) {
+    return reinterpret_cast<Result (*)(Arguments...)>(api[function])(arguments...);
 }
 
 struct Refusal {
@@ -531,8 +531,8 @@ struct Refusal {
 };
 
 template <class... Arguments>
-void call(Slot slot, Arguments... arguments) {
-    if (Status status = invoke(slot, arguments...)) throw Refusal{status};
+void call(OrtFunction function, Arguments... arguments) {
+    if (Status status = invoke(function, arguments...)) throw Refusal{status};
 }
 
 template <class Work>

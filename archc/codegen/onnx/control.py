@@ -105,7 +105,9 @@ def by_tiles(like: Tensor, most: int, shape: Shape, body: Body, *carried: Tensor
 def _finish(scope: Scope, results: Sequence[Tensor]) -> None:
     """Each result of a body must be made in it, and be a tensor of its own."""
     for x in results:
-        if x.scope is not scope or any(x.variable is it for it in (*scope.graph.inputs, *scope.graph.outputs)):
+        if x.scope is not scope or any(
+            x.variable is declared for declared in (*scope.graph.inputs, *scope.graph.outputs)
+        ):
             (x,) = scope.emit("Identity", [x], [x.dtype])
         x.variable.dtype = ELEMENT_TYPES[x.dtype]
         scope.graph.outputs.append(x.variable)

@@ -160,12 +160,18 @@ class Tensor:
     def __getitem__(self, index: Any) -> Tensor:
         """Slices, then new axes for each None, as in NumPy."""
         items = index if isinstance(index, tuple) else (index,)
-        cuts = [(axis, it) for axis, it in _numbered([it for it in items if it is not None]) if it != slice(None)]
+        cuts = [
+            (axis, item)
+            for axis, item in _numbered([item for item in items if item is not None])
+            if item != slice(None)
+        ]
         x = self
         if cuts:
-            bounds = [(it.start or 0, LAST if it.stop is None else it.stop, axis, it.step or 1) for axis, it in cuts]
+            bounds = [
+                (cut.start or 0, LAST if cut.stop is None else cut.stop, axis, cut.step or 1) for axis, cut in cuts
+            ]
             x = op("Slice", x, *map(list, zip(*bounds, strict=True)))
-        new = [axis for axis, it in _numbered(items) if it is None]
+        new = [axis for axis, item in _numbered(items) if item is None]
         return op("Unsqueeze", x, new) if new else x
 
     def typed(self, type: Type) -> Tensor:

@@ -68,7 +68,7 @@ def attend(
     )
     most_keys = max(problem.top * block or problem.capacity, problem.ring_capacity)
     most_splits = min(blocks(most_keys, SPLIT_KEYS), PROCESSORS)
-    stored = max(BITS[it.dtype] // 8 for it in (keys, ring_keys, new_keys) if it)
+    stored = max(BITS[operand.dtype] // 8 for operand in (keys, ring_keys, new_keys) if operand)
     tiles = _tiles(plan, problem, separate, stored, most_keys)
     partial_rows = 2 * PROCESSORS * max(tile.rows for tile in tiles)
     partials, weights = plan.scratch("float32", partial_rows * value_dim), plan.scratch("float32", partial_rows)
@@ -86,7 +86,7 @@ def attend(
         arguments = out, partials, weights, q, past, lengths, state_rows, *sources, TOKENS, splits, problem, tile
         grid = query_tiles * splits, key_heads, BATCH
         plan.launch(flash, grid, *arguments, when=when, warps=tile.warps, stages=tile.stages)
-        for fewer, most in pairwise(sorted({1, *(min(it, most_splits) for it in MERGED_SPLITS)})):
+        for fewer, most in pairwise(sorted({1, *(min(splits, most_splits) for splits in MERGED_SPLITS)})):
             channels = min(padded(value_dim), max(2048 // padded(most), 32))
             queries, sizes = (BATCH * TOKENS * heads, blocks(value_dim, channels)), (value_dim, padded(most), channels)
             suits = (splits > fewer) & (splits <= most) & when

@@ -79,10 +79,10 @@ class Body:
         if not isinstance(y, fx.Node):
             return FORMULAS[fn].format(self.value(x, at), literal(y))
         rank = max(len(shape(x)), len(shape(y)))
-        shapes = [(1,) * (rank - len(shape(it))) + shape(it) for it in (x, y)]
+        shapes = [(1,) * (rank - len(shape(operand))) + shape(operand) for operand in (x, y)]
         full = tuple(map(max, *shapes))
         return FORMULAS[fn].format(
-            *(self.value(it, _broadcast(at, full, own)) for it, own in zip((x, y), shapes, strict=True))
+            *(self.value(operand, _broadcast(at, full, own)) for operand, own in zip((x, y), shapes, strict=True))
         )
 
     def reshape(self, at: Index, x: fx.Node, **_: Any) -> str:
@@ -144,8 +144,8 @@ class Body:
         row, column = _split(at, height(x), width(x))
         place = self.let(f"{column} - {start}")
         first, second = (
-            self.let(f"({it} >= 0) & ({it} < {stride * pairs}) & ({it} % {stride} == 0)")
-            for it in (place, f"({place} - {gap})")
+            self.let(f"({offset} >= 0) & ({offset} < {stride * pairs}) & ({offset} % {stride} == 0)")
+            for offset in (place, f"({place} - {gap})")
         )
         pair = Index.of(self.let(f"tl.where({first}, {place}, {place} - {gap}) // {stride}"), pairs, column.wide)
         partner = Index.of(self.let(f"{column} + tl.where({first}, {gap}, {-gap})"), width(x), column.wide)

@@ -40,7 +40,7 @@ def chat_prompt(codec: Codec, messages: Messages, options: Mapping[str, Any], li
             return len(ids)
         start = max(len(common_start(text, other)) - LEAD_IN, 0)
         opening = PLAIN * (text.count(PLAIN, 0, start + len(PLAIN) - 1) % 2)
-        ours, theirs = (np.array(codec.encode_rendered(opening + it[start:])) for it in (text, other))
+        ours, theirs = (np.array(codec.encode_rendered(opening + ending[start:])) for ending in (text, other))
         return max(len(ids) - len(ours) + common_length(ours, theirs), 0)
 
     next_turn = [*messages, {"role": "assistant", "content": "\1"}, {"role": "user", "content": "\1"}]

@@ -44,11 +44,16 @@ class Locator:
         for node in graph.nodes:
             if isinstance(node.target, Op):
                 block, operands = node.meta["place"].block, node.all_input_nodes
-                self._caches[block] |= {it.meta["type"].dtype for it in operands} - {"int32"}
+                self._caches[block] |= {operand.meta["type"].dtype for operand in operands} - {"int32"}
                 if node.target is attend:
                     # A later stage has a cache of its own for keys that an earlier one made.
-                    made: list[Any] = [*operands, *(it.kwargs["new"] for it in operands if it.target is append)]
-                    self._lenders[block] |= {it.meta["place"].block for it in made if it.meta["type"].dtype != "int32"}
+                    made: list[Any] = [
+                        *operands,
+                        *(operand.kwargs["new"] for operand in operands if operand.target is append),
+                    ]
+                    self._lenders[block] |= {
+                        writer.meta["place"].block for writer in made if writer.meta["type"].dtype != "int32"
+                    }
 
     def precisions(self) -> dict[str, str]:
         """The row of the tolerances for each tensor. A cache's dtype counts only for the blocks that read it."""
@@ -76,21 +81,28 @@ class Locator:
             )
 
         found: dict[object, Mismatch] = {}
-        for it in sorted(findings.reported(), key=rank):
-            key = it.check, it.tensor, it.track
-            known = found.get(key) or self._first(it, findings)
-            worst = max(known.worst, float(it.errors.max()))
-            found[key] = replace(known, tokens=known.tokens + len(it.errors), worst=worst)
+        for measured in sorted(findings.reported(), key=rank):
+            key = measured.check, measured.tensor, measured.track
+            known = found.get(key) or self._first(measured, findings)
+            worst = max(known.worst, float(measured.errors.max()))
+            found[key] = replace(known, tokens=known.tokens + len(measured.errors), worst=worst)
         return list(found.values())
 
     def blocks(self, findings: Findings) -> list[BlockResult]:
         """In order of execution."""
         outputs = defaultdict(list)
-        for it in findings.measurements:
-            if it.check in (RESIDUAL, HEAD):
-                outputs[it.tensor].append(it)
-        failed = {place.block for it in findings.failures() if self._layer(it) is not None for place in self._of(it)}
-        shares = self._shares(outputs, errors_of(it for it in findings.measurements if it.check == LOGITS))
+        for measured in findings.measurements:
+            if measured.check in (RESIDUAL, HEAD):
+                outputs[measured.tensor].append(measured)
+        failed = {
+            place.block
+            for failure in findings.failures()
+            if self._layer(failure) is not None
+            for place in self._of(failure)
+        }
+        shares = self._shares(
+            outputs, errors_of(measured for measured in findings.measurements if measured.check == LOGITS)
+        )
         return [
             BlockResult(
                 scope=place.block,
@@ -109,7 +121,7 @@ class Locator:
         """Errors add as squares. What a block did not add to the error after it came from the blocks before."""
         shares, left = {}, 1.0
         for name, alike in reversed(outputs.items()):
-            parts = [it.own_parts for it in alike if it.own_parts is not None]
+            parts = [measured.own_parts for measured in alike if measured.own_parts is not None]
             if name == HEAD and len(drifts):
                 parts = [own_part(np.median(errors_of(alike), keepdims=True), np.median(drifts))]
             shares[name] = left * float(np.median(np.concatenate(parts))) ** 2 if parts else 0.0
@@ -126,15 +138,19 @@ class Locator:
         limits: dict[int | None, float] = defaultdict(float)
         blocks: dict[int | None, dict[Block, None]] = defaultdict(dict)
         flips = Counter[int | None]()
-        for it in findings.counted():
-            layer, limit = self._layer(it), findings.limit(it)
-            if it.flipped is not None:
-                flips[layer] += int((it.flipped & (it.errors <= limit)).sum())
-            elif it.tensor != REFERENCE:
-                jumped = it.track.start and np.full_like(it.positions, columns + jumps.index(it.track.start))
-                np.maximum.at(errors[layer], jumped if it.track.start else it.positions // span, it.errors)
+        for measured in findings.counted():
+            layer, limit = self._layer(measured), findings.limit(measured)
+            if measured.flipped is not None:
+                flips[layer] += int((measured.flipped & (measured.errors <= limit)).sum())
+            elif measured.tensor != REFERENCE:
+                jumped = measured.track.start and np.full_like(
+                    measured.positions, columns + jumps.index(measured.track.start)
+                )
+                np.maximum.at(
+                    errors[layer], jumped if measured.track.start else measured.positions // span, measured.errors
+                )
                 limits[layer] = max(limits[layer], limit)
-                blocks[layer] |= dict.fromkeys(_named(self._of(it)))
+                blocks[layer] |= dict.fromkeys(_named(self._of(measured)))
         return [
             LayerResult(
                 layer=layer,

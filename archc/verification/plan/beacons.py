@@ -82,7 +82,7 @@ class _Maker:
                 if self._unlit(node, "ring_keys"):
                     self._light_window(node, given, row)
         if node.target is attend:
-            self._lit |= {_name(node, it) for it in ("keys", "ring_keys") if given[it] is not None}
+            self._lit |= {_name(node, role) for role in ("keys", "ring_keys") if given[role] is not None}
 
     def _unlit(self, node: fx.Node, keys: str) -> bool:
         return node.kwargs[keys] is not None and _name(node, keys) not in self._lit
@@ -93,7 +93,7 @@ class _Maker:
         if given["selection"] is not None:
             firsts = (given["selection"][row, :, 0] * given["block"]).tolist()
             places = [[at for at in chosen if 0 <= at < old] for chosen in firsts]
-            places = [[int(self.random.choice(it))] if it else [] for it in places]
+            places = [[int(self.random.choice(candidates))] if candidates else [] for candidates in places]
         else:
             anywhere = self.random.integers(old or 1, size=tokens).tolist()
             places = [[at] if old else [] for at in (old - 1, 0, *anywhere)][:tokens]
@@ -101,7 +101,7 @@ class _Maker:
         self._aim(node, given, "keys", row, places, rivals, seen=old)
         if given["values"] is not None and end > old:
             like = given["values"][row, :, old:end].transpose(0, 1) * BRIGHTNESS
-            self._scatter(node, given, "values", row, [at for it in places for at in it], like)
+            self._scatter(node, given, "values", row, [at for candidates in places for at in candidates], like)
 
     def _light_window(self, node: fx.Node, given: dict[str, Any], row: int) -> None:
         start, window = self.rows[row].start, given["window"]
@@ -116,7 +116,9 @@ class _Maker:
         if given["ring_values"] is not None:
             like = given["new_values"][row]
             self._scatter(node, given, "ring_values", row, kept[-RECENT:], like)
-            self._scatter(node, given, "ring_values", row, [at for it in places for at in it], like * BRIGHTNESS)
+            self._scatter(
+                node, given, "ring_values", row, [at for candidates in places for at in candidates], like * BRIGHTNESS
+            )
 
     def _aim(
         self,

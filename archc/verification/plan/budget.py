@@ -59,7 +59,7 @@ class Plan:
 
     def _joins(self, case: Case, group: list[Case]) -> bool:
         longest = max(group[0].lengths)
-        rows = sum(len(it.lengths) * (1 + it.end_to_end) for it in (*group, case))
+        rows = sum(len(member.lengths) * (1 + member.end_to_end) for member in (*group, case))
         return not _alone(case) and longest - max(case.lengths) <= PADDING and rows * longest <= self.capacity
 
 
@@ -119,7 +119,10 @@ def plan(
     capacity = workload.capacity
     if (asked.tokens or 0) > limit:
         raise ArchcError(f"--tokens must be at most {limit:,}, which is all that a row holds, not {asked.tokens:,}")
-    wanted = (*LENGTHS, *(length_past(it.tokens) for it in boundaries if it.abrupt and crosses(limit, it)))
+    wanted = (
+        *LENGTHS,
+        *(length_past(boundary.tokens) for boundary in boundaries if boundary.abrupt and crosses(limit, boundary)),
+    )
     lengths = [asked.tokens] if asked.tokens else sorted({min(length, limit) for length in wanted}, reverse=True)
     kinds = Cases(boundaries, lengths[0], capacity)
     cases = kinds.every(asked.tokens or max(lengths[0], min(PAST_ONE_CALL, limit)))
@@ -140,7 +143,9 @@ def plan(
 
     def crossing(boundary: Boundary, reached: Callable[[list[Case]], bool]) -> Crossing:
         if reached(chosen):
-            return Crossing(boundary.name, boundary.tokens, jumped=not reached([it for it in chosen if not it.starts]))
+            return Crossing(
+                boundary.name, boundary.tokens, jumped=not reached([case for case in chosen if not case.starts])
+            )
         if reached(cases):
             missed = "past the chosen cases"
         elif boundary is not end and not crosses(limit, boundary):
@@ -152,7 +157,7 @@ def plan(
         return Crossing(boundary.name, boundary.tokens, missed)
 
     end = Boundary("end of the context", limit)
-    crossings = [crossing(it, partial(_cross, boundary=it)) for it in boundaries]
+    crossings = [crossing(boundary, partial(_cross, boundary=boundary)) for boundary in boundaries]
     if crosses(limit, CALL_SIZE):
         crossings.append(crossing(CALL_SIZE, _fill_a_call))
     return Plan(chosen, capacity, stride, [*crossings, crossing(end, lambda some: _farthest(some) == limit)])
@@ -160,7 +165,9 @@ def plan(
 
 def _starts(boundaries: Sequence[Boundary], fed: int, limit: int, *, middle: bool) -> list[int]:
     """Just before each boundary that no row is fed across, the last position, and one in between."""
-    starts = [it.tokens - FAR // 2 for it in boundaries if crosses(limit, it) and not crosses(fed, it)]
+    starts = [
+        boundary.tokens - FAR // 2 for boundary in boundaries if crosses(limit, boundary) and not crosses(fed, boundary)
+    ]
     if middle and limit > 2 * fed:
         starts.append(limit * 4 // 7 | 1)
     return sorted({min(max(start, 1), limit - FAR) for start in (*starts, limit)}) if limit > FAR else []

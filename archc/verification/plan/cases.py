@@ -107,7 +107,9 @@ class Cases:
         return Case("chat", self._calls([len(kept)]), end_to_end=True, text=kept)
 
     def _edges(self) -> list[int]:
-        crossed = [it.tokens for it in self.boundaries if it.abrupt and crosses(self.length, it)]
+        crossed = [
+            boundary.tokens for boundary in self.boundaries if boundary.abrupt and crosses(self.length, boundary)
+        ]
         edges = {tokens + offset for tokens in crossed for offset in (-1, 0, 1)}
         return sorted(edges - {0})
 

@@ -70,7 +70,7 @@ class Replay:
                     -min(own.shape[1], state.shape[1]) :
                 ]
                 if len(written):
-                    errors = relative_error(*(_entries(it, name, row, written) for it in (memory, self.memory)))
+                    errors = relative_error(*(_entries(side, name, row, written) for side in (memory, self.memory)))
                     positions = (written + 1) * own.rate - 1
                     self.findings.measurements.append(Measurement("state", name + NEXT, track, positions, errors))
 

@@ -234,7 +234,9 @@ class Report:
         names = dict.fromkeys(re.sub(r"\d+", "N", name) for name in self.cases)
         facts = {
             "cases": f"{', '.join(names)}; {sum(lengths):,} tokens, up to {max(lengths):,} in a row",
-            "crossed": ", ".join(str(it) for it in self.boundaries if not (it.missed or it.jumped)),
+            "crossed": ", ".join(
+                str(boundary) for boundary in self.boundaries if not (boundary.missed or boundary.jumped)
+            ),
             "jumped": self.jumps and self._jumps(),
             "not reached": ", ".join(map(str, self.unreached)),
             "not asked": "; ".join(f"{name} ({reason})" for name, reason in self.unasked.items()),
@@ -255,7 +257,7 @@ class Report:
     def _jumps(self) -> str:
         """Only a few tokens were fed at each start."""
         starts = ", ".join(f"{start:,}" for start in self.jumps)
-        reached = ", ".join(str(it) for it in self.boundaries if it.jumped)
+        reached = ", ".join(str(boundary) for boundary in self.boundaries if boundary.jumped)
         fact = f"from a made-up state, {self.cases['far'][0]} tokens at {starts} and none between"
         return f"{fact}; so reached {reached}" if reached else fact
 
@@ -267,10 +269,10 @@ class Report:
 
     def summary(self) -> str:
         distinct = self.distinct()
-        lines = [f"{'also' if index else 'first'}: {it}" for index, it in enumerate(distinct[:SHOWN])]
+        lines = [f"{'also' if index else 'first'}: {mismatch}" for index, mismatch in enumerate(distinct[:SHOWN])]
         if len(distinct) > SHOWN:
             lines.append(f"and {len(distinct) - SHOWN} more")
-        if mendable := next((it for it in distinct if it.remedy), None):
+        if mendable := next((mismatch for mismatch in distinct if mismatch.remedy), None):
             where = "the model" if mendable.layer is None else f"layer {mendable.layer}"
             where = "the prediction head" if mendable.in_head else where
             lines.append(f"cause: {where} is too sensitive to rounding; build with {mendable.remedy}")
@@ -290,13 +292,18 @@ class Report:
     def junit(self) -> str:
         """A test for each case, and a skipped one for each boundary or case that was out of reach."""
         tests = []
-        for name in dict.fromkeys([*self.cases, *["weights"] * bool(self.audit), *(it.case for it in self.mismatches)]):
-            if mismatches := [it for it in self.mismatches if it.case == name]:
+        for name in dict.fromkeys(
+            [*self.cases, *["weights"] * bool(self.audit), *(mismatch.case for mismatch in self.mismatches)]
+        ):
+            if mismatches := [mismatch for mismatch in self.mismatches if mismatch.case == name]:
                 nodes = [f"nodes: {', '.join(mismatches[0].nodes)}"] * bool(mismatches[0].nodes)
                 details = "\n".join([*map(str, mismatches), *nodes, f"reproduce: {self.reproduce(mismatches[0])}"])
                 tests.append(Test(name, "failure", str(mismatches[0]), details))
             else:
                 tests.append(Test(name))
-        tests += [Test(f"{it.name} at {it.tokens}", "skipped", str(it.missed)) for it in self.unreached]
+        tests += [
+            Test(f"{boundary.name} at {boundary.tokens}", "skipped", str(boundary.missed))
+            for boundary in self.unreached
+        ]
         tests += [Test(name, "skipped", reason) for name, reason in self.unasked.items()]
         return suite(self.model, tests, {"archc": self.archc, "target": self.target, "weights": self.weights})
