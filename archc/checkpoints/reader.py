@@ -103,7 +103,8 @@ class Checkpoint(Source):
         return self._placed[weight.name].read_quantized(start, stop)
 
     def fingerprint(self) -> str:
-        return shards.fingerprint(self._entries)
+        """Without an assistant's tensors, which a build may leave out. `verify` reads those back instead."""
+        return shards.fingerprint(shards.entries(self.path))
 
     def _try_head(self, quantization: Quantization) -> str | None:
         """Why the files do not hold the model's prediction head, if they do not. An assistant's join the model's."""

@@ -26,8 +26,12 @@ def head_options(subject: Subject, options: Options) -> Options:
         options,
         quantize="int4" if rounds_head(subject, options) else options.quantize,
         cache_dtype=options.dtype if options.cache_dtype == "float8" else options.cache_dtype,
-        wide_blocks=tuple(scope.removeprefix(PREDICTION) for scope in options.wide_blocks if PREDICTION in scope),
-        wide_caches=(),
+        wide_blocks=_in_head(options.wide_blocks),
+        wide_caches=_in_head(options.wide_caches),
         cache_scales={},
         triton_server=False,
     )
+
+
+def _in_head(scopes: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(scope.removeprefix(PREDICTION) for scope in scopes if scope.startswith(PREDICTION))

@@ -82,7 +82,8 @@ class Mender:
         for block in sensitive:
             if block.precision != "float32":
                 (blocks if block.precision == products else caches).update([block.scope, *block.borrows])
-        order = [block.scope for block in report.blocks]
+        # A rehearsal has no blocks of the prediction head, whose mends must stay.
+        order = dict.fromkeys([*(block.scope for block in report.blocks), *options.wide_blocks, *options.wide_caches])
         wide_caches, wide_blocks = (
             tuple(scope for scope in order if scope in chosen) for chosen in (caches - blocks, blocks)
         )

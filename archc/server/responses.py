@@ -31,7 +31,7 @@ class ResponseWriter(Writer):
     def __init__(self, exchange: Exchange, request: ResponsesRequest) -> None:
         super().__init__(exchange)
         exchange.head["id"] = f"resp_{token_hex(12)}"
-        self._settings = request.model_dump(include=ECHOED)
+        self._settings = json.loads(request.model_dump_json(include=ECHOED))  # JSON has no infinity or NaN
         self._output: list[Json] = []
         self._texts: list[str] = []  # of the open item: its text or its arguments so far
         self._events: list[str] = []  # not yet sent

@@ -116,14 +116,19 @@ def test_under_any_traffic_a_guess_is_what_a_fresh_head_makes_of_the_pairs_it_ha
     assert any(job.cached for job in jobs) and any(whole)
 
 
-@pytest.mark.parametrize("target, changes", [("onnxruntime", []), ("onnx", []), ("onnx", ["local.window = none"])])
-def test_an_assistant_guesses_as_if_it_had_followed_every_token(target, changes, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "target, changes, late",
+    [("onnxruntime", [], 0), ("onnxruntime", [], 2), ("onnx", [], 0), ("onnx", ["local.window = none"], 0)],
+)
+def test_an_assistant_guesses_as_if_it_had_followed_every_token(target, changes, late, tmp_path, monkeypatch):
+    """Its first guess comes `late` steps into an answer, when the model's journal holds tokens that its rings lack."""
     model = archc.load(tiny(tmp_path, target=target, set=[ASSISTANT, *changes]), threads=1)
     session, checks = model.new_session(rows=2, guesses=2), []
     guess = session.guesser.guess
 
     def checked(tokens, counts):
-        guesses = guess(tokens, counts)
+        early = {row: [0, 0] for row in counts if any(0 < len(tokens[row]) - length <= late for length in (3, 21, 25))}
+        guesses = guess(tokens, {row: count for row, count in counts.items() if row not in early})
         for row, made in guesses.items():
             text = tokens[row].copy()
             hidden = model.outputs([text], model.new_state(), last=len(text))[HIDDEN][0][:-1]
@@ -131,13 +136,13 @@ def test_an_assistant_guesses_as_if_it_had_followed_every_token(target, changes,
                 outputs = model.head.outputs([text[1:]], model.head.new_state(), given={PREVIOUS: [hidden]})
                 checks.append(outputs["logits"][0][0].max() - outputs["logits"][0][0][id])
                 text[-1], hidden[-1] = id, outputs[HIDDEN][0][0]
-        return guesses
+        return guesses | {row: made[: counts[row]] for row, made in early.items()}
 
     monkeypatch.setattr(session.guesser, "guess", checked)
     jobs = [submit(model, session, prompt, 10) for prompt in (ids(3), ids(21, 1), ids(21, 1) + ids(4, 2))]
     answers = drain(session)
     assert all(answers[job] == plainly(model, job.prompt.ids, 10) for job in jobs)
-    assert len(checks) > 30 and max(checks) < 1e-3
+    assert len(checks) > 30 - 6 * late and max(checks) < 1e-3
 
 
 @pytest.mark.parametrize("each_guess", [0.1, 0.25, 0.5, 0.8])

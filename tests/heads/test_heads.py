@@ -14,12 +14,15 @@ import archc
 from archc.blocks.model import Predictor
 from archc.bundle import Bundle
 from archc.compiler import write
+from archc.compiler.head import head_options
+from archc.compiler.mend import Mender
 from archc.compiler.subject import choose
 from archc.grammar import SourceError, parse, render
 from archc.graph.eager import Eager
 from archc.graph.lower import lower
 from archc.ir.signature import HIDDEN, PREVIOUS
 from archc.options import Options
+from archc.progress import Progress
 from archc.runtime.model import Model
 from tests.building import TINY, cli, tiny
 
@@ -132,6 +135,20 @@ def test_stages_skip_the_head_and_say_so(tmp_path, capsys):
     _, out, err = cli(capsys, "build", source, "-o", tmp_path / "out", *flags)
     assert "skipped: the prediction head, because of --stages" in out + err
     assert archc.load(tmp_path / "out").head is None
+
+
+def test_stages_of_a_checkpoint_with_an_assistant_verify(shared, tmp_path):
+    path = archc.build(shared / "golden/heads/gemma4", tmp_path / "out", stages=2, target="onnx", max_context=16)
+    assert archc.load(path).head is None
+
+
+def test_a_heads_mends_outlast_a_rehearsal_and_reach_its_build(tmp_path):
+    (source := tmp_path / "tiny.arch").write_text(TINY)
+    subject = choose(source, [HEAD], None, "full", 0)
+    mends = {"wide_blocks": ("prediction.layers.0.ffn",), "wide_caches": ("prediction.layers.0.mixer",)}
+    options = Options(dtype="float32", cache_dtype="float16", max_context=32, **mends)
+    own = head_options(subject, Mender(subject, [], Progress()).rehearsed(options))
+    assert (own.wide_blocks, own.wide_caches) == (("layers.0.ffn",), ("layers.0.mixer",))
 
 
 def swapped_halves(spec, options, *cuts):

@@ -66,6 +66,9 @@ class Given(Recipe):
     def pieces(self, *_, **__):
         yield self.content
 
+    def stored(self, source, storage, start, stop):
+        return self.content.map_rows(lambda part: part[start:stop])
+
 
 def _close_graph(case, node):
     """Give the case's weights their content, and make the node's results the graph's. Returns them by name."""

@@ -114,6 +114,13 @@ def test_the_clients_helpers_parse_structured_output_and_a_named_call(model, ser
         assert isinstance(stream.get_final_response().output[-1].parsed_arguments, Heading)
 
 
+def test_a_number_that_json_lacks_is_echoed_as_null(server):
+    tool = {"type": "function", "name": "f", "parameters": {"type": "object", "maxProperties": float("inf")}}
+    body = json.dumps({"model": "", "input": "Hi", "max_output_tokens": 1, "tools": [tool]})
+    response = server.openai.post("/responses", cast_to=object, content=body.encode())
+    assert response["tools"][0]["parameters"]["maxProperties"] is None
+
+
 def test_a_stream_that_fails_says_so(model, server, monkeypatch):
     monkeypatch.setattr(model.runner, "steps", lambda *_: 1 / 0)
     *_, last = server.openai.responses.create(model="", input="hello", stream=True)

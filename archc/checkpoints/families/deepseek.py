@@ -161,6 +161,7 @@ V3 = defaults(129280, 7168, 61, 128, None, 4096, intermediate_size=18432, first_
     "q_lora_rank": 1536,
     "n_group": 8,
     "topk_group": 4,
+    "num_nextn_predict_layers": 1,
 }
 V2 = defaults(102400, 4096, 32, 32, None, 2048, intermediate_size=11008, q_lora_rank=1536) | {
     "num_experts": 64,
@@ -173,8 +174,9 @@ GLM4 = defaults(151552, 4096, 46, 96, 8, 131072, intermediate_size=10944, first_
     "moe_intermediate_size": 1408,
     "partial_rotary_factor": 0.5,
     "rms_norm_eps": 1e-5,
+    "num_nextn_predict_layers": 1,
 }
-V32 = V3 | {"max_position_embeddings": 163840, "index_n_heads": 64}
+V32 = V3 | {"max_position_embeddings": 163840, "index_n_heads": 64, "num_nextn_predict_layers": 0}
 GLM = defaults(154880, 6144, 78, 64, None, 202752, intermediate_size=12288, first_k_dense_replace=3, **ROUTED) | {
     "q_lora_rank": 2048,
     "qk_nope_head_dim": 192,

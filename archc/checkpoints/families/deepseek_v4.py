@@ -178,7 +178,9 @@ NAMES = {
     **feed_forward("{ffn,mlp}."),
     **prediction_names("mtp.0.", {"join_embedding": "e_proj.weight", "join_hidden": "h_proj.weight"}),
 }
-DEFAULTS = defaults(129280, 4096, 43, 64, 1, 1048576, num_experts=256, num_experts_per_tok=6)
+DEFAULTS = defaults(
+    129280, 4096, 43, 64, 1, 1048576, num_experts=256, num_experts_per_tok=6, num_nextn_predict_layers=1
+)
 
 FAMILIES = [
     Family(("deepseek_v4",), deepseek_v4, DEFAULTS, NAMES),

@@ -40,7 +40,8 @@ def model(c: Keys, mixers: Iterable[Mixer | None], ffns: Iterable[FeedForward | 
 
 
 def prediction_layers(c: Keys) -> int:
-    return max(c.size(key) for key in PREDICTION_COUNTS)
+    """A count that the config gives, under any of its names, comes before the family's default."""
+    return max(c.size(key) for key in [key for key in PREDICTION_COUNTS if key in c] or PREDICTION_COUNTS)
 
 
 def mtp(c: Keys, mixer: Mixer, ffn: FeedForward, **options: Any) -> Mtp | None:

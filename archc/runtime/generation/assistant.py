@@ -9,6 +9,7 @@ from archc.ir.onnx_types import numpy_dtype
 from archc.runtime.generation.head import Head, HeadGuesser, Trail
 from archc.runtime.model import State
 from archc.runtime.state.history import Snapshot
+from archc.runtime.state.journal import MOST_REWOUND
 
 
 class AssistantGuesser(HeadGuesser):
@@ -29,9 +30,9 @@ class AssistantGuesser(HeadGuesser):
         for row in tokens:
             unread, held = self.trails[row].unread, self.state.length(row)
             if next(iter(unread)) > held:
-                position, hidden = unread.popitem()
-                self._copy(row, held, position)
-                self.trails[row] = Trail(unread={position: hidden})
+                newest = dict(list(unread.items())[-MOST_REWOUND:])  # the model's rings lack what its journal holds
+                self._copy(row, held, next(iter(newest)))
+                self.trails[row] = Trail(unread=newest)
         return super()._read(tokens, last)
 
     def _snapshots(self, rows: list[int]) -> dict[int, Snapshot]:
