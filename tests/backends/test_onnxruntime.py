@@ -96,7 +96,7 @@ def test_a_node_runs_four_layers(tmp_path):
     )
     bundle = archc.build(tmp_path / "deep.arch", tmp_path / "out", size="full")
     nodes = onnx.load(bundle / "model.onnx", load_external_data=False).graph.node
-    assert [node.op_type for node in nodes] == ["Run"] * 3
+    assert [node.op_type for node in nodes] == ["Size"] * 2 + ["Run"] * 3  # the sizes are of the journal's inputs
 
 
 @pytest.fixture(scope="module", params=["compressed", "state_space"])

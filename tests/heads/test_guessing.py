@@ -118,16 +118,21 @@ def test_under_any_traffic_a_guess_is_what_a_fresh_head_makes_of_the_pairs_it_ha
 
 @pytest.mark.parametrize(
     "target, changes, late",
-    [("onnxruntime", [], 0), ("onnxruntime", [], 2), ("onnx", [], 0), ("onnx", ["local.window = none"], 0)],
+    [
+        ("onnxruntime", [], False),
+        ("onnxruntime", [], True),
+        ("onnx", [], False),
+        ("onnx", ["local.window = none"], False),
+    ],
 )
 def test_an_assistant_guesses_as_if_it_had_followed_every_token(target, changes, late, tmp_path, monkeypatch):
-    """Its first guess comes `late` steps into an answer, when the model's journal holds tokens that its rings lack."""
+    """A `late` one begins after a step of right guesses, which the model's journal holds and its rings lack."""
     model = archc.load(tiny(tmp_path, target=target, set=[ASSISTANT, *changes]), threads=1)
     session, checks = model.new_session(rows=2, guesses=2), []
     guess = session.guesser.guess
 
     def checked(tokens, counts):
-        early = {row: [0, 0] for row in counts if any(0 < len(tokens[row]) - length <= late for length in (3, 21, 25))}
+        early = {row: plainly(model, tokens[row], 2) for row in counts if late and len(tokens[row]) - 1 in (3, 21, 25)}
         guesses = guess(tokens, {row: count for row, count in counts.items() if row not in early})
         for row, made in guesses.items():
             text = tokens[row].copy()
@@ -142,7 +147,7 @@ def test_an_assistant_guesses_as_if_it_had_followed_every_token(target, changes,
     jobs = [submit(model, session, prompt, 10) for prompt in (ids(3), ids(21, 1), ids(21, 1) + ids(4, 2))]
     answers = drain(session)
     assert all(answers[job] == plainly(model, job.prompt.ids, 10) for job in jobs)
-    assert len(checks) > 30 - 6 * late and max(checks) < 1e-3
+    assert len(checks) > (15 if late else 30) and max(checks) < 1e-3
 
 
 @pytest.mark.parametrize("each_guess", [0.1, 0.25, 0.5, 0.8])
