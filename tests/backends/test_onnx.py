@@ -156,7 +156,8 @@ def test_quantised_products_are_fused_and_round_as_the_reference_does(quantize, 
     got = logits(bundle, ids)
     np.testing.assert_allclose(loaded, got, atol=1e-5)
     operators = stock_operators(tmp_path)
-    assert (operators["MatMulNBits"], operators["DequantizeLinear"]) == (2 + 4 * 3 + 2 + 1, 0)
+    values_apart = quantize == "int4"  # the shared values are int8, and so a product of their own
+    assert (operators["MatMulNBits"], operators["DequantizeLinear"]) == (2 + values_apart + 4 * 3 + 2 + 1, 0)
     rounding = Model(Reference(reference_graph(MIXTURE, options), Seeded(0), options), options.max_context)
     references = rounding, eager(MIXTURE, quantize=quantize)
     # A tie that falls the other way moves some tokens, so the median is what shows the same rounding.

@@ -31,7 +31,7 @@ def verified(tmp_path_factory):
     def verify(spec=SPEC, dtype="float32", *, change=lambda outputs, inputs, taps: None, cases=("split",), context=48):
         if (key := (spec, dtype, context)) not in bundles:
             (source := tmp_path_factory.mktemp("built") / "model.arch").write_text(grammar.render(spec))
-            flags = {"size": "full", "dtype": dtype, "max_context": context, "verify": False}
+            flags = {"size": "full", "dtype": dtype, "cache_dtype": dtype, "max_context": context, "verify": False}
             bundles[key] = archc.build(source, source.with_name("bundle"), target="onnx", **flags)
 
         def edited(bundle, taps=False, **options):
