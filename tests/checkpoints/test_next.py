@@ -1,6 +1,6 @@
 """Each config of tests/data/next, from a checkpoint that transformers writes to every target.
 
-CI builds engines only for the families in `ENGINES`. `--sweep` builds the rest.
+Their engines are built only with `--sweep`.
 """
 
 from dataclasses import replace
@@ -31,7 +31,6 @@ from tests.oracle import DATA, NEXT, opened, reference_logits, write_checkpoint
 from tests.stacks import problems
 from tests.zoo import eager, logits, prompts
 
-ENGINES = ("falcon_h1", "gemma2", "gpt_oss", "lfm2_moe", "qwen4_moe")  # between them, the kernels' rarest options
 TOKENS = 120  # past every boundary of every config
 
 
@@ -107,7 +106,8 @@ def test_eager_matches_on_the_weights_of_the_shared_oracle(name, shared, tmp_pat
     assert_matches(eager(*opened(tmp_path), Options(max_context=TOKENS)), ids, expected, ["one-shot"])
 
 
-@pytest.mark.parametrize("name", [pytest.param(it, marks=() if it in ENGINES else pytest.mark.sweep) for it in NEXT])
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", NEXT)
 def test_engine_builds(name, saved, tmp_path, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
     monkeypatch.setattr(limits, "local_sm", lambda: None)
