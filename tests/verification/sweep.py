@@ -32,8 +32,12 @@ def main():
             with TemporaryDirectory() as folder:
                 options = {"folder": Path(folder, name), "target": given.target, "cache_dtype": given.cache_dtype}
                 reports = [verified(name, dtype, seed, **options) for seed in range(given.seeds)]
-            worst = ", ".join(f"{check} {max(it.worst[check] for it in reports):.2g}" for check in reports[0].worst)
-            passed, widened = sum(it.passed for it in reports), sum(bool(it.widened) for it in reports)
+            checks = dict.fromkeys(check for report in reports for check in report.worst)  # not all have flips
+            worst = ", ".join(
+                f"{check} {max(report.worst.get(check, 0) for report in reports):.2g}" for check in checks
+            )
+            passed = sum(report.passed for report in reports)
+            widened = sum(bool(report.widened) for report in reports)
             print(f"{name} {dtype}: {passed} of {len(reports)} passed, {widened} widened; {worst}", flush=True)
             for seed, report in enumerate(reports):
                 if not report.passed:
