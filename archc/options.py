@@ -39,6 +39,7 @@ class Options:
     device: str | None = None  # "cuda", if a graph for ONNX Runtime is made for its CUDA provider
     packed_lookups: bool = False  # whether a tied embedding is looked up in its quantised head, and so stored once
     mixed_int4: bool = False  # whether `--quantize int4` takes the most sensitive matrices to int8
+    tensor_parallel: int = 1  # the ranks that share each stage's weights
     # The most that one call of an engine takes. None is the target's default.
     max_rows: int | None = None
     max_tokens: int | None = None  # of each row

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from hashlib import file_digest
 from os import PathLike
+from os.path import relpath
 from pathlib import Path
 from typing import Any, Self
 
@@ -71,12 +72,18 @@ class Bundle:
     details: dict[str, Any] = field(default_factory=dict)  # the target's own
     text: Text | None = None
     stages: dict[str, File] = field(default_factory=dict)  # the folder and manifest of each, in order
+    ranks: dict[str, File] = field(default_factory=dict)  # likewise, of the tensor-parallel ranks of one stage
     files: dict[str, File] = field(default_factory=dict)
     checksum: str = ""  # of the manifest as it was saved, and so of everything in the bundle
 
     @property
     def arch_path(self) -> Path:
         return self.path / ARCH
+
+    @property
+    def parts(self) -> dict[str, File]:
+        """The bundles inside this one: its stages or its ranks."""
+        return self.stages | self.ranks
 
     @classmethod
     def open(cls, path: str | PathLike[str]) -> Self:
@@ -112,11 +119,13 @@ class Bundle:
                 "signature": Signature.from_json(data["signature"]),
                 "text": data["text"] and Text(**data["text"]),
             }
-            data |= {key: {name: File(**file) for name, file in data[key].items()} for key in ("stages", "files")}
+            data.setdefault("ranks", {})
+            for key in ("stages", "ranks", "files"):
+                data[key] = {name: File(**file) for name, file in data[key].items()}
             bundle = cls(path=path, checksum=checksum, **data)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ArchcError(f"{path / MANIFEST} is damaged, or is not archc's: {error}") from None
-        for name in (*bundle.files, *bundle.stages):
+        for name in (*bundle.files, *bundle.parts):
             if Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts:
                 raise bundle._damaged(f"its manifest lists {name!r}, which is not inside it")
         return bundle
@@ -124,7 +133,7 @@ class Bundle:
     def save(self, known: Mapping[str, File]) -> Self:
         """List the files in the folder and write the manifest. `known` has those that are hashed already."""
         paths = {path.relative_to(self.path): path for path in sorted(self.path.rglob("*")) if path.is_file()}
-        own = {name.as_posix(): path for name, path in paths.items() if name.parts[0] not in self.stages}
+        own = {name.as_posix(): path for name, path in paths.items() if name.parts[0] not in self.parts}
         saved = replace(self, files={name: known.get(name) or File.of(path) for name, path in own.items()})
         data = {key: value for key, value in asdict(saved).items() if key not in ("path", "checksum")}
         checksum = _checksum(json.loads(json.dumps(data)))
@@ -149,31 +158,45 @@ class Bundle:
         names = self.signature.inputs | self.signature.outputs
         if PREVIOUS in names:
             raise ArchcError(f"{self.path} is a model's prediction head; name the folder that holds it")
+        if "rank" in self.details:
+            raise ArchcError(f"{self.path} is one rank of a model; name the folder that holds all the ranks")
         if any(name.startswith(CARRY) for name in names):
             raise ArchcError(f"{self.path} is one stage of a model; name the folder that holds all the stages")
 
     def stage(self, index: int) -> Self:
         """Open one stage. The others' folders need not be there."""
-        name, manifest = list(self.stages.items())[index]
-        self._check(f"{name}/{MANIFEST}", manifest, hashed=True)
-        return self.open(self.path / name)
+        return self.part(list(self.stages)[index])
+
+    def rank(self, index: int) -> Self:
+        """Open one rank. The others' folders need not be there."""
+        return self.part(list(self.ranks)[index])
+
+    def part(self, name: str) -> Self:
+        """Open a stage or a rank by the name of its folder."""
+        folder = self.folder_of(name)
+        self._check(relpath(folder / MANIFEST, self.path), self.parts[name], hashed=True)
+        return self.open(folder)
+
+    def folder_of(self, name: str) -> Path:
+        """Of a stage or a rank. A prediction head's ranks lie in those of its model, whose weights they share."""
+        return self.path.parent / name / HEAD if PREVIOUS in self.signature.inputs else self.path / name
 
     def head(self) -> Self | None:
         """The prediction head, if there is one. Its files are listed here too, so opening this bundle checked them."""
         return self.read(self.path / HEAD) if f"{HEAD}/{MANIFEST}" in self.files else None
 
     def check_hashes(self) -> None:
-        """Hash every file, the weights too, here and in each stage whose folder is here."""
+        """Hash every file, the weights too, here and in each stage or rank whose folder is here."""
         for name, file in self.files.items():
             self._check(name, file, hashed=True)
-        for index, name in enumerate(self.stages):
-            if (self.path / name).exists():
-                self.stage(index).check_hashes()
+        for name in self.parts:
+            if self.folder_of(name).exists():
+                self.part(name).check_hashes()
 
     def contents(self) -> Iterator[Path]:
         """Every file that archc wrote here."""
         yield from (self.path / name for name in (MANIFEST, *self.files))
-        for name in self.stages:
+        for name in self.parts:
             if (self.path / name / MANIFEST).exists():
                 yield from self.read(self.path / name).contents()
 

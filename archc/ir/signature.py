@@ -12,6 +12,8 @@ HIDDEN, PREVIOUS = "hidden", "previous_hidden"
 NEXT = ".next"  # state NAME comes in as NAME and goes out as NAME.next
 SLOTS = "slots"  # the backends' own input: the row of the state for each row of the batch
 CARRY = "carry."  # begins the name of a value that one pipeline stage makes and later ones read
+EXCHANGE = "exchange"  # an input of a rank's ONNX graph: the address of the host's function that runs a collective
+COLLECTIVES = ("all_reduce", "all_gather")  # that function is told which by its index here
 TAP = "tap."  # a graph result of this prefix is a named tensor that is an output only when asked for
 
 # The inputs that describe a call. The runtime works them out from the new tokens and the state.
