@@ -10,7 +10,7 @@ from archc.plugins.compress import compress
 from archc.plugins.experts import expert_linear, experts
 from archc.plugins.linear import adapted_linear, linear, reorder
 from archc.plugins.ngrams import hash_ngrams
-from archc.plugins.recur import convolve, recur, scan
+from archc.plugins.recur import accumulate, convolve, recur, scan
 from archc.plugins.select import select
 from archc.plugins.tokenwise import pick, tokenwise
 from archc.weights.formats import FORMATS
@@ -189,6 +189,12 @@ def scanned(case, size, width, then=lambda x: x):
     q, k, v = (case.activation(count, then=then) for count in (size, size, width))
     step, rates = case.activation(width, then=torch.exp), case.weight(-case.randn(size, width).exp())
     return scan(q, k, v, step, rates, case.state(size, width), case.lengths)
+
+
+def summed(case, width, wrap):
+    """Wrapped sums start near 1e5, so that what is left of them shows every digit that a form loses."""
+    state = case.state(2, width, then=lambda x: x * torch.tensor([[1e5 if wrap else 1.0], [1e-8]]))
+    return accumulate(case.activation(width), state, case.lengths, wrap)
 
 
 def picked(case):

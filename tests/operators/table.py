@@ -17,7 +17,7 @@ from archc.plugins.compress import compress
 from archc.plugins.experts import expert_linear, experts
 from archc.plugins.linear import adapted_linear, linear, reorder
 from archc.plugins.ngrams import hash_ngrams
-from archc.plugins.recur import convolve, recur, scan
+from archc.plugins.recur import accumulate, convolve, recur, scan
 from archc.plugins.select import select
 from archc.plugins.tokenwise import embed, pick, positions, tokenwise
 from tests.operators import operands as given
@@ -176,6 +176,9 @@ def recurrences():
         build = partial(given.recurrence, decays=decays, delta=True, keys=keys, steep=steep)
         yield entry(f"{strain}, {decays} decays", build, one_row(64), "small")
     yield Entry(scan, "ragged", partial(given.scanned, size=5, width=37), ((0, 9), (0, 4), (0, 0)), dtypes=FLOAT32)
+    for name, wrap in {"plain": False, "wrapped far out": True}.items():
+        build = partial(given.summed, width=83, wrap=wrap)
+        yield Entry(accumulate, name, build, ((0, 135), (0, 4), (0, 0)), dtypes=FLOAT32)
 
 
 def products():

@@ -13,12 +13,17 @@ from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.ir.types import Type
 from archc.ir.value import Value
 from archc.plugins.cache import write_ring
-from archc.plugins.recur import recur, scan
+from archc.plugins.recur import accumulate, recur, scan
 from archc.plugins.recur.cpu_journal import replay_ring_kernel, write_or_record_kernel
 from archc.runtime.state.journal import JOURNAL, MOST_REWOUND, REPLAY
 
 # For each operator that overwrites state, the operands that its new state depends on.
-RECORDED = {recur: ("k", "v", "decay", "beta"), scan: ("k", "v", "step"), write_ring: ("new",)}
+RECORDED = {
+    recur: ("k", "v", "decay", "beta"),
+    scan: ("k", "v", "step"),
+    accumulate: ("x",),
+    write_ring: ("new",),
+}
 
 
 class Journal:

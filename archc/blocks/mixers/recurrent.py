@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import tau
 
 from archc.blocks.base import Mixer, Problem
 from archc.blocks.parts import Ring
 from archc.ir.builder import Builder
 from archc.ir.value import Value
-from archc.plugins.recur import convolve, recur
+from archc.plugins.recur import accumulate, convolve, recur
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,33 @@ def short_convolution(
     y = convolve(ring.new, ring.old, weight, g.past, g.lengths, shift, silu, dilation)
     ring.advance(g, y)
     return y
+
+
+def shifted(g: Builder, name: str, x: Value) -> Value:
+    """The previous token's x, which is zero at the first token."""
+    size = x.type.size
+    ring = Ring.of(g, name, x.reshape(1, size), 1)
+    y = convolve(ring.new, ring.old, g.constant([1.0] * size + [0.0] * size, 2, size), g.past, g.lengths, silu=False)
+    ring.advance(g, y)
+    return y.reshape(*x.shape)
+
+
+def running_sum(g: Builder, name: str, x: Value, *, wrap: bool = False) -> tuple[Value, Value]:
+    """The sum of x over the tokens up to this one, as the nearest float32 and the rest. Both have x's shape.
+
+    The sum over the tokens after j and up to t keeps its digits as (high[t] - high[j]) + (low[t] - low[j]).
+    """
+    key, state = g.state(name, 2, x.type.size, kind="recurrent")
+    sums, g.updates[key] = accumulate(x.flatten(), state, g.lengths, wrap)
+    g.charge(x.type.size)
+    high, low = sums.split(1, 1, axis=-2)
+    return high.reshape(*x.shape), low.reshape(*x.shape)
+
+
+def running_angle(g: Builder, name: str, turns: Value) -> Value:
+    """The angle, in radians near [-pi, pi], after each token up to this one has turned by its `turns` of a circle."""
+    high, low = running_sum(g, name, turns, wrap=True)
+    return (high + low) * tau
 
 
 def recurrence(

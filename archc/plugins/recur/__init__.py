@@ -1,6 +1,6 @@
-"""Linear recurrences, and the short convolution in front of them. Their state is always float32."""
+"""Linear recurrences, running sums, and the short convolution. Their state is always float32."""
 
-from archc.ir.op import Traits
+from archc.ir.op import Op, Traits
 from archc.ir.types import Type
 from archc.ir.value import Value
 
@@ -46,3 +46,15 @@ def scan(q: Value, k: Value, v: Value, step: Value, rates: Value, state: Value, 
     `step` are [channels], and `rates` is a negative weight [size, channels].
     """
     return v.type, state.type
+
+
+@Op
+def accumulate(x: Value, state: Value, lengths: Value, wrap: bool = False) -> tuple[Type, Type]:
+    """The running sum of x [n] over tokens, the current one included. Returns the sums [2, n] and the new state.
+
+    A float32 near 1e5 is only good to 0.008, so each sum has two parts: the float32 nearest to it, and the rest. The
+    state [2, n] is the last sum. With `wrap`, each result's first part loses its nearest whole number, as suits an
+    angle that is measured in turns.
+    """
+    assert state.shape == (2, *x.shape) and len(x.shape) == 1
+    return x.type.shaped(*state.shape), state.type

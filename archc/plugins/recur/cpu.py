@@ -10,7 +10,7 @@ from archc.codegen.cpu.launch import Absent, Field, Launch, Machine, Result
 from archc.codegen.cpu.memory import address, cast, cdiv, fetch, load, load_tile, on_stack, round_up, store, store_tile
 from archc.codegen.cpu.panels import PANEL, VECTORS
 from archc.codegen.cpu.processors import LANES
-from archc.codegen.cpu.vectors import exp, full, sigmoid, zeros
+from archc.codegen.cpu.vectors import exp, full, rounded, sigmoid, zeros
 from archc.ir.value import Value
 from archc.plugins.cache.cpu import AHEAD, state_row, token_at
 from archc.plugins.recur.cpu_journal import journal_fits, operand, record, replayed, rewindable
@@ -206,3 +206,44 @@ def _scan_strip(task: int, c: Call) -> None:
             out += line * c.q[token * c.depth + i]
         store_tile(out, c.out + token * c.width + start, 0, columns)
     release(memory)
+
+
+def accumulate(on: Machine, state: Value, **operands: Field) -> Launch:
+    fields: dict[str, Field] = {**operands, "out": Result(0), "state": Result(1, updates=state)}
+    return Launch(accumulate_kernel, fields | {"width": state.shape[1]})
+
+
+@routine
+def accumulate_kernel(c: Call) -> None:
+    if not journal_fits(c):
+        return
+    parallel(_accumulate_strip, c.batch * cdiv(c.width, PANEL), c.tokens > TOKENS_FOR_TASK, (c,))
+    if rewindable(c):
+        record(c, c.x, c.x_column, c.width)
+
+
+@inlined
+def _two_sum(a: Tile, b: Tile) -> tuple[Tile, Tile]:
+    """a + b as it is rounded, and exactly what the rounding lost (Knuth's TwoSum)."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
+
+
+@routine
+def _accumulate_strip(task: int, c: Call) -> None:
+    row, start = task // cdiv(c.width, PANEL), task % cdiv(c.width, PANEL) * PANEL
+    state, columns, like = c.state + state_row(c, row) * 2 * c.width + start, c.width - start, zeros(1, VECTORS)
+    high, low = load_tile(like, state, 0, columns), load_tile(like, state + c.width, 0, columns)
+    for t in range(-replayed(c, row), c.tokens):
+        if t < c.lengths[row]:
+            term = load_tile(like, operand(c, row, t, c.x, c.x_column, c.width) + start, 0, columns)
+            high, lost = _two_sum(high, term)
+            high, low = _two_sum(high, lost + low)
+        if t == (-1 if rewindable(c) else c.tokens - 1):  # a rewindable call keeps only the replayed tokens
+            store_tile(high, state, 0, columns)
+            store_tile(low, state + c.width, 0, columns)
+        if t >= 0:
+            out = c.out + (row * c.tokens + t) * 2 * c.width + start
+            store_tile(high - rounded(high) if c.wrap else high, out, 0, columns)
+            store_tile(low, out + c.width, 0, columns)

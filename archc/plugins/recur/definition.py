@@ -52,3 +52,11 @@ def scan(
         out.append(q_t @ s)
         state = s.where((t < lengths)[:, None, None], state)
     return torch.cat(out, 1), state
+
+
+def accumulate(x: Tensor, state: Tensor, lengths: Tensor, wrap: bool) -> tuple[Tensor, Tensor]:
+    real = torch.arange(x.shape[1], device=x.device) < lengths[:, None]
+    sums = state.double().sum(1, keepdim=True) + x.where(real[..., None], 0.0).double().cumsum(1)
+    high = sums.to(state.dtype)
+    low = (sums - high).to(state.dtype)
+    return torch.stack([high - high.round() if wrap else high, low], 2), torch.stack([high[:, -1], low[:, -1]], 1)

@@ -11,6 +11,7 @@ from archc.plugins.cache.gpu import length_of, past_of, recent, state_row
 from archc.plugins.recur.gpu_chunks import Problem, plan_chunks
 
 FEW_TOKENS = 4
+WHOLE = constexpr(1.5 * 2**52)  # adding this rounds a float64 to a whole number, with ties to even
 
 
 def convolve(
@@ -58,6 +59,12 @@ def scan(
     grid = blocks(width, channels), BATCH
     sizes = size, width, padded(size), channels
     plan.launch(_scan, grid, out, state, q, k, v, step, rates, lengths, plan.state_rows, TOKENS, *sizes, warps=1)
+
+
+def accumulate(plan: Planner, x: Buffer, state: Buffer, lengths: Buffer, wrap: bool) -> None:
+    (out, state), rows, channels = plan.outputs, 64, min(padded(x.size), 16)
+    grid = blocks(x.size, channels), BATCH
+    plan.launch(_accumulate, grid, out, state, x, lengths, plan.state_rows, TOKENS, x.size, rows, channels, wrap)
 
 
 @triton.jit
@@ -171,3 +178,43 @@ def _scan(
         memory = tl.where(token < length, tl.exp(rate * elapsed) * memory + write, memory)
         tl.store(out + wide, tl.sum(memory * tl.load(q + short, index < size, 0.0)[:, None], 0), channel < width)
     tl.store(state, memory, inside)
+
+
+@triton.jit
+def _two_parts(x: tensor) -> tl.tuple:
+    high = x.to(tl.float32)
+    return high, (x - high.to(tl.float64)).to(tl.float32)
+
+
+@triton.jit
+def _accumulate(
+    out: tensor,
+    state: tensor,
+    x: tensor,
+    lengths: tensor,
+    state_rows: tensor,
+    tokens: tensor,
+    width: constexpr,
+    rows: constexpr,
+    channels: constexpr,
+    wrap: constexpr,
+) -> None:
+    row = tl.program_id(1).to(tl.int64)
+    channel = tl.program_id(0) * channels + tl.arange(0, channels)[None, :]
+    inside, length = channel < width, length_of(lengths, row, tokens)
+    state += state_row(state_rows, row) * 2 * width + channel
+    total = tl.load(state, inside, 0.0).to(tl.float64) + tl.load(state + width, inside, 0.0).to(tl.float64)
+    for first in range(0, tokens, rows):
+        token = first + tl.arange(0, rows)[:, None]
+        at = (row * tokens + token) * width
+        terms = tl.load(x + at + channel, inside & (token < length), 0.0).to(tl.float64)
+        high, low = _two_parts(total + tl.cumsum(terms, 0))
+        if wrap:
+            high -= (high.to(tl.float64) + WHOLE - WHOLE).to(tl.float32)
+        tl.store(out + 2 * at + channel, high, inside & (token < tokens))
+        tl.store(out + 2 * at + width + channel, low, inside & (token < tokens))
+        total += tl.sum(terms, 0)[None, :]
+    last_high, last_low = _two_parts(total)
+    tl.debug_barrier()  # several threads hold each sum, and all must have read the old one
+    tl.store(state, last_high, inside)
+    tl.store(state + width, last_low, inside)

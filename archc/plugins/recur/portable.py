@@ -7,13 +7,15 @@ a sum of logs that are not positive, and never a quotient, so nothing overflows 
 import numpy as np
 
 from archc.codegen.onnx.control import TokenTile, by_tiles, loop
-from archc.codegen.onnx.tensor import Tensor, concat, maximum
+from archc.codegen.onnx.tensor import Tensor, concat, maximum, op, where
 from archc.plugins.cache.portable import own_rows, with_rows
 from archc.plugins.tokenwise.portable import unary
 
 CHUNK = 32
 FORGOTTEN = -200.0  # a log decay whose exponential is zero
 HALVES = [2**level for level in range(CHUNK.bit_length() - 1)]
+SUMMED = 128  # tokens in a tile of a running sum
+GRID = 2.0**10  # float32 adds multiples of 1 / GRID exactly, up to a sum of 2^14
 ROW, COLUMN = np.indices((CHUNK, CHUNK))
 
 
@@ -123,3 +125,26 @@ def scan(
 
     final, out = loop(scope, q.dim(1), token, own_rows(state))
     return out.transpose(1, 0, 2), with_rows(state, final)
+
+
+def accumulate(x: Tensor, state: Tensor, lengths: Tensor, wrap: bool) -> tuple[Tensor, Tensor]:
+    """Some runtimes have no float64. So each term is cut into a part that adds exactly, and a tiny rest."""
+
+    def some_tokens(tile: TokenTile, before: Tensor) -> list[Tensor]:
+        terms = where(tile.real(lengths)[..., None], tile.of(x), 0.0)
+        coarse = op("Round", terms * GRID) / GRID
+        exact, rest = (op("CumSum", part, x.scope.constant(1, "int64")) for part in (coarse, terms - coarse))
+        high, lost = _two_sum(before[:, :1], exact)
+        high, low = _two_sum(high, lost + rest + before[:, 1:])
+        after = concat([part.take(tile.size - 1, 1)[:, None] for part in (high, low)], 1)
+        return [after, concat([high - op("Round", high) if wrap else high, low], -1)]
+
+    final, out = by_tiles(x, SUMMED, state.shape, some_tokens, own_rows(state))
+    return out, with_rows(state, final)
+
+
+def _two_sum(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """a + b as it is rounded, and exactly what the rounding lost (Knuth's TwoSum)."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
