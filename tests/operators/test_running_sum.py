@@ -20,7 +20,7 @@ TOKENS = 100_000
     ids=["definition", "portable", "cpu", "gpu"],
 )
 def test_the_sum_between_two_near_tokens_is_accurate_after_100k(form):
-    case = Case(Options(dtype="float32", **(form.options if form else {})), (0, TOKENS))
+    case = Case(Options(dtype="float32", max_context=TOKENS, **(form.options if form else {})), (0, TOKENS))
     x, state = case.activation(1, then=lambda x: -x.exp()), case.state(2, 1, then=torch.zeros_like)
     terms = case.values[x.node]
     if form:
