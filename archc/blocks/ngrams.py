@@ -70,5 +70,5 @@ class Ngrams(Lookup):
 
 def _signed_root(x: Value) -> Value:
     """sign(x) * sqrt(max(|x|, 1e-6))."""
-    size = ops.binary(x, -x, "max")
+    size = abs(x)
     return x / size.clip(low=1e-30) * size.clip(low=1e-6).apply("sqrt")

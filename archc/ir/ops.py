@@ -15,8 +15,10 @@ from archc.ir.types import Shape, Type
 if TYPE_CHECKING:
     from archc.ir.value import Value
 
-Unary = Literal["exp", "log", "sqrt", "tanh", "sigmoid", "silu", "softplus", "gelu", "gelu_tanh", "float"]
-Binary = Literal["add", "sub", "mul", "div", "min", "max"]
+Nonlinearity = Literal["tanh", "sigmoid", "silu", "softplus", "gelu", "gelu_tanh"]
+Unary = Literal["exp", "log", "sqrt", "sin", "cos", "abs", "floor", "reciprocal", Nonlinearity, "float"]
+Comparison = Literal["less", "less_equal", "greater", "greater_equal", "equal"]
+Binary = Literal["add", "sub", "mul", "div", "min", "max", Comparison, "then", "otherwise"]
 
 PRIMITIVE = Traits(primitive=True, per_token=True, traced=True)
 
@@ -35,7 +37,11 @@ def unary(x: Value, fn: Unary) -> Type:
 
 @PRIMITIVE
 def binary(x: Value, y: Value | float, fn: Binary) -> Type:
-    """Arithmetic, broadcast as in NumPy. Two activations have equal rank; a weight or a number may have less."""
+    """Arithmetic, broadcast as in NumPy. Two activations have equal rank; a weight or a number may have less.
+
+    A comparison gives 1 or 0. `then` gives y where x is not 0, `otherwise` gives y where x is 0, and both give 0
+    elsewhere, even if y is not finite there. Their sum is `where`.
+    """
     types = [operand.type for operand in (x, y) if not isinstance(operand, int | float)]
     rank = max(len(type.shape) for type in types)
     assert all(len(type.shape) == rank for type in types if type.lead), types

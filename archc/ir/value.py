@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import accumulate
-from math import prod
+from math import log, prod
 from typing import TYPE_CHECKING, Any
 
 from archc.ir import ops
@@ -25,29 +25,77 @@ class Value:
         return self.type.shape
 
     def __add__(self, other: Value | float) -> Value:
-        return self if other == 0 else ops.binary(self, other, "add")
+        return self._with(other, "add", neutral=0)
 
     def __sub__(self, other: Value | float) -> Value:
-        return ops.binary(self, other, "sub")
+        return self._with(other, "sub")
 
     def __mul__(self, other: Value | float) -> Value:
-        return self if other == 1 else ops.binary(self, other, "mul")
+        return self._with(other, "mul", neutral=1)
 
     def __truediv__(self, other: Value | float) -> Value:
-        return ops.binary(self, other, "div")
+        return self._with(other, "div")
 
     __radd__ = __add__
     __rmul__ = __mul__
 
+    def __rsub__(self, other: float) -> Value:
+        return -self + other
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.apply("reciprocal") * other
+
     def __neg__(self) -> Value:
         return self * -1.0
 
-    def apply(self, fn: ops.Unary) -> Value:
-        return ops.unary(self, fn)
+    def __abs__(self) -> Value:
+        return self.apply("abs")
 
-    def clip(self, low: float | None = None, high: float | None = None) -> Value:
-        x = self if low is None else ops.binary(self, low, "max")
-        return x if high is None else ops.binary(x, high, "min")
+    def __pow__(self, power: Value | float) -> Value:
+        """A whole power is products, so it takes a negative base too."""
+        if isinstance(power, Value) or power % 0.5:
+            return (self.apply("log") * power).apply("exp")
+        if power <= 0:
+            return 1 / self**-power if power else where(self, 1.0, 1.0)
+        if power % 1:
+            return self.apply("sqrt") ** (2 * power)
+        if power == 1:
+            return self.apply("float")
+        return (self * self) ** (power // 2) * (self if power % 2 else 1)
+
+    def __rpow__(self, base: float) -> Value:
+        return (self * log(base)).apply("exp")
+
+    def __lt__(self, other: Value | float) -> Mask:
+        return Mask.of(self._with(other, "less"))
+
+    def __le__(self, other: Value | float) -> Mask:
+        return Mask.of(self._with(other, "less_equal"))
+
+    def __gt__(self, other: Value | float) -> Mask:
+        return Mask.of(self._with(other, "greater"))
+
+    def __ge__(self, other: Value | float) -> Mask:
+        return Mask.of(self._with(other, "greater_equal"))
+
+    def equals(self, other: Value | float) -> Mask:
+        """`==` tells only whether two values are the same node."""
+        return Mask.of(self._with(other, "equal"))
+
+    def apply(self, fn: ops.Unary) -> Value:
+        """Integers, such as positions, are converted first."""
+        x = ops.unary(self, "float") if self.type.dtype == "int32" else self
+        return x if fn == "float" else ops.unary(x, fn)
+
+    def _with(self, other: Value | float, fn: ops.Binary, neutral: float | None = None) -> Value:
+        if isinstance(other, bool):
+            raise TypeError(f"an operand is {other}, and not a value or a number; for `x == y`, write `x.equals(y)`")
+        x, y = self.apply("float"), other.apply("float") if isinstance(other, Value) else other
+        return x if neutral is not None and y == neutral else ops.binary(x, y, fn)
+
+    def clip(self, low: Value | float | None = None, high: Value | float | None = None) -> Value:
+        x = self if low is None else self._with(low, "max")
+        return x if high is None else x._with(high, "min")
 
     def soft_cap(self, cap: float | None) -> Value:
         """cap * tanh(x / cap)."""
@@ -64,3 +112,32 @@ class Value:
     def split(self, *sizes: int, axis: int = -1) -> list[Value]:
         assert sum(sizes) == self.shape[axis]
         return [ops.narrow(self, axis, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+class Mask(Value):
+    """What a comparison gives: 1 where it holds and 0 elsewhere."""
+
+    @classmethod
+    def of(cls, value: Value) -> Mask:
+        return cls(value.builder, value.node, value.type)
+
+    def __and__(self, other: Mask) -> Mask:
+        return Mask.of(self * other)
+
+    def __or__(self, other: Mask) -> Mask:
+        return Mask.of(self.clip(low=other))
+
+    def __invert__(self) -> Mask:
+        return self.equals(0)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a comparison has no truth value until the model runs; use `where`, `&`, `|` and `~`")
+
+
+def where(condition: Value, yes: Value | float, no: Value | float) -> Value:
+    """`yes` where the condition is not 0, and `no` elsewhere. The side that is not taken may be NaN or infinite."""
+    if not isinstance(condition, Value):
+        raise TypeError(f"the condition is {condition!r}, and not a value; for `x == y`, write `x.equals(y)`")
+    if yes == 0:
+        return condition._with(no, "otherwise")
+    return condition._with(yes, "then") + (0 if no == 0 else condition._with(no, "otherwise"))

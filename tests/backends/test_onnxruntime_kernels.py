@@ -105,14 +105,16 @@ def test_experts_round_the_inputs_of_every_product(cpu, stored, tokens):
     assert errors.median() < 2e-6 and errors.max() < 5e-3
 
 
-@pytest.mark.parametrize("fn", ["exp", "log", "sqrt", "tanh", "sigmoid", "silu", "softplus", "gelu_tanh"])
+@pytest.mark.parametrize("fn", ["exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid", "silu", "softplus", "gelu_tanh"])
 @pytest.mark.parametrize("cpu", [OWN, OLD, on_arm("aarch64-bf16")])
 def test_functions_keep_their_digits_at_every_size(fn, cpu):
     case = Case(Options(cpu=cpu), (0, 1))
     x = torch.logspace(-20, 1.8, 999)
+    x = torch.cat([x, x * 1e5]) if fn in ("sin", "cos") else x
+    x = torch.cat([x, torch.tensor([0, 1e-40, -1, torch.inf, torch.nan])]) if fn == "log" else x
     x = x if fn in ("log", "sqrt") else torch.cat([x, -x[x < 4]] if fn == "gelu_tanh" else [x, -x])
     body = GraphRecorder().trace(lambda x: ops.unary(x, fn), Type(x.shape))
     (y,) = tokenwise((case.given(x[None, None]),), body)
     (got,) = run(case, y.node.args[0], [(1, 1, len(x))])
     expected = ops.unary.form("definition")(x.double(), fn)
-    torch.testing.assert_close(got[0, 0].double(), expected, rtol=1e-5, atol=2e-7 * (fn == "log"))
+    torch.testing.assert_close(got[0, 0].double(), expected, rtol=1e-5, atol=2e-7 * (fn == "log"), equal_nan=True)

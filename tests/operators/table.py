@@ -11,6 +11,7 @@ import torch
 from archc import blocks
 from archc.ir import ops
 from archc.ir.op import Op
+from archc.ir.value import where
 from archc.plugins.attend import attend, attend_latent
 from archc.plugins.cache import append, write_ring
 from archc.plugins.compress import compress
@@ -258,15 +259,17 @@ def primitives():
     def weight(*shape):
         return lambda case: case.weight(case.randn(*shape))
 
-    def tied(case):
-        return case.activation(12, then=torch.round)
+    def tied(*shape):
+        return lambda case: case.activation(*shape, then=torch.round)
 
     x = 3, 37
     for fn in get_args(ops.Unary):
         operand = {"log": positive, "sqrt": positive, "float": ids(999, 37)}.get(fn, x)
         yield entry(ops.unary, fn, partial(ops.unary, fn=fn), operand)
     for fn in get_args(ops.Binary):
-        yield entry(ops.binary, fn, partial(ops.binary, fn=fn), (3, 1), positive)
+        yield entry(ops.binary, fn, partial(ops.binary, fn=fn), tied(3, 1), positive if fn == "div" else tied(*x))
+    yield entry(ops.binary, "a number on the left", lambda x, y: (1 - x) * (3 / y) + 2**x, x, positive)
+    yield entry(ops.binary, "where, with a NaN not taken", lambda x: where(x > 0, x.apply("log"), -2.0), x)
     yield entry(ops.binary, "a weight and a number", lambda x, gain: x * gain + 0.5, x, weight(37))
     yield entry(ops.reshape, "between two others", lambda x: ops.total((x * 2.0).reshape(37, 3)), x)
     for axis in -1, -2:
@@ -280,8 +283,8 @@ def primitives():
     yield entry(ops.sinkhorn, "rounds", lambda x: ops.sinkhorn(x.apply("exp"), 4, 1e-3), (3, 3))
     yield entry(ops.rotate, "halves", partial(ops.rotate, start=2, stride=1, gap=11), x, (2, 9))
     yield entry(ops.rotate, "adjacent, back", partial(ops.rotate, start=5, stride=2, gap=1, inverse=True), x, (2, 9))
-    yield entry(ops.choose, "ties", partial(ops.choose, top=5), tied)
-    yield entry(ops.choose, "groups", lambda scores, among: ops.choose(scores, 2, among, 4), tied, ids(4, 2))
+    yield entry(ops.choose, "ties", partial(ops.choose, top=5), tied(12))
+    yield entry(ops.choose, "groups", lambda scores, among: ops.choose(scores, 2, among, 4), tied(12), ids(4, 2))
     yield entry(ops.take, "an activation", ops.take, (12,), ids(12, 5))
     yield entry(ops.take, "a weight", lambda ids, table: ops.take(table, ids), ids(12, 5), weight(12))
     yield entry(tokenwise, "a long norm", lambda x, y: ops.rms(x + y, 1e-6).apply("silu") * y, (1100,), (1100,))

@@ -28,6 +28,7 @@ from archc.codegen.cpu.objects import emit_object
 from archc.codegen.cpu.processors import VARIABLE, Processor
 from archc.codegen.tools import cache_folder, run_tool
 from archc.errors import UnavailableError
+from archc.ir.ops import Binary, Unary
 from archc.options import BITS
 
 HOST = Variant(host.__name__, host.compute.__name__, ())
@@ -122,9 +123,9 @@ def _digest(variant: Variant) -> str:
 @cache
 def _sources(module: str) -> bytes:
     """A hash of everything that a module's kernels can be compiled from."""
-    digest = blake2b(f"{numba.__version__} {llvmlite.__version__} {BITS}".encode())
+    digest = blake2b(f"{numba.__version__} {llvmlite.__version__} {BITS} {Unary} {Binary}".encode())
     plugins = "tokenwise", "cache", module.split(".")[-2]  # the first two lend routines to the others
-    shared = "codegen/cpu/*.py", "backends/onnxruntime/library.py", "weights/formats.py", "ir/ops.py"
+    shared = "codegen/cpu/*.py", "backends/onnxruntime/library.py", "weights/formats.py"
     for pattern in (*shared, *(f"plugins/{name}/cpu*.py" for name in plugins)):
         for path in sorted(PACKAGE.glob(pattern)):
             digest.update(path.read_bytes())

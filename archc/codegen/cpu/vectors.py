@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import reduce
-from math import inf, log
+from math import inf, log, nan, pi
 from typing import Any
 
 from llvmlite import ir
@@ -30,8 +30,9 @@ from archc.codegen.cpu.formats import first_lanes
 from archc.codegen.cpu.processors import LANES
 
 WORDS = ir.VectorType(I32, LANES)
+DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 LN2, LOG2E = log(2), 1 / log(2)
-INFINITY = inf
+INFINITY, NAN, TURN = inf, nan, 2 * pi
 
 
 def _lanewise(function: Callable[..., ir.Value], *operands: Any) -> Any:
@@ -132,7 +133,18 @@ def _llvm(name: str) -> Any:
     return primitive(rule)
 
 
-sqrt, absolute, rounded, with_sign = map(_llvm, ("sqrt", "fabs", "roundeven", "copysign"))
+sqrt, absolute, rounded, floor, with_sign = map(_llvm, ("sqrt", "fabs", "roundeven", "floor", "copysign"))
+
+
+def _choice(relation: str) -> Any:
+    def chosen(x: Any, y: Any, yes: Any, no: Any) -> Any:
+        """`yes` where x and y are in the relation, and `no` elsewhere. A NaN is in no relation."""
+        return _lanewise(lambda b, x, y, *values: b.select(b.fcmp_ordered(relation, x, y), *values), x, y, yes, no)
+
+    return primitive(chosen)
+
+
+if_less, if_less_equal, if_equal = map(_choice, ("<", "<=", "=="))
 
 
 @primitive
@@ -169,7 +181,7 @@ def _reductions(combine: Callable[..., ir.Value]) -> Any:
             while len(vectors) > 1:
                 pairs = zip(vectors[::2], vectors[1::2], strict=True)
                 halves = [[shuffle(b, *pair, range(side, 2 * LANES, 2)) for side in (0, 1)] for pair in pairs]
-                vectors = [combine(b, *it) for it in halves]
+                vectors = [combine(b, *pair) for pair in halves]
             return tile_of(b, vectors)
 
         return TileType(), emit
@@ -247,8 +259,36 @@ def _log1p(u: Tile) -> Tile:
 
 @inlined
 def logarithm(x: Tile) -> Tile:
-    power = _exponent(x)
-    return power * LN2 + _log1p(x / _power_of_two(power) - 1.0)
+    tiny = if_less(x, 2.0**-126, 1.0, 0.0)  # such a number has no exponent of its own until it is scaled up
+    scaled = x * (tiny * (2.0**24 - 1.0) + 1.0)
+    power = _exponent(scaled)
+    finite = (power - tiny * 24.0) * LN2 + _log1p(scaled / _power_of_two(power) - 1.0)
+    return if_less(0.0, x, if_less(x, INFINITY, finite, x), if_equal(x, 0.0, -INFINITY, NAN))
+
+
+@primitive
+def _folded_turns(x: Any, shift: Any) -> Any:
+    """x / 2 pi + shift, moved into -1/4..1/4 with no change to its sine. In float64, large x keep their digits."""
+
+    def build(b: ir.IRBuilder, x: ir.Value, shift: ir.Value) -> ir.Value:
+        def call(name: str, *operands: ir.Value) -> ir.Value:
+            return external(b, f"llvm.{name}.v{LANES}f64", DOUBLES, *operands)
+
+        turns = b.fadd(b.fmul(b.fpext(x, DOUBLES), DOUBLES(1 / TURN)), b.fpext(shift, DOUBLES))
+        turns = b.fsub(turns, call("roundeven", turns))
+        mirrored = b.fsub(call("copysign", DOUBLES(0.5), turns), turns)
+        return b.fptrunc(b.select(b.fcmp_ordered(">", call("fabs", turns), DOUBLES(0.25)), mirrored, turns), VECTOR)
+
+    return _lanewise(build, x, shift)
+
+
+@inlined
+def sine(x: Tile, turns: float) -> Tile:
+    """sin(x + 2 pi turns), so a quarter of a turn gives the cosine."""
+    angle = _folded_turns(x, turns) * TURN
+    t = angle * angle
+    series = ((t * (1 / 6227020800) - 1 / 39916800) * t + 1 / 362880) * t - 1 / 5040
+    return angle * (((series * t + 1 / 120) * t - 1 / 6) * t + 1.0)
 
 
 @inlined

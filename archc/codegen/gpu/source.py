@@ -14,10 +14,8 @@ from torch import fx
 from archc.codegen.gpu import numerics
 
 FORMULAS = {
-    "exp": "tl.exp({})",
-    "log": "tl.log({})",
-    "sqrt": "tl.sqrt({})",
-    "sigmoid": "tl.sigmoid({})",
+    **{name: f"tl.{name}({{}})" for name in ("exp", "log", "sqrt", "sin", "cos", "abs", "floor", "sigmoid")},
+    "reciprocal": "1.0 / {}",
     "float": "{}.to(tl.float32)",
     **{name: f"numerics.{name}({{}})" for name in ("tanh", "silu", "softplus", "gelu", "gelu_tanh")},
     "add": "{} + {}",
@@ -26,6 +24,13 @@ FORMULAS = {
     "div": "{} / {}",
     "min": "tl.minimum({}, {})",
     "max": "tl.maximum({}, {})",
+    "less": "({} < {}).to(tl.float32)",
+    "less_equal": "({} <= {}).to(tl.float32)",
+    "greater": "({} > {}).to(tl.float32)",
+    "greater_equal": "({} >= {}).to(tl.float32)",
+    "equal": "({} == {}).to(tl.float32)",
+    "then": "tl.where({} == 0, 0.0, {})",
+    "otherwise": "tl.where({} == 0, {}, 0.0)",
 }
 
 

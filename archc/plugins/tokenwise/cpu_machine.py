@@ -17,7 +17,9 @@ ADD, SUB, MUL, DIV, MIN, MAX, COPY = map(p.OPCODES.index, ("add", "sub", "mul", 
 EXP, LOG, SQRT, TANH, SIGMOID, SILU = map(p.OPCODES.index, ("exp", "log", "sqrt", "tanh", "sigmoid", "silu"))
 SOFTPLUS, GELU, FLOAT, TOTAL, RMS = map(p.OPCODES.index, ("softplus", "gelu", "float", "total", "rms"))
 SOFTMAX, MIX, SINKHORN, ROTATE, CHOOSE = map(p.OPCODES.index, ("softmax", "mix", "sinkhorn", "rotate", "choose"))
-GELU_TANH = p.OPCODES.index("gelu_tanh")
+GELU_TANH, SIN, COS, ABS, FLOOR = map(p.OPCODES.index, ("gelu_tanh", "sin", "cos", "abs", "floor"))
+RECIPROCAL, EQUAL, THEN, OTHERWISE = map(p.OPCODES.index, ("reciprocal", "equal", "then", "otherwise"))
+LESS, LESS_EQUAL, GREATER, GREATER_EQUAL = map(p.OPCODES.index, ("less", "less_equal", "greater", "greater_equal"))
 ROOT_HALF, ROOT_8_OVER_PI = root(0.5), root(8 / pi)
 
 
@@ -36,6 +38,23 @@ def _at(row: Row, i: int) -> Ptr:
 
 
 @inlined
+def _compared(opcode: int, x: Tile, y: Tile) -> Tile:
+    if opcode == THEN:
+        return v.if_equal(x, 0.0, 0.0, y)
+    if opcode == OTHERWISE:
+        return v.if_equal(x, 0.0, y, 0.0)
+    if opcode == LESS:
+        return v.if_less(x, y, 1.0, 0.0)
+    if opcode == LESS_EQUAL:
+        return v.if_less_equal(x, y, 1.0, 0.0)
+    if opcode == GREATER:
+        return v.if_less(y, x, 1.0, 0.0)
+    if opcode == GREATER_EQUAL:
+        return v.if_less_equal(y, x, 1.0, 0.0)
+    return v.if_equal(x, y, 1.0, 0.0)
+
+
+@inlined
 def _combined(opcode: int, x: Tile, y: Tile) -> Tile:
     if opcode == MUL:
         return x * y
@@ -47,7 +66,9 @@ def _combined(opcode: int, x: Tile, y: Tile) -> Tile:
         return x / y
     if opcode == MIN:
         return v.minimum(y, x)
-    return v.maximum(y, x) if opcode == MAX else x
+    if opcode == MAX:
+        return v.maximum(y, x)
+    return x if opcode == COPY else _compared(opcode, x, y)
 
 
 @inlined
@@ -87,6 +108,16 @@ def _function(opcode: int, x: Tile) -> Tile:
         return v.exp(x)
     if opcode == LOG:
         return v.logarithm(x)
+    if opcode == SIN:
+        return v.sine(x, 0.0)
+    if opcode == COS:
+        return v.sine(x, 0.25)
+    if opcode == ABS:
+        return v.absolute(x)
+    if opcode == FLOOR:
+        return v.floor(x)
+    if opcode == RECIPROCAL:
+        return 1.0 / x
     return v.sqrt(x) if opcode == SQRT else x * (v.erf(x * ROOT_HALF) * 0.5 + 0.5)
 
 

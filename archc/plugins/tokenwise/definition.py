@@ -14,6 +14,11 @@ UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "exp": torch.exp,
     "log": torch.log,
     "sqrt": torch.sqrt,
+    "sin": torch.sin,
+    "cos": torch.cos,
+    "abs": torch.abs,
+    "floor": torch.floor,
+    "reciprocal": torch.reciprocal,
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
     "silu": functional.silu,
@@ -29,6 +34,13 @@ BINARY: dict[str, Callable[..., Tensor]] = {
     "div": torch.div,
     "min": torch.clamp_max,
     "max": torch.clamp_min,
+    "less": lambda x, y: (x < y).to(x.dtype),
+    "less_equal": lambda x, y: (x <= y).to(x.dtype),
+    "greater": lambda x, y: (x > y).to(x.dtype),
+    "greater_equal": lambda x, y: (x >= y).to(x.dtype),
+    "equal": lambda x, y: (x == y).to(x.dtype),
+    "then": lambda x, y: torch.where(x == 0, torch.zeros_like(x), y),
+    "otherwise": lambda x, y: torch.where(x == 0, y, torch.zeros_like(x)),
 }
 
 

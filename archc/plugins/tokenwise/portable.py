@@ -16,10 +16,21 @@ from archc.ir.types import Shape
 
 UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     **{name: partial(op, name.capitalize()) for name in ("exp", "log", "sqrt", "tanh", "softplus", "gelu")},
+    **{name: partial(op, name.capitalize()) for name in ("sin", "cos", "abs", "floor", "reciprocal")},
     "gelu_tanh": partial(op, "Gelu", approximate="tanh"),
     "sigmoid": lambda x: 1 / ((-x).exp() + 1),  # ONNX Runtime's Sigmoid has few right digits in its lower tail
     "silu": lambda x: x * op("Sigmoid", x),
     "float": lambda x: x.to("float32"),
+}
+BINARY: dict[str, Callable[..., Tensor]] = {
+    **{name: partial(op, name.capitalize()) for name in ("add", "sub", "mul", "div", "min", "max")},
+    "less": lambda x, y: (x < y).to("float32"),
+    "less_equal": lambda x, y: (x <= y).to("float32"),
+    "greater": lambda x, y: (x > y).to("float32"),
+    "greater_equal": lambda x, y: (x >= y).to("float32"),
+    "equal": lambda x, y: x.equals(y).to("float32"),
+    "then": lambda x, y: where(x.equals(0), 0.0, y),
+    "otherwise": lambda x, y: where(x.equals(0), y, 0.0),
 }
 
 
@@ -28,7 +39,7 @@ def unary(x: Tensor, fn: str) -> Tensor:
 
 
 def binary(x: Tensor, y: Tensor | float, fn: str) -> Tensor:
-    return op(fn.capitalize(), x, y)
+    return BINARY[fn](x, y)
 
 
 def reshape(x: Tensor, shape: Shape, rank: int) -> Tensor:
