@@ -1,0 +1,1 @@
+"""Mixers from recent papers. `pyproject.toml` registers each with archc."""
