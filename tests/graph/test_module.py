@@ -13,7 +13,7 @@ from archc.graph.module import graph_module
 from archc.ir.signature import NEXT
 from archc.options import Options
 from archc.passes import Context, optimize
-from archc.plugins.recur import definition, training
+from archc.plugins.recur import definition, recur, training
 from archc.runtime.model import feed
 from archc.weights.source import Seeded
 from tests.zoo import ZOO, prompts
@@ -75,26 +75,33 @@ def test_opaque_operators_pass_pytorchs_own_checks():
 
 
 @pytest.mark.parametrize("decay", [None, 1, 5], ids=["no decay", "by head", "by channel"])
-@pytest.mark.parametrize("delta", [False, True], ids=["sum", "delta"])
-def test_the_chunked_recurrence_and_its_gradients_match_the_definition(decay, delta):
+@pytest.mark.parametrize(
+    ("delta", "erase", "erase_first", "steps"),
+    [(False, False, False, 1), (True, False, False, 1), (False, True, False, 2), (True, True, True, 3)],
+    ids=["sum", "delta", "erase key", "erasing first"],
+)
+def test_the_chunked_recurrence_and_its_gradients_match_the_definition(decay, delta, erase, erase_first, steps):
     random = torch.Generator().manual_seed(0)
 
     def randn(*shape):
         return torch.randn(shape, generator=random)
 
     lengths = torch.tensor([70, 33, 0])
-    given = {"q": randn(3, 70, 2, 5), "k": randn(3, 70, 2, 5), "v": randn(3, 70, 4, 6), "state": randn(3, 4, 5, 6)}
+    given = {"q": randn(3, 70, 2, 5), "k": randn(3, 70, 2 * steps, 5), "v": randn(3, 70, 4 * steps, 6)}
+    given["state"] = randn(3, 4, 5, 6)
     given["k"][0, 20:60] = given["k"][0, 20]  # repeated keys, on which a series for the inverse blows up
     given["k"] /= given["k"].norm(dim=-1, keepdim=True)
     if decay:
         given["decay"] = -(randn(3, 70, 4, decay) * 4 - 3).exp()  # from nothing to total forgetting
     if delta:
-        given["beta"] = 2 * randn(3, 70, 4).sigmoid()
+        given["beta"] = 2 * randn(3, 70, 4 * steps).sigmoid()
+    if erase:
+        given["erase"] = given["k"] * randn(3, 70, 2 * steps, 5).sigmoid()
     seeds = randn(3, 70, 4, 6) * (torch.arange(70) < lengths[:, None])[..., None, None], randn(3, 4, 5, 6)
 
     def outcome(form, dtype):
         leaves = {name: x.to(dtype, copy=True).requires_grad_() for name, x in given.items()}
-        out, state = form.recur(**{"decay": None, "beta": None} | leaves, lengths=lengths)
+        out, state = form.recur(**recur.named(**leaves, lengths=lengths, erase_first=erase_first, steps=steps))
         gradients = torch.autograd.grad((out, state), leaves.values(), [seed.to(dtype) for seed in seeds])
         return [x.float() for x in (out * (seeds[0] != 0), state, *gradients)]
 

@@ -62,12 +62,20 @@ def selection(case, heads, weights=False, cache=None, width=12, slots=300, sprea
     return select(case.activation(heads, width, then=whole), keys, case.past, case.lengths, weights=weights, **options)
 
 
-def recurrence(case, decays, delta, heads=2, key_heads=1, width=20, values=36, keys=lambda x: x, steep=0.1):
-    q, k = (case.activation(key_heads, width, then=lambda x: functional.normalize(keys(x), dim=-1)) for _ in "qk")
+def recurrence(
+    case, decays, delta, heads=2, key_heads=1, width=20, values=36, keys=lambda x: x, steep=0.1, erase=False, **options
+):
+    """With `erase`, the erase key is the key that writes, with each channel gated."""
+    steps = options.get("steps", 1)
+    q, k = (
+        case.activation(count * key_heads, width, then=lambda x: functional.normalize(keys(x), dim=-1))
+        for count in (1, steps)
+    )
     decay = case.activation(heads, decays, then=lambda x: -steep * (2 * x).exp()) if decays else None
-    beta = case.activation(heads, then=lambda x: (x + 2).sigmoid()) if delta else None
-    state = case.state(heads, width, values)
-    return recur(q, k, case.activation(heads, values), state, case.lengths, decay=decay, beta=beta)
+    beta = case.activation(steps * heads, then=lambda x: (x + 2).sigmoid()) if delta else None
+    erase = case.activation(*k.shape, then=lambda x: case.values[k.node] * x.sigmoid()) if erase else None
+    state, v = case.state(heads, width, values), case.activation(steps * heads, values)
+    return recur(q, k, v, state, case.lengths, decay=decay, beta=beta, erase=erase, **options)
 
 
 # Between them, every code, scale type and group size, and both optional parts.

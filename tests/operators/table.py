@@ -167,6 +167,18 @@ def recurrences():
         yield entry(f"{kind} decode", build, ((0, 3), (0, 0)), "small")
         yield entry(f"{kind} prefill", build, ((0, 70), (0, 5)), "small")
         yield entry(f"{kind} wide", partial(build, values=83), ((0, 70), (0, 1), (0, 0)), "large")
+    wider = {  # three steps do not divide a chunk, so some tokens lie across two
+        "two sums": {"decays": 1, "delta": False, "steps": 2},
+        "three steps": {"decays": 1, "delta": True, "steps": 3},
+        "an erase key": {"decays": 20, "delta": False, "erase": True},
+        "erasing first": {"decays": 1, "delta": True, "erase": True, "erase_first": True, "steep": 3},
+        "all by channel": {"decays": 20, "delta": False, "erase": True, "erase_first": True, "steps": 3, "steep": 3},
+    }
+    for kind, settings in wider.items():
+        build = partial(given.recurrence, heads=4, key_heads=2, values=14, **settings)
+        yield entry(f"{kind} decode", build, ((0, 2), (0, 0)), "small", dtypes=FLOAT32)
+        yield entry(f"{kind} prefill", build, ((0, 70 // settings.get("steps", 1)), (0, 5)), "small")
+        yield entry(f"{kind} wide", partial(build, values=83), ((0, 70), (0, 1), (0, 0)), "large")
     strains = {  # of the chunked delta rule: what becomes of random queries and keys, and the scale of the log decays
         "equal keys": (torch.ones_like, 1e-4),
         "a repeated token": (lambda x: x[:, :1].expand_as(x), 3e-3),

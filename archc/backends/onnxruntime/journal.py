@@ -19,7 +19,7 @@ from archc.runtime.state.journal import JOURNAL, MOST_REWOUND, REPLAY
 
 # For each operator that overwrites state, the operands that its new state depends on.
 RECORDED = {
-    recur: ("k", "v", "decay", "beta"),
+    recur: ("k", "v", "decay", "beta", "erase"),
     scan: ("k", "v", "step"),
     accumulate: ("x",),
     write_ring: ("new",),

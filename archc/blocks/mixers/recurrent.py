@@ -66,10 +66,22 @@ def running_angle(g: Builder, name: str, turns: Value) -> Value:
 
 
 def recurrence(
-    g: Builder, q: Value, k: Value, v: Value, decay: Value | None = None, beta: Value | None = None
+    g: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    decay: Value | None = None,
+    beta: Value | None = None,
+    *,
+    erase: Value | None = None,
+    erase_first: bool = False,
+    steps: int = 1,
 ) -> Value:
-    key, state = g.state("memory", v.shape[0], k.shape[1], v.shape[1], kind="recurrent")
-    y, g.updates[key] = recur(q, k, v, state, g.lengths, decay=decay, beta=beta)
-    # For each element of the state: a write and a read, one more read for the delta rule, and the decay.
-    g.charge(state.type.size * (4 + 2 * (beta is not None) + (decay is not None)))
+    """The outputs [heads, value width] of `recur`, which explains the operands."""
+    key, state = g.state("memory", v.shape[0] // steps, k.shape[-1], v.shape[-1], kind="recurrent")
+    y, g.updates[key] = recur(
+        q, k, v, state, g.lengths, decay=decay, beta=beta, erase=erase, erase_first=erase_first, steps=steps
+    )
+    # For each element of the state: the decay, a read, and in each step a write and the delta rule's read.
+    g.charge(state.type.size * (bool(decay) + 2 + steps * (4 if beta or erase else 2)))
     return y

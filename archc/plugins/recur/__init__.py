@@ -24,18 +24,44 @@ def convolve(
     return new.type.shaped(new.shape[1])
 
 
-@Traits(multiplies=("q", "k", "v"), narrows_in=("bfloat16",), sums_products=True)
+@Traits(multiplies=("q", "k", "v", "erase"), narrows_in=("bfloat16",), sums_products=True)
 def recur(
-    q: Value, k: Value, v: Value, state: Value, lengths: Value, *, decay: Value | None = None, beta: Value | None = None
+    q: Value,
+    k: Value,
+    v: Value,
+    state: Value,
+    lengths: Value,
+    *,
+    decay: Value | None = None,
+    beta: Value | None = None,
+    erase: Value | None = None,
+    erase_first: bool = False,
+    steps: int = 1,
 ) -> tuple[Type, Type]:
     """A matrix-valued recurrence on state S [heads, key width, value width]. Returns outputs and the new state.
 
-    For each token, S <- exp(decay) * S; then S <- S + k v', or with `beta` the delta rule
-    S <- S + k (beta * (v - S'k))'; and the output is S'q. q and k are [key heads, key width], each serving
-    consecutive heads; v is [heads, value width]; `decay` is [heads, 1] or [heads, key width], never positive;
-    `beta` is [heads].
+    A token decays the state, S <- exp(decay) * S, then takes `steps` steps, and its output is S'q. A step is
+    S <- S + k v', or with `beta` or `erase` the delta rule S <- S + k (beta * (v - S'erase))'. There `beta` is 1 and
+    `erase` is k, unless given. With `erase_first`, a token's first step reads S'erase before the decay.
+
+    q is [key heads, key width], each serving consecutive heads. `decay` is [heads, 1] or [heads, key width], and never
+    positive. For one step, k and `erase` are like q, v is [heads, value width] and `beta` is [heads]. Further steps
+    follow along the first axis of those four.
     """
-    return v.type, state.type
+    heads, key_width, value_width = state.shape
+    assert q.shape[1:] == (key_width,) and heads % q.shape[0] == 0, f"`q` {q.shape} does not fit {heads} heads of keys"
+    keys = steps * q.shape[0], key_width
+    for name, operand, shapes in (
+        ("k", k, [keys]),
+        ("erase", erase, [keys]),
+        ("v", v, [(steps * heads, value_width)]),
+        ("beta", beta, [(steps * heads,)]),
+        ("decay", decay, [(heads, 1), (heads, key_width)]),
+    ):
+        wanted = " or ".join(str(list(shape)) for shape in shapes)
+        assert not operand or operand.shape in shapes, f"`{name}` must be {wanted}, but is {list(operand.shape)}"
+    assert beta or erase or not erase_first, "`erase_first` needs `beta` or `erase`"
+    return v.type.shaped(heads, value_width), state.type
 
 
 @Traits(multiplies=("q", "k", "v"))

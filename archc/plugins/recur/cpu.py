@@ -52,11 +52,13 @@ def _convolve_tokens(task: int, c: Call) -> None:
             store_tile(total * sigmoid(total) if c.silu else total, out + i, 0, n)
 
 
-def recur(on: Machine, state: Value, decay: Value | None, beta: Value | None, **operands: Value) -> Launch:
-    fields: dict[str, Field] = {**operands, "decay": decay or Absent(), "beta": beta or Absent()}
-    fields |= {"out": Result(0), "state": Result(1, updates=state), "key_heads": operands["k"].shape[0]}
+def recur(
+    on: Machine, q: Value, state: Value, decay: Value | None, beta: Value | None, erase: Value | None, **operands: Field
+) -> Launch:
+    fields: dict[str, Field] = {**operands, "q": q, "out": Result(0), "state": Result(1, updates=state)}
+    fields |= {"decay": decay or Absent(), "beta": beta or Absent(), "erase": erase or Absent()}
     fields |= dict(zip(("heads", "depth", "width"), state.shape, strict=True))
-    return Launch(recur_kernel, fields | {"decays": decay.shape[1] if decay else 0})
+    return Launch(recur_kernel, fields | {"key_heads": q.shape[0], "decays": decay.shape[1] if decay else 0})
 
 
 @routine
@@ -65,10 +67,11 @@ def recur_kernel(c: Call) -> None:
         return
     parallel(_recur_strip, c.batch * c.heads * cdiv(c.width, PANEL), True, (c,))
     if rewindable(c):
-        record(c, c.k, c.k_column, c.key_heads * c.depth)
-        record(c, c.v, c.v_column, c.heads * c.width)
+        record(c, c.k, c.k_column, c.steps * c.key_heads * c.depth)
+        record(c, c.v, c.v_column, c.steps * c.heads * c.width)
         record(c, c.decay, c.decay_column, c.heads * c.decays)
-        record(c, c.beta, c.beta_column, c.heads if address(c.beta) else 0)
+        record(c, c.beta, c.beta_column, c.steps * c.heads if address(c.beta) else 0)
+        record(c, c.erase, c.erase_column, c.steps * c.key_heads * c.depth if address(c.erase) else 0)
 
 
 @inlined
@@ -77,30 +80,38 @@ def _keys_at(c: Call, keys: Ptr, token: int, head: int) -> Ptr:
 
 
 @inlined
-def _key(c: Call, row: int, t: int, head: int) -> Ptr:
-    return _keys_at(c, operand(c, row, t, c.k, c.k_column, c.key_heads * c.depth), 0, head)
+def _key(c: Call, keys: Ptr, column: int, row: int, t: int, step: int, head: int) -> Ptr:
+    return _keys_at(c, operand(c, row, t, keys, column, c.steps * c.key_heads * c.depth), step, head)
 
 
 @routine
-def _prepare(c: Call, row: int, t: int, head: int, factors: Ptr, decayed_key: Ptr) -> None:
-    """Each row's decay factor, and the key times it."""
+def _prepare(c: Call, row: int, t: int, step: int, head: int, factors: Ptr, probe: Ptr) -> None:
+    """Each row's decay factor in a step, and the `probe` that reads from the undecayed state what the step erases."""
     logs = operand(c, row, t, c.decay, c.decay_column, c.heads * c.decays) + head * c.decays
-    key = _key(c, row, t, head)
-    factor = exp(full(logs[0])) if c.decays == 1 else full(1.0)
+    keys, column = (c.erase, c.erase_column) if address(c.erase) else (c.k, c.k_column)
+    key, decays = _key(c, keys, column, row, t, step, head), 0 if step else c.decays
+    factor = exp(full(logs[0])) if decays == 1 else full(1.0)
     for i in range(0, c.depth, LANES):
-        if c.decays > 1:
+        if decays > 1:
             factor = exp(load(logs + i, c.depth - i))
         store(factors + i, factor)
-        store(decayed_key + i, factor * load(key + i, c.depth - i))
+        store(probe + i, (full(1.0) if c.erase_first else factor) * load(key + i, c.depth - i))
 
 
 @inlined
 def _fetch_token(c: Call, token: int, head: int, start: int) -> None:
-    for values in (c.v, c.out):
-        fetch(values + (token * c.heads + head) * c.width + start, PANEL)
-    for keys in (c.q, c.k):
-        fetch(_keys_at(c, keys, token, head), c.depth)
+    fetch(c.out + (token * c.heads + head) * c.width + start, PANEL)
+    fetch(_keys_at(c, c.q, token, head), c.depth)
     fetch(c.decay + (token * c.heads + head) * c.decays, c.decays)
+
+
+@inlined
+def _fetch_step(c: Call, step: int, head: int, start: int) -> None:
+    """`step` counts from the batch's first."""
+    fetch(c.v + (step * c.heads + head) * c.width + start, PANEL)
+    fetch(_keys_at(c, c.k, step, head), c.depth)
+    if address(c.erase):
+        fetch(_keys_at(c, c.erase, step, head), c.depth)
 
 
 @inlined
@@ -137,8 +148,9 @@ def _recur_strip(task: int, c: Call) -> None:
     strip, stride = (strip, PANEL) if copied else (state, c.width)
     next_head = state + (c.depth * (c.width + start) - start)  # this task's share of it, to fetch in order
 
-    found = zeros(1, VECTORS)  # what the decayed state holds for the coming token's key
-    _prepare(c, row, first, head, factors, probe)
+    delta = address(c.beta) != 0 or address(c.erase) != 0
+    found = zeros(1, VECTORS)  # what the coming step erases
+    _prepare(c, row, first, 0, head, factors, probe)
     for i in range(c.depth):
         fetch(next_head + i * PANEL, PANEL)
         line = load_tile(found, state + i * c.width, 0, columns)
@@ -151,17 +163,28 @@ def _recur_strip(task: int, c: Call) -> None:
         token, out = row * c.tokens + max(t, 0), zeros(1, VECTORS)  # a replayed token's output is dropped
         if t < length:
             _fetch_token(c, token + AHEAD, head, start)
-            values = operand(c, row, t, c.v, c.v_column, c.heads * c.width)
-            write = load_tile(out, values + head * c.width + start, 0, columns)
-            if t + 1 < length:
-                _prepare(c, row, t + 1, head, next_factors, probe)
-            key, q = _key(c, row, t, head), _keys_at(c, c.q, token, head)
-            if address(c.beta):
-                write = (write - found) * operand(c, row, t, c.beta, c.beta_column, c.heads)[head]
-                out, found = _advance(strip, stride, c.depth, factors, key, write, q, probe)
-            else:  # a copy of the loop in which the probe's work is dropped
-                out = _advance(strip, stride, c.depth, factors, key, write, q, probe)[0]
-            factors, next_factors = next_factors, factors
+            q = _keys_at(c, c.q, token, head)
+            values = operand(c, row, t, c.v, c.v_column, c.steps * c.heads * c.width) + start
+            for step in range(c.steps):
+                _fetch_step(c, (token + AHEAD) * c.steps + step, head, start)
+                write = load_tile(out, values + (step * c.heads + head) * c.width, 0, columns)
+                if step + 1 < c.steps:
+                    _prepare(c, row, t, step + 1, head, next_factors, probe)
+                elif t + 1 < length:
+                    _prepare(c, row, t + 1, 0, head, next_factors, probe)
+                if delta:
+                    write -= found
+                if address(c.beta):
+                    write *= operand(c, row, t, c.beta, c.beta_column, c.steps * c.heads)[step * c.heads + head]
+                # Each call becomes a copy of the loop, without the work for the result that it drops.
+                key = _key(c, c.k, c.k_column, row, t, step, head)
+                if not delta:
+                    out = _advance(strip, stride, c.depth, factors, key, write, q, probe)[0]
+                elif step + 1 < c.steps:
+                    found = _advance(strip, stride, c.depth, factors, key, write, q, probe)[1]
+                else:
+                    out, found = _advance(strip, stride, c.depth, factors, key, write, q, probe)
+                factors, next_factors = next_factors, factors
         store_tile(out, c.out + (token * c.heads + head) * c.width + start, 0, columns)
     if copied and not rewindable(c):
         _copy_strip(state, c.width, strip, PANEL, c.depth, columns)

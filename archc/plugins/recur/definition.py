@@ -28,17 +28,37 @@ def convolve(
 
 
 def recur(
-    q: Tensor, k: Tensor, v: Tensor, state: Tensor, lengths: Tensor, *, decay: Tensor | None, beta: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor,
+    lengths: Tensor,
+    *,
+    decay: Tensor | None,
+    beta: Tensor | None,
+    erase: Tensor | None,
+    erase_first: bool,
+    steps: int,
 ) -> tuple[Tensor, Tensor]:
-    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2)[..., None, :] for x in (q, k))
-    out = torch.zeros_like(v)
-    for t in range(v.shape[1]):
+    batch, tokens, heads = *q.shape[:2], state.shape[1]
+
+    def rows(x: Tensor, steps: int = steps) -> Tensor:
+        """[batch, tokens, steps, heads, 1, width]."""
+        x = x.unflatten(2, (steps, -1))
+        return x.repeat_interleave(heads // x.shape[3], 3)[..., None, :]
+
+    erase = k if erase is None and beta is not None else erase
+    queries, keys, values = rows(q, 1), rows(k), rows(v)
+    erasers, betas = (None if x is None else rows(x) for x in (erase, None if beta is None else beta[..., None]))
+    out = v.new_zeros(batch, tokens, heads, v.shape[3])
+    for t in range(tokens):
         s = state if decay is None else state * decay[:, t, ..., None].exp()
-        write = v[:, t, :, None]
-        if beta is not None:
-            write = beta[:, t, :, None, None] * (write - k[:, t] @ s)
-        s = s + k[:, t].mT * write
-        out[:, t] = (q[:, t] @ s)[:, :, 0]
+        for step in range(steps):
+            write = values[:, t, step]
+            if erasers is not None:
+                write = write - erasers[:, t, step] @ (state if erase_first and step == 0 else s)
+            s = s + keys[:, t, step].mT * (write if betas is None else betas[:, t, step] * write)
+        out[:, t] = (queries[:, t, 0] @ s)[:, :, 0]
         state = s.where((t < lengths)[:, None, None, None], state)
     return out, state
 

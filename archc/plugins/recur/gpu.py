@@ -42,10 +42,14 @@ def recur(
     *,
     decay: Buffer | None,
     beta: Buffer | None,
+    erase: Buffer | None,
+    erase_first: bool,
+    steps: int,
 ) -> None:
     (out, state), (heads, key_width, value_width) = plan.outputs, state.shape
-    problem = Problem(heads, k.shape[0], key_width, value_width, padded(key_width, 16), decay.shape[1] if decay else 0)
-    operands = out, state, q, k, v, decay, beta, lengths
+    sizes = heads, q.shape[0], key_width, value_width, padded(key_width, 16), decay.shape[1] if decay else 0
+    problem = Problem(*sizes, steps=steps, delta=bool(beta or erase), erase_first=erase_first)
+    operands = out, state, q, k, v, decay, beta, erase, lengths
     columns = min(padded(value_width), 16)
     grid = blocks(value_width, columns), heads, BATCH
     plan.launch(_step, grid, *operands, plan.state_rows, TOKENS, problem, columns, when=TOKENS <= FEW_TOKENS)
@@ -117,6 +121,7 @@ def _step(
     v: tensor,
     decay: tensor,
     beta: tensor,
+    erase: tensor,
     lengths: tensor,
     state_rows: tensor,
     tokens: tensor,
@@ -133,15 +138,24 @@ def _step(
     length = length_of(lengths, row, tokens)
     for token in range(tokens):
         at = (row * tokens + token) * p.heads + head
-        key_at = at // (p.heads // p.key_heads) * p.key_width + channel
-        key, query = tl.load(k + key_at, keyed, 0.0).to(tl.float32), tl.load(q + key_at, keyed, 0.0).to(tl.float32)
-        write = tl.load(v + at * p.value_width + column, valued, 0.0).to(tl.float32)
+        query = tl.load(q + at // (p.heads // p.key_heads) * p.key_width + channel, keyed, 0.0).to(tl.float32)
         after = memory
         if decay is not None:
             after *= tl.exp(tl.load(decay + at * p.decays + channel % p.decays))[:, None]
-        if beta is not None:
-            write = tl.load(beta + at) * (write - tl.sum(after * key[:, None], 0))
-        memory = tl.where(token < length, after + key[:, None] * write[None, :], memory)
+        seen = memory if p.erase_first else after  # the state that the coming step erases from
+        for step in range(p.steps):
+            step_at = ((row * tokens + token) * p.steps + step) * p.heads + head
+            key_at = step_at // (p.heads // p.key_heads) * p.key_width + channel
+            key = tl.load(k + key_at, keyed, 0.0).to(tl.float32)
+            write = tl.load(v + step_at * p.value_width + column, valued, 0.0).to(tl.float32)
+            if p.delta:
+                eraser = key if erase is None else tl.load(erase + key_at, keyed, 0.0).to(tl.float32)
+                write -= tl.sum(seen * eraser[:, None], 0)
+            if beta is not None:
+                write *= tl.load(beta + step_at)
+            after += key[:, None] * write[None, :]
+            seen = after
+        memory = tl.where(token < length, after, memory)
         tl.store(out + at * p.value_width + column, tl.sum(memory * query[:, None], 0), valued)
     tl.store(state, memory, keyed[:, None] & valued[None, :])
 

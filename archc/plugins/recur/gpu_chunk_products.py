@@ -70,7 +70,7 @@ def _from_middle(g: tensor, level: constexpr, t: constexpr) -> tensor:
 
 @triton.jit
 def add_channelwise(
-    pairs: tensor, scores: tensor, query: tensor, key: tensor, g: tensor, delta: constexpr, t: constexpr
+    pairs: tensor, scores: tensor, query: tensor, key: tensor, eraser: tensor, g: tensor, delta: constexpr, t: constexpr
 ) -> tl.tuple:
     """Add some channels to A and P, where each channel has its own decay.
 
@@ -89,9 +89,9 @@ def add_channelwise(
         faded = tl.trans(key * earlier)
         if delta and (level > t.short_levels or t.fine_dtype == tl.float32):  # a short block's factors overflow float16
             scores = tl.where(wanted, fine_product(query * later, faded, scores, t), scores)
-            pairs = tl.where(wanted, fine_product(key * later, faded, pairs, t), pairs)
+            pairs = tl.where(wanted, fine_product(eraser * later, faded, pairs, t), pairs)
         else:
             scores = tl.where(wanted, product(query * later, faded, scores, t), scores)
             if delta:
-                pairs = tl.where(wanted, product(key * later, faded, pairs, t), pairs)
+                pairs = tl.where(wanted, product(eraser * later, faded, pairs, t), pairs)
     return pairs, scores

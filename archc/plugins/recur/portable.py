@@ -4,6 +4,8 @@ In a chunk, tensors are [batch, key heads, heads that share one, tokens, ...]. E
 a sum of logs that are not positive, and never a quotient, so nothing overflows or cancels.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from archc.codegen.onnx.control import TokenTile, by_tiles, loop
@@ -39,28 +41,63 @@ def convolve(
 
 
 def recur(
-    q: Tensor, k: Tensor, v: Tensor, state: Tensor, lengths: Tensor, *, decay: Tensor | None, beta: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor,
+    lengths: Tensor,
+    *,
+    decay: Tensor | None,
+    beta: Tensor | None,
+    erase: Tensor | None,
+    erase_first: bool,
+    steps: int,
 ) -> tuple[Tensor, Tensor]:
-    groups, (heads, key_width, value_width) = k.shape[0], state.shape
+    groups, (heads, key_width, value_width), tokens = q.shape[0], state.shape, q.dim(1)
+    if steps > 1:  # each step becomes a token of its own; the first has the decay, and the last one's output is kept
+        each = q.scope.arange(tokens * steps)
+        q, decay = _repeated(q, each // steps), decay and _repeated(decay, each // steps)
+        decay = decay and replace(decay * (each % steps < 1).to("float32")[:, None, None], shape=decay.shape)
+        k, v, beta, erase = (
+            _apart(k, steps),
+            _apart(v, steps),
+            beta and _apart(beta, steps),
+            erase and _apart(erase, steps),
+        )
 
     def chunk(tile: TokenTile, s: Tensor) -> list[Tensor]:
         def part(x: Tensor) -> Tensor:
             return tile.of(x).reshape(0, 0, groups, x.shape[0] // groups, -1).transpose(0, 2, 3, 1, 4)
 
-        real = tile.real(lengths).to("float32")[:, None, None, :, None]
-        within = Chunk(tile.size, part(q), part(k) * real, decay and maximum(part(decay), FORGOTTEN) * real)
-        reads, overlaps = within.by_channel() if decay and decay.shape[1] > 1 else within.by_head()
+        real = tile.real(lengths * steps).to("float32")[:, None, None, :, None]
+        logs = decay and maximum(part(decay), FORGOTTEN) * real
+        within = Chunk(tile.size, part(k) * real, logs, by_channel=bool(decay and decay.shape[1] > 1))
         writes = part(v)
-        if beta:
-            writes = part(beta) * (writes - within.faded(within.k, COLUMN <= ROW) @ s)
-            writes = within.inverse(part(beta) * overlaps) @ writes
-        out = within.faded(within.q, COLUMN <= ROW) @ s + reads @ writes
-        kept = s * _flipped(within.logs.reduce("Sum", -2).exp()) if within.logs else s
+        if beta or erase:
+            erasers, strength = part(erase) if erase else within.k, part(beta) if beta else 1
+            decayed = COLUMN < ROW if erase_first else COLUMN <= ROW
+            writes = (writes - within.faded(erasers, decayed) @ s) * strength
+            writes = within.inverse(within.overlaps(erasers, decayed) * strength) @ writes
+        reads = within.overlaps(part(q), COLUMN <= ROW, diagonal=True)
+        out = within.faded(part(q), COLUMN <= ROW) @ s + reads @ writes
+        kept = s * _flipped(logs.reduce("Sum", -2).exp()) if logs else s
         return [kept + _flipped(within.faded(within.k, COLUMN > ROW)) @ writes, out.transpose(0, 3, 1, 2, 4)]
 
     start = own_rows(state).reshape(0, groups, heads // groups, key_width, value_width)
     final, out = by_tiles(q, CHUNK, v.shape, chunk, start)
+    if steps > 1:
+        out = out.take(q.scope.arange(tokens) * steps + (steps - 1), 1)
     return out, with_rows(state, final.reshape(0, *state.shape))
+
+
+def _repeated(x: Tensor, tokens: Tensor) -> Tensor:
+    return replace(x.take(tokens, 1), shape=x.shape)
+
+
+def _apart(x: Tensor, steps: int) -> Tensor:
+    """[batch, tokens, steps * heads, ...] as [batch, tokens * steps, heads, ...]."""
+    shape = x.shape[0] // steps, *x.shape[1:]
+    return replace(x.reshape(0, -1, *shape), shape=shape)
 
 
 class Chunk:
@@ -70,29 +107,31 @@ class Chunk:
     the second half of a pair and the earlier in the first.
     """
 
-    def __init__(self, size: Tensor, q: Tensor, k: Tensor, logs: Tensor | None) -> None:
-        self.size, self.q, self.k, self.logs = size, q, k, logs
+    def __init__(self, size: Tensor, k: Tensor, logs: Tensor | None, by_channel: bool) -> None:
+        self.size, self.k, self.logs, self.by_channel = size, k, logs, by_channel
 
     def faded(self, x: Tensor, spans: np.ndarray) -> Tensor:
         """Each token of x times the decay over the tokens that its row of `spans` marks."""
         return x * (self._mask(spans) @ self.logs).exp() if self.logs else x
 
-    def by_head(self) -> tuple[Tensor, Tensor]:
-        """The lower triangles of q k' and k k', each element times the decay between its two tokens."""
-        fading = self._mask(COLUMN <= ROW)
-        if self.logs:
-            fading = fading * (fading @ (self.logs * self._mask(COLUMN < ROW))).exp()
-        return (self.q @ _flipped(self.k)) * fading, (self.k @ _flipped(self.k)) * fading
+    def overlaps(self, x: Tensor, decayed: np.ndarray, diagonal: bool = False) -> Tensor:
+        """The lower triangle of x k', each element times the decay since its key. Its diagonal counts only if asked.
 
-    def by_channel(self) -> tuple[Tensor, Tensor]:
-        """The same where channels decay apart: both tokens fade to the middle of the pair in which they meet."""
-        reads, overlaps = [(self.q * self.k).reduce("Sum", -1) * self._mask(COLUMN == ROW)], []
+        A row of `decayed` marks the tokens whose decay comes before that token of x reads the state.
+        """
+        if not self.by_channel:
+            fading = self._mask(COLUMN <= ROW)
+            if self.logs:
+                fading = fading * (self._mask(decayed) @ (self.logs * self._mask(COLUMN < ROW))).exp()
+            return (x @ _flipped(self.k)) * fading
+        # Where channels decay apart, both tokens fade to the middle of the pair in which they meet.
+        terms = [(x * self.k).reduce("Sum", -1) * self._mask(COLUMN == ROW)] if diagonal else []
         for half in HALVES:
-            to_middle = (ROW // half == COLUMN // half) & np.where(ROW // half % 2, COLUMN <= ROW, COLUMN > ROW)
-            q, k = self.faded(self.q, to_middle), self.faded(self.k, to_middle)
-            reads.append((q @ _flipped(k)) * self._meeting(half))
-            overlaps.append((k @ _flipped(k)) * self._meeting(half))
-        return sum(reads[1:], reads[0]), sum(overlaps[1:], overlaps[0])
+            same_half, late = ROW // half == COLUMN // half, ROW // half % 2
+            later = self.faded(x, same_half & np.where(late, decayed, COLUMN > ROW))
+            earlier = self.faded(self.k, same_half & np.where(late, COLUMN <= ROW, COLUMN > ROW))
+            terms.append((later @ _flipped(earlier)) * self._meeting(half))
+        return sum(terms[1:], terms[0])
 
     def inverse(self, lower: Tensor) -> Tensor:
         """(I + what `lower` has below its diagonal)^-1, by doubling blocks. A series blows up on repeated keys."""

@@ -53,7 +53,8 @@ class Rounded(Eager):
             dtype = "float32" if _has_exact_weight(node) else node.meta["place"].within(self._options).dtype
             if integers == "int8":
                 dtype = "bfloat16"  # which tips some ties at every token, as a kernel's own inputs may
-            arguments = arguments | {name: self._round(arguments[name], dtype) for name in multiplied}
+            given = (name for name in multiplied if arguments[name] is not None)
+            arguments = arguments | {name: self._round(arguments[name], dtype) for name in given}
         return super().call(node, with_rounded_activations(node, arguments, integers) if integers else arguments)
 
     def _round(self, x: Tensor, dtype: str) -> Tensor:
