@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from os import PathLike, environ
+from functools import partial
+from os import PathLike, environ, sched_getaffinity
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from archc.runtime.cuda.placement import PlacingRunner
 from archc.runtime.generation.head import Head
 from archc.runtime.generation.text_model import TextModel
 from archc.runtime.runners.base import Runner
+from archc.runtime.runners.exchange import Exchange
 from archc.runtime.runners.stages import Chain
+from archc.runtime.runners.tensor_parallel import Meeting, Team
 
 MOST_THREADS = 4096
 
@@ -45,10 +48,27 @@ def open_runner(bundle: Bundle, *, taps: bool = False, threads: int | None = Non
     if bundle.stages:
         stages = map(bundle.stage, range(len(bundle.stages)))
         return Chain([open_runner(stage, taps=taps, threads=threads, device=device) for stage in stages])
+    if bundle.ranks:
+        meeting = Meeting(len(bundle.ranks))
+        share = max((threads or len(sched_getaffinity(0))) // len(bundle.ranks), 1)
+        ranks = [
+            _open_graph(bundle.rank(exchange.rank), exchange, taps=taps, threads=share, device=device)
+            for exchange in meeting.exchanges
+        ]
+        return Team(ranks, meeting, bundle.signature, taps=taps)
+    return _open_graph(bundle, None, taps=taps, threads=threads, device=device)
+
+
+def _open_graph(
+    bundle: Bundle, exchange: Exchange | None, *, taps: bool, threads: int | None, device: str | None
+) -> Runner:
+    """A bundle that has neither stages nor ranks inside it. One that is itself a rank needs an `exchange`."""
     try:
         opener = _opener(bundle, taps)
     except ModuleNotFoundError as error:
         raise not_installed(error) from None
+    if exchange:
+        opener = partial(opener, exchange=exchange)
     runner = opener(bundle.path, bundle.signature, bundle.details, taps=taps, threads=threads, device=device)
     bundle.require_unchanged()
     if isinstance(runner, PlacingRunner) and runner.gpu and not taps:
@@ -85,13 +105,21 @@ def _opener(bundle: Bundle, taps: bool) -> Callable[..., Runner]:
 
 
 def _open_stored_engine(
-    folder: Path, signature: Signature, details: dict[str, Any], *, device: str | None, **_: Any
+    folder: Path,
+    signature: Signature,
+    details: dict[str, Any],
+    *,
+    device: str | None,
+    exchange: Exchange | None = None,
+    **_: Any,
 ) -> Runner:
     from archc.runtime.runners.tensorrt.runner import gpu_for, load_engine
     from archc.runtime.runners.tensorrt.settings import ENGINE_FILE, Settings
 
     gpu = gpu_for(Settings(**details["settings"]), device)
-    return load_engine(folder / details.get("engine", ENGINE_FILE), gpu, signature, details, taps=False)
+    return load_engine(
+        folder / details.get("engine", ENGINE_FILE), gpu, signature, details, taps=False, exchange=exchange
+    )
 
 
 def _under_torchrun() -> bool:

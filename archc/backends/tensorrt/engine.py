@@ -21,6 +21,7 @@ from archc.bundle.manifest import MANIFEST
 from archc.codegen.tools import cache_folder
 from archc.errors import ArchcError
 from archc.ir.signature import Signature
+from archc.runtime.runners.exchange import Exchange
 from archc.runtime.runners.tensorrt.package import RTX, load
 from archc.runtime.runners.tensorrt.runner import EngineRunner, gpu_for, load_engine
 from archc.runtime.runners.tensorrt.settings import ENGINE_FILE, Settings
@@ -71,17 +72,19 @@ def open_runner(
     taps: bool = False,
     threads: int | None = None,
     device: str | None = None,
+    exchange: Exchange | None = None,
 ) -> EngineRunner:
     """The bundle's own engine or, for verification, a second one that also returns the taps."""
     settings = Settings(**details["settings"])
     gpu = gpu_for(settings, device)
     if not taps:
-        return load_engine(current_engine(folder, details), gpu, signature, details, taps=False)
+        return load_engine(current_engine(folder, details), gpu, signature, details, taps=False, exchange=exchange)
     settings = replace(settings, wanted=settings.tokens)  # taps mean something only when every token is wanted
     with TemporaryDirectory() as scratch:
         engine = Path(scratch, ENGINE_FILE)
         build_engine(folder, engine, settings, _library(folder, details, Path(scratch)), taps=True)
-        return load_engine(engine, gpu, signature, details | {"settings": asdict(settings)}, taps=True)
+        details = details | {"settings": asdict(settings)}
+        return load_engine(engine, gpu, signature, details, taps=True, exchange=exchange)
 
 
 def current_engine(folder: Path, details: dict[str, Any]) -> Path:

@@ -2,7 +2,8 @@
 
 Of a bundle's details it reads "library" (the custom operators' file), "machine" and "cpu_features" (what that
 file needs), "device", "sm" and "cuda" (of a graph for the CUDA provider),
-"steps" (the operators that each CPU node runs), and "in_place" (the state whose input and output are one buffer).
+"steps" (the operators that each CPU node runs), "in_place" (the state whose input and output are one buffer),
+and "collective_library" (the operator through which a tensor-parallel rank calls its `Exchange`).
 """
 
 import platform
@@ -25,12 +26,13 @@ from archc.bundle.manifest import graph_path
 from archc.errors import ArchcError, UnavailableError
 from archc.install import how_to_install
 from archc.ir.onnx_types import ELEMENT_TYPES
-from archc.ir.signature import HIDDEN, NEXT, SLOTS, Signature
+from archc.ir.signature import EXCHANGE, HIDDEN, NEXT, SLOTS, Signature
 from archc.runtime.cuda.memory import EVERYTHING, DeviceMemory, window_block
 from archc.runtime.cuda.placement import HOST, Placement, PlacingRunner
 from archc.runtime.runners.base import Arrays, Memory, Profile
 from archc.runtime.runners.batching import in_windows, slots_of
 from archc.runtime.runners.cpu_flags import present_flags
+from archc.runtime.runners.exchange import Exchange
 from archc.runtime.runners.onnx_format import MODEL_FILE, TAPS_FILE, TICKS_FILE, lead_sizes, sized
 from archc.runtime.runners.ort_profile import by_step, read_profile
 from archc.runtime.state.journal import JOURNAL, REPLAY, journal_of
@@ -91,9 +93,11 @@ class OrtRunner(PlacingRunner):
         *,
         taps: bool,
         gpu: "Gpu | None",
+        exchange: Exchange | None = None,
     ) -> None:
         self.session, self.signature, self.gpu = session, signature, gpu
         self.device = "cuda" if gpu else "cpu"
+        self._exchange = exchange if any(value.name == EXCHANGE for value in session.get_inputs()) else None
         self.as_bytes = {value.name for value in session.get_inputs() if value.type == "tensor(uint8)"}  # float8's bits
         # Format 1 has no `slots`, nor has a graph for CUDA that archc 0.2.0 built.
         self.takes_slots = SLOTS in {
@@ -164,6 +168,8 @@ class OrtRunner(PlacingRunner):
             for name in memory.journals:
                 shape = len(rows), *memory.tensors[name].shape
                 binding.bind_input(name, "cpu", 0, np.float32, shape, memory.address(name, rows.start))
+            if self._exchange:
+                binding.bind_cpu_input(EXCHANGE, self._exchange.address)
         return binding
 
     def _run(self, bound: Bound, placement: Placement) -> Arrays:
@@ -210,6 +216,7 @@ def open_runner(
     taps: bool = False,
     threads: int | None = None,
     device: str | None = None,
+    exchange: Exchange | None = None,
     profile_to: Path | None = None,
 ) -> OrtRunner:
     built_for = details.get("device", "cpu")
@@ -231,10 +238,12 @@ def open_runner(
     if device != built_for and (built_for == "cuda" or "library" in details):
         raise ArchcError(f"this bundle was built for --device {built_for}; build it again with --device {device}")
     gpu = _gpu(details) if device == "cuda" else None
-    if "library" in details:
+    if gpu and exchange:
+        exchange.communicator()
+    for library in filter(None, map(details.get, ("library", "collective_library"))):
         _check_processor(details)
         with _reported("cannot load the bundle's kernels", UnavailableError):
-            options.register_custom_ops_library(str(folder.resolve() / details["library"]))
+            options.register_custom_ops_library(str(folder.resolve() / library))
     file = graph_path(folder, details, MODEL_FILE)
     model: Path | bytes = file
     steps_timed = details.get("steps", {}) if profile_to else {}
@@ -245,8 +254,9 @@ def open_runner(
         )
     idle = IDLE_OPTIMIZERS if fused else IDLE_OPTIMIZERS | {"QDQSelectorActionTransformer"}
     session = _cuda_session(model, options, gpu) if gpu else _session(model, options, device, idle)
-    reopen = partial(open_runner, folder, signature, details, threads=threads, device=device)
-    runner = OrtRunner(session, signature, set(details.get("in_place", ())), reopen, taps=taps, gpu=gpu)
+    reopen = partial(open_runner, folder, signature, details, threads=threads, device=device, exchange=exchange)
+    in_place = set(details.get("in_place", ()))
+    runner = OrtRunner(session, signature, in_place, reopen, taps=taps, gpu=gpu, exchange=exchange)
     runner.reads_only_tokens, runner.pads_past = "library" in details, "library" not in details
     runner.steps_timed = steps_timed
     return runner

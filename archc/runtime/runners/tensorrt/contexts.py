@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from archc.errors import ArchcError
 from archc.ir.types import Shape
-from archc.runtime.cuda.graph_cache import GraphCache
+from archc.runtime.cuda.graph_cache import GRAPHS, GraphCache
 from archc.runtime.cuda.placement import HOST, Placement
 from archc.runtime.runners.base import Arrays
 from archc.runtime.runners.tensorrt.settings import DECODE, PREFILL
@@ -68,7 +68,10 @@ class Context:
 class Contexts:
     """The contexts run one at a time, so they share one buffer for activations."""
 
-    def __init__(self, trt: Any, runtime: Any, engine: Any, log: Any, gpu: Gpu, *, replays: bool) -> None:
+    def __init__(
+        self, trt: Any, runtime: Any, engine: Any, log: Any, gpu: Gpu, *, replays: bool, communicator: Any = None
+    ) -> None:
+        self._communicator = communicator  # NCCL's, for the collective layers of a tensor-parallel rank
         self._trt, self._engine, self._log, self._gpu, self._replays = trt, engine, log, gpu, replays
         self._scratch = gpu.allocate(max(engine.device_memory_size_v2, 1))
         self._kernels: Any = None
@@ -76,14 +79,19 @@ class Contexts:
         self._owners = [log, runtime, engine]
         self._prefill = self._context(PREFILL)
         self._decoders = GraphCache[Context](None if replays else 1)
+        # Ranks wait for one another when a context is given the communicator, so all of them make theirs now.
+        self._spare = [self._context(DECODE) for _ in range(GRAPHS if replays else 1)] if communicator else []
 
     def run(self, inputs: Arrays, state: Bindings, results: Arrays, placement: Placement, *, decode: bool) -> None:
         if not decode:
             return self._prefill.run(inputs, state, results, placement)
         key = len(inputs["past"]), *state.items()
         again = self._replays and key in self._decoders
-        with self._decoders.using(key, lambda evicted: evicted or self._context(DECODE)) as context:
+        with self._decoders.using(key, lambda evicted: evicted or self._decoder()) as context:
             context.run(inputs, state, results, placement, again=again)
+
+    def _decoder(self) -> Context:
+        return self._spare.pop() if self._spare else self._context(DECODE)
 
     def _context(self, profile: int) -> Context:
         trt, config = self._trt, self._engine.create_runtime_config()
@@ -98,6 +106,8 @@ class Contexts:
         context = self._engine.create_execution_context(config)
         _require(context is not None, self._log)
         _require(context.set_optimization_profile_async(profile, self._gpu.stream), self._log)
+        if self._communicator:
+            _require(context.set_communicator(self._communicator), self._log)
         context.set_device_memory(self._scratch.address, self._scratch.size)
         return Context(context, self._gpu, self._log, self._owners)
 

@@ -21,6 +21,7 @@ from archc.runtime.cuda.memory import EVERYTHING, DeviceMemory, window_block
 from archc.runtime.cuda.placement import HOST, Placement, PlacingRunner
 from archc.runtime.runners.base import Arrays, Memory
 from archc.runtime.runners.batching import in_windows, slots_of
+from archc.runtime.runners.exchange import Exchange
 from archc.runtime.runners.onnx_format import lead_sizes, sized
 from archc.runtime.runners.tensorrt import package
 from archc.runtime.runners.tensorrt.contexts import Contexts
@@ -132,8 +133,10 @@ def _pieces(wanted: np.ndarray, tokens: int, most: int) -> Iterator[tuple[int, i
         start = end
 
 
-def load_engine(path: Path, gpu: Gpu, signature: Signature, details: dict[str, Any], *, taps: bool) -> EngineRunner:
-    settings = Settings(**details["settings"])
+def load_engine(
+    path: Path, gpu: Gpu, signature: Signature, details: dict[str, Any], *, taps: bool, exchange: Exchange | None = None
+) -> EngineRunner:
+    settings, communicator = Settings(**details["settings"]), exchange and exchange.communicator()
     gpu.require_driver(details.get("cuda", {}))
     trt = package.load(settings.package)
     log = package.logger(trt, "ERROR")
@@ -146,7 +149,7 @@ def load_engine(path: Path, gpu: Gpu, signature: Signature, details: dict[str, A
             f"{log.errors()}"
         )
     # TensorRT's own layers for attention and experts are loops that it steers from the host, which no graph can hold.
-    contexts = Contexts(trt, runtime, engine, log, gpu, replays=bool(details["plugins"]))
+    contexts = Contexts(trt, runtime, engine, log, gpu, replays=bool(details["plugins"]), communicator=communicator)
     return EngineRunner(contexts, gpu, signature, details, taps=taps)
 
 
