@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
 from archc.blocks.base import HeadDim, Heads, Mini, Problem, must_divide, shrink_groups
-from archc.blocks.mixers.recurrent import Convolved, decay_rates, recurrence, short_convolution
+from archc.blocks.mixers.recurrent import Convolved, decay_rates, recurrence, short_convolution, unit
 from archc.blocks.parts import project
-from archc.ir import ops
 from archc.ir.builder import Builder
 from archc.ir.value import Value
 
@@ -19,9 +18,7 @@ def _delta_rule(
     key_size, value_size = keys[0] * keys[1], values[0] * values[1]
     mixed = short_convolution(g, project(g, "qkv", x, 2 * key_size + value_size), taps)
     q, k, v = mixed.split(key_size, key_size, value_size)
-    # x / sqrt(sum(x^2) + 1e-6) is an RMS norm over sqrt(width); queries take that factor twice.
-    q = ops.rms(q.reshape(*keys), 1e-6 / keys[1]) * (1 / keys[1])
-    k = ops.rms(k.reshape(*keys), 1e-6 / keys[1]) * keys[1] ** -0.5
+    q, k = unit(q.reshape(*keys), keys[1] ** -0.5), unit(k.reshape(*keys))
     beta = project(g, "beta", x, values[0], role="dense").apply("sigmoid") * beta_scale
     return recurrence(g, q, k, v.reshape(*values), decay, beta)
 

@@ -6,6 +6,7 @@ from math import tau
 
 from archc.blocks.base import Mixer, Problem
 from archc.blocks.parts import Ring
+from archc.ir import ops
 from archc.ir.builder import Builder
 from archc.ir.value import Value
 from archc.plugins.recur import accumulate, convolve, recur
@@ -25,6 +26,12 @@ class Convolved(Mixer):
 def decay_rates(g: Builder, *shape: int) -> Value:
     """The positive rates A = exp(a_log). Seeded ones are small enough for a long memory."""
     return g.weight("a_log", *shape, mean=-2.0, spread=1.0).apply("exp")
+
+
+def unit(x: Value, length: float = 1.0, eps: float = 1e-6) -> Value:
+    """x * length / sqrt(sum(x^2) + eps), over the last axis."""
+    width = x.shape[-1]
+    return ops.rms(x, eps / width) * (length * width**-0.5)
 
 
 def short_convolution(
