@@ -17,7 +17,7 @@ PLAIN = {Value: "Tensor", int: "int", float: "float", bool: "bool", str: "str"}
 
 
 class Schema:
-    """Read off the annotations. An argument that is `Any` is a graph, and travels as JSON."""
+    """Read off the annotations. An argument that is `Any` is a graph or None, and travels as JSON."""
 
     def __init__(self, op: Op) -> None:
         hints = get_type_hints(op.infer, localns={"Value": Value})
@@ -41,7 +41,7 @@ class Schema:
         return "_".join(name for name in either if not isinstance(arguments[name], fx.Node))
 
     def encoded(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return {name: json.dumps(to_json(x)) if name in self._graphs else x for name, x in arguments.items()}
+        return {name: json.dumps(x and to_json(x)) if name in self._graphs else x for name, x in arguments.items()}
 
     def decoded(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
         """The arguments of a kernel's call, as a definition takes them."""
@@ -71,5 +71,5 @@ def _returns(hint: Any) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _graph(text: str) -> fx.Graph:
-    return from_json(json.loads(text))
+def _graph(text: str) -> fx.Graph | None:
+    return (data := json.loads(text)) and from_json(data)

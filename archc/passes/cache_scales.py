@@ -15,7 +15,7 @@ def scale_caches(graph: fx.Graph, context: Context) -> None:
     """attend(q, append(K, k), append(V, v), scale) -> attend(q, append(K, k / a), append(V, v / b), scale * a) * b.
 
     The scales are `options.cache_scales`. They are powers of two, so they change no digit of what is in range.
-    An indexer needs nothing undone, since a positive factor keeps the order of its scores.
+    An indexer has keys and no values, so only its `scale` changes.
     """
     recorder, scales = GraphRecorder(graph), context.options.cache_scales
     scaled: dict[tuple[fx.Node, float], fx.Node] = {}
@@ -33,7 +33,7 @@ def scale_caches(graph: fx.Graph, context: Context) -> None:
         elif traits.writes:
             with recorder.before(node):
                 divide(node, "new", state_of(node))
-        elif traits.values:
+        elif traits.keys:
             keys, values = _states(node, traits.keys), _states(node, traits.values)
             key_scale, value_scale = (scales.get(str(states[0].target), 1.0) for states in (keys, values or keys))
             with recorder.before(node):
@@ -41,6 +41,8 @@ def scale_caches(graph: fx.Graph, context: Context) -> None:
                     if node.kwargs.get(ring):
                         divide(node, new, node.kwargs[ring])
             node.update_kwarg("scale", node.kwargs["scale"] * key_scale)
+            if not traits.values:
+                continue
             users = list(node.users)
             with recorder.before(node), graph.inserting_after(node):
                 result = (recorder.value(node) * value_scale).node

@@ -32,7 +32,7 @@ def of_an_indexer(offset):
     """A part that all keys share adds the same to each of a query's scores."""
     rows = {"past": torch.tensor([0]), "lengths": torch.tensor([TOKENS])}
     scoring = {"q": random(1, TOKENS, 1, 16), "keys": random(1, 1, TOKENS, 16) + offset, "weights": None}
-    return worst_regret(select, rows | scoring | {"rate": 1, "block": 1, "local": 0})
+    return worst_regret(select, {name: x for name, x in select.named(**rows, **scoring).items() if name != "top"})
 
 
 @pytest.mark.parametrize("offset", [34, -34, 100])

@@ -9,6 +9,7 @@ from triton.language import constexpr, tensor
 
 from archc.codegen.gpu.numerics import LEAST
 from archc.plugins.cache.gpu import length_of, past_of
+from archc.plugins.select.gpu_candidates import entry_at
 
 PLACES = constexpr(2**30)  # more than any list has
 FLAGS = constexpr(30)  # that a lane keeps in one integer
@@ -19,33 +20,37 @@ def keep_best(
     out: tensor,
     scores: tensor,
     places: tensor,
+    candidates: tensor,
     past: tensor,
     lengths: tensor,
     tokens: tensor,
     first: tensor,
     count: tensor,
-    rate: constexpr,
-    block: constexpr,
-    lists: constexpr,
-    stride: constexpr,
+    p: constexpr,
     top: constexpr,
     span: constexpr,
 ) -> None:
-    row, token = tl.program_id(1).to(tl.int64), first + tl.program_id(0) // lists
-    runs = tl.where(
-        token < length_of(lengths, row, tokens), tl.cdiv((past_of(past, row) + token + 1) // rate, block), 0
-    )
-    runs = tl.minimum(runs, stride)
-    out += ((row * tokens + first) * lists + tl.program_id(0)) * top
-    mine = (row * count * lists + tl.program_id(0)) * stride
+    row, token = tl.program_id(1).to(tl.int64), first + tl.program_id(0) // p.lists
+    if candidates is None:
+        runs = tl.cdiv((past_of(past, row) + token + 1 + p.ahead) // p.rate, p.block)
+        runs = tl.minimum(tl.where(token < length_of(lengths, row, tokens), runs, 0), p.stride)
+    else:
+        candidates += (row * count + token - first) * (1 + p.candidates)
+        runs = tl.load(candidates)
+    out += ((row * tokens + first) * p.lists + tl.program_id(0)) * top
+    mine = (row * count * p.lists + tl.program_id(0)) * p.stride
     lane = tl.arange(0, span)
     if runs <= top:
         tl.store(out + lane, tl.where(lane < runs, lane, -1), lane < top)
-    elif stride <= span:
+    elif p.stride <= span:
         _finish(out, scores + mine, None, runs, top, span)
     else:
-        candidates = _shortlist(scores + mine, places + mine, runs, top, span)
-        _finish(out, scores + mine, places + mine, candidates, top, span)
+        shortlisted = _shortlist(scores + mine, places + mine, runs, top, span)
+        _finish(out, scores + mine, places + mine, shortlisted, top, span)
+    if candidates is not None:
+        tl.debug_barrier()
+        kept = lane < tl.minimum(runs, top)
+        tl.store(out + lane, entry_at(candidates, tl.load(out + lane, kept, 0), kept, p), kept)
 
 
 @triton.jit

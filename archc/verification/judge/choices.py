@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.nn import functional
 
 from archc.ir.ops import choose
 from archc.plugins.select import select
-from archc.plugins.select.definition import run_scores
+from archc.plugins.select.definition import listed, run_scores
 from archc.plugins.tokenwise.definition import eligible
 
 RESOLUTION = 2.0**-22  # scores are float32 in every build, so two that are this close, for their size, are tied
@@ -38,7 +37,7 @@ def judge(
     gap, replaced = torch.full_like(regret, torch.inf), torch.zeros_like(regret)
     for row, tokens, scores in _scores(node, arguments, [length for length, _ in rows]):
         mine, chosen = (ids[row, tokens].reshape(*scores.shape[:2], -1).long() for ids in (own, theirs))
-        best, taken, count = _listed(scores, mine), _listed(scores, chosen), (mine >= 0).sum(-1)
+        best, taken, count = listed(mine, scores.shape[-1]), listed(chosen, scores.shape[-1]), (mine >= 0).sum(-1)
         valid = ((taken & (scores > -torch.inf)).sum(-1) == count) & ((chosen != -1).sum(-1) == count)
         cut = scores.masked_fill(~best, torch.inf).amin(-1).nan_to_num(0.0, 0.0, 0.0)
         peak, repeated = scores.nan_to_num(0.0, 0.0, 0.0).abs().amax(-1), rows[row][1]
@@ -77,13 +76,7 @@ def _spread(scores: Tensor, cut: Tensor) -> Tensor:
     return (highest - lowest).clamp_min(0)
 
 
-def _listed(scores: Tensor, ids: Tensor) -> Tensor:
-    """Whether each candidate is among the ids."""
-    listed = functional.pad(torch.zeros_like(scores, dtype=torch.bool), (1, 1))
-    return listed.scatter(-1, ids.clamp(-1, scores.shape[-1]) + 1, True)[..., 1:-1]
-
-
-def _regret(scores: Tensor, listed: Tensor) -> Tensor:
+def _regret(scores: Tensor, taken: Tensor) -> Tensor:
     """Negative for the best choice."""
-    regret = scores.masked_fill(listed, -torch.inf).amax(-1) - scores.masked_fill(~listed, torch.inf).amin(-1)
+    regret = scores.masked_fill(taken, -torch.inf).amax(-1) - scores.masked_fill(~taken, torch.inf).amin(-1)
     return regret.nan_to_num(torch.inf, torch.inf, -torch.inf)
