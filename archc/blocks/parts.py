@@ -23,10 +23,10 @@ def stream_norm(g: Builder, name: str, x: Value) -> Value:
     return ops.rms(x, g.eps) * g.gain(name, x.type.size).reshape(*x.shape)
 
 
-def cached(g: Builder, name: str, new: Value, rate: int = 1) -> Value:
+def cached(g: Builder, name: str, new: Value, rate: int = 1, dtype: str | None = None) -> Value:
     """A cache with one entry for every `rate` tokens, after `new` [heads, width] has joined it."""
-    capacity = max(1, g.options.max_context // rate)
-    key, cache = g.state(name, new.shape[0], capacity, new.shape[1], kind="cache", dtype=g.options.cache_dtype)
+    capacity, dtype = max(1, g.options.max_context // rate), dtype or g.options.cache_dtype
+    key, cache = g.state(name, new.shape[0], capacity, new.shape[1], kind="cache", dtype=dtype)
     g.updates[key] = append(cache, new, g.past, g.lengths, rate)
     return g.updates[key]
 

@@ -9,10 +9,12 @@ from typing import Any
 from torch import fx
 
 from archc.errors import ArchcError
+from archc.graph.lower import GraphRecorder
 from archc.ir import ops
 from archc.ir.builder import Place
 from archc.ir.op import Op
 from archc.ir.types import State, Type
+from archc.plugins.attend.score import capped, traced
 
 RECORDS = {kind.__name__: kind for kind in (Type, State, Place)}
 META = ("type", "place", "state", "storage")
@@ -41,6 +43,8 @@ def from_json(data: list[dict[str, Any]]) -> fx.Graph:
             _decoded(item[key], nodes.__getitem__) for key in ("target", "args", "kwargs", "meta")
         )
         if isinstance(target, Op):
+            if cap := kwargs.pop("score_cap", None):  # what `attend` took before it took a score function
+                kwargs["score"] = traced(GraphRecorder(), capped(cap))
             kwargs = target.named(**kwargs)  # an older graph lacks the operands that were added since
         node = nodes[item["name"]] = graph.create_node(item["op"], target, args, kwargs, item["name"])
         node.meta.update(meta)

@@ -5,6 +5,7 @@ from torch.nn import functional
 
 from archc.ir.types import WANTED, Type
 from archc.plugins.attend import attend, attend_latent
+from archc.plugins.attend.score import traced
 from archc.plugins.cache import append, write_ring
 from archc.plugins.compress import compress
 from archc.plugins.experts import expert_linear, experts
@@ -24,7 +25,6 @@ def attention(
     cache, value_dim = cache or case.options.dtype, value_dim or width
     window, top, block = more.get("window", 0), more.get("top"), more.get("block", 1)
     given = {"window": window, "chunked": more.get("chunked", False), "block": block}
-    given["score_cap"] = more.get("score_cap")
     for name, size in {"keys": width, "values": value_dim}.items() if separate else [("keys", width)]:
         if rate:
             given |= {name: case.state(key_heads, slots // rate, size, dtype=cache), "rate": rate}
@@ -37,7 +37,20 @@ def attention(
         runs[..., 1] = 0  # so that every query has a key
         given["selection"] = case.given(runs.int())
     if more.get("sinks"):
-        given["sinks"] = case.weight(case.randn(heads))
+        given["sinks"] = case.activation(heads) if more["sinks"] == "by query" else case.weight(case.randn(heads))
+    if extent := more.get("extent"):
+        given |= {"relative": case.activation(heads, 5), "profiles": matrix(case, more.get("profiles"), extent, 5)}
+    of_query, of_key = more.get("query_terms", 0), more.get("key_terms", 0)
+    if score := more.get("score"):
+        given["score"] = traced(case.recorder, score, of_query, of_key)
+    if of_query:
+        fixed = more.get("fixed_terms")
+        given["query_terms"] = case.weight(case.randn(of_query, heads)) if fixed else case.activation(of_query, heads)
+    if rows := of_key * more.get("term_heads", heads):
+        if rate:
+            given["key_terms"] = case.state(rows, slots // rate, 1)
+        if window:
+            given |= {"ring_terms": case.state(rows, window, 1), "new_terms": case.activation(rows, 1)}
     q = case.activation(heads, width)
     return attend(q, case.past, case.lengths, scale=width**-0.5, value_dim=value_dim, **given)
 

@@ -13,6 +13,7 @@ from archc.ir import ops
 from archc.ir.op import Op
 from archc.ir.value import where
 from archc.plugins.attend import attend, attend_latent
+from archc.plugins.attend.score import capped
 from archc.plugins.cache import append, write_ring
 from archc.plugins.compress import compress
 from archc.plugins.experts import expert_linear, experts
@@ -60,14 +61,23 @@ def one_row(tokens):
     return ((0, tokens),)
 
 
+def of_everything(pair):
+    """The logarithm is not finite for a key that comes after the query."""
+    by_place = (pair.distance + 1.0).apply("log") * pair.query[0] + (pair.position * 0.01).apply("tanh") * pair.score
+    return by_place + (pair.key[0] - pair.query[1]) * pair.key[1] / (pair.head + 1.0)
+
+
 def attention():
+    terms = {"score": of_everything, "query_terms": 2, "key_terms": 2, "key_heads": 2}
     either = {
         "grouped": {"key_heads": 2},
         "window": {"key_heads": 2, "rate": 0, "window": 21, "sinks": True},
-        "capped": {"key_heads": 2, "window": 21, "rate": 0, "value_dim": 12, "sinks": True, "score_cap": 0.7},
+        "capped": {"key_heads": 2, "window": 21, "rate": 0, "value_dim": 12, "sinks": True, "score": capped(0.7)},
         "compressed": {"rate": 10, "window": 7, "separate": False, "sinks": True},
         "blocks": {"key_heads": 2, "top": 5, "block": 50, "lists": 2},
         "float8": {"cache": "float8", "window": 9, "rate": 2},
+        "scored": terms | {"rate": 3, "window": 21, "sinks": "by query"},
+        "relative": {"key_heads": 2, "extent": 70},
     }
     small = either | {
         "latent": {"width": 38, "value_dim": 22, "separate": False},
@@ -87,6 +97,13 @@ def attention():
     for (kind, sizes), (step, rows) in product(large.items(), LONG.items()):
         dtypes = ("bfloat16",) if kind == "float8" else DTYPES
         yield Large(attend, f"{kind} long {step}", partial(given.attention, slots=3000, **sizes), rows, dtypes=dtypes)
+    scored = {
+        "scored blocks": terms | {"top": 3, "block": 20, "lists": 2, "term_heads": 2, "fixed_terms": True},
+        "relative window": {"rate": 0, "window": 90, "extent": 90, "score": capped(2.0), "profiles": "float32"},
+        "distance alone": {"heads": 1, "rate": 0, "window": 5, "score": lambda pair: pair.distance},
+    }
+    for kind, sizes in scored.items():
+        yield Entry(attend, kind, partial(given.attention, **sizes), ((2, 3), (259, 2)), dtypes=("bfloat16",))
     for past, splits in (500, 8), (600, 10), (2200, 35):
         build = partial(given.attention, heads=2, slots=64 * splits)
         yield Small(attend, f"{splits} splits", build, ((past, 1),), dtypes=HALF, launches=("flash", "merge"))

@@ -126,7 +126,7 @@ def _sources(module: str) -> bytes:
     digest = blake2b(f"{numba.__version__} {llvmlite.__version__} {BITS} {Unary} {Binary}".encode())
     plugins = "tokenwise", "cache", module.split(".")[-2]  # the first two lend routines to the others
     shared = "codegen/cpu/*.py", "backends/onnxruntime/library.py", "weights/formats.py"
-    for pattern in (*shared, *(f"plugins/{name}/cpu*.py" for name in plugins)):
+    for pattern in (*shared, *(f"plugins/{name}/{files}" for name in plugins for files in ("cpu*.py", "rules.py"))):
         for path in sorted(PACKAGE.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.digest()

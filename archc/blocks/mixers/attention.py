@@ -6,13 +6,14 @@ from typing import Annotated, Any, Literal, Self
 
 from archc.blocks.base import Block, Boundary, HeadDim, Heads, Mini, Mixer, Problem, must_divide, shrink_groups
 from archc.blocks.index import Index
-from archc.blocks.parts import Ring, cached, project
+from archc.blocks.mixers import softmax
+from archc.blocks.parts import project
 from archc.blocks.rope import Rope, misfit, rotated, score_scale
 from archc.ir import ops
 from archc.ir.builder import Builder
 from archc.ir.types import Role, Shape
 from archc.ir.value import Value
-from archc.plugins.attend import attend
+from archc.plugins.attend.score import capped
 from archc.plugins.tokenwise import positions
 
 
@@ -108,12 +109,8 @@ class Attention(Mixer):
         return (self.key_heads, self.head_dim), (self.key_heads, self.value_dim or self.head_dim)
 
     def held(self, g: Builder, k: Value, v: Value) -> Any:
-        """The rings or the caches of these. Layers that share them share their state too, within a pipeline stage."""
-        named = {"keys": k, "values": v}
-        if span := self.window or self.chunk:
-            dtype = g.options.cache_dtype
-            return g.once((k, g.stage), lambda: [Ring.of(g, name, new, span, dtype) for name, new in named.items()])
-        return g.once((k, g.stage), lambda: {name: cached(g, name, new) for name, new in named.items()})
+        """The rings or the caches of these."""
+        return softmax.held(g, k, v, self.window or self.chunk)
 
     def _position(self, g: Builder, norm: str, x: Value) -> Value:
         if self.qk_norm:
@@ -129,30 +126,17 @@ class Attention(Mixer):
         v = k if self.k_eq_v else project(g, "v", x, *values, bias=self.qkv_bias, role=role)
         return self._position(g, "k_norm", k), ops.rms(v, g.eps) if self.v_norm else v
 
-    def _attend(self, g: Builder, x: Value, q: Value, k: Value, v: Value) -> Value:
-        read = g.options.max_context
-        rings: list[Ring] = []
-        source: dict[str, Any]
-        if span := self.window or self.chunk:
-            rings = self.held(g, k, v)
-            source = {"ring_keys": rings[0].old, "ring_values": rings[1].old, "new_keys": k, "new_values": v}
-            source |= {"window": span, "chunked": bool(self.chunk)}
-            read = min(read, span)
-        else:
-            source = self.held(g, k, v)
+    def _attend(self, g: Builder, x: Value, q: Value, k: Value, v: Value, **more: Any) -> Value:
+        self.held(g, k, v)  # first, so that the keys and values precede an indexer's among the states
         if self.index:
             selection = self.index.select(g, x, x, self.key_heads)
-            source = source | {"selection": selection.runs, "block": selection.block}
-            read = min(read, selection.entries)
-        g.charge(2 * self.heads * (self.head_dim + v.shape[1]) * read)
+            more |= {"selection": selection.runs, "block": selection.block, "reads": selection.entries}
+        if self.sinks:
+            more["sinks"] = g.weight("sinks", self.heads, spread=1.0)
+        if self.score_cap:
+            more["score"] = capped(self.score_cap)
         scale = score_scale(self.rope, self.scale, self.head_dim)
-        sinks = g.weight("sinks", self.heads, spread=1.0) if self.sinks else None
-        y = attend(
-            q, g.past, g.lengths, scale=scale, value_dim=v.shape[1], sinks=sinks, score_cap=self.score_cap, **source
-        )
-        for ring in rings:
-            ring.advance(g, y)
-        return y
+        return softmax.attention(g, q, k, v, scale=scale, window=self.window, chunk=self.chunk, **more)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,7 @@
 """Softmax attention over a cache, a ring of recent tokens, or both."""
 
+from typing import Any
+
 from archc.ir.op import Traits
 from archc.ir.types import Type
 from archc.ir.value import Value
@@ -32,7 +34,13 @@ def attend(
     window: int = 0,
     chunked: bool = False,
     sinks: Value | None = None,
-    score_cap: float | None = None,
+    relative: Value | None = None,
+    profiles: Value | None = None,
+    score: Any = None,
+    query_terms: Value | None = None,
+    key_terms: Value | None = None,
+    ring_terms: Value | None = None,
+    new_terms: Value | None = None,
 ) -> Type:
     """One softmax over up to two sources of keys: q [heads, width] gives [heads, value_dim].
 
@@ -46,9 +54,25 @@ def attend(
     `new_values` [key heads, width]. Position p sees the last `window` positions, itself included, or if `chunked`
     those of the same p // window. The ring holds at least min(window, context) tokens.
 
-    `sinks` [heads] is one more logit, unscaled, with no value. With a `score_cap` c, each key's scaled score s
-    becomes c * tanh(s / c).
+    `sinks` [heads], a weight or an activation, is one more logit, unscaled, with no value.
+
+    The relative bias: with `relative` [heads, n] and an unquantised matrix `profiles` [extent, n], a key at a distance
+    d below the extent adds relative . profiles[d] to its scaled score.
+
+    The score function: `score` is a graph from `score.traced`, whose result takes the place of each key's score. An
+    entry of the cache has the position of its last token. `query_terms` is [terms, heads], a weight or an activation.
+    The keys' terms are in the float32 cache `key_terms`, or in `ring_terms` and `new_terms`, which are laid out like
+    the keys with a width of 1. Their first axis is the first term of each query head or key head, then the second.
     """
+    heads = q.shape[0]
+    assert sinks is None or sinks.shape == (heads,), f"`sinks` must be [{heads}], one for each head"
+    assert query_terms is None or query_terms.shape[1:] == (heads,), f"a query's term must be [{heads}]"
+    assert (relative is None) == (profiles is None), "`relative` and `profiles` go together"
+    if relative and profiles:
+        assert relative.shape == (heads, profiles.shape[1]), f"`relative` must be [{heads}, {profiles.shape[1]}]"
+        assert rate == 1 and selection is None, "a relative bias needs keys at consecutive positions"
+    if key_terms or ring_terms:
+        assert bool(key_terms) == bool(keys) and bool(ring_terms) == bool(ring_keys), "every key needs its terms"
     return q.type.shaped(q.shape[0], value_dim)
 
 

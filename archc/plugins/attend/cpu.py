@@ -7,22 +7,28 @@ When that makes few tasks, as in decoding, the keys are split between several.
 from math import e, log2
 from typing import Any, NamedTuple
 
+from torch import fx
+
 from archc.codegen.cpu.calls import allocate, parallel, release
 from archc.codegen.cpu.dialect import Call, Ptr, inlined, routine
-from archc.codegen.cpu.launch import Absent, Field, Launch, Machine, Result
+from archc.codegen.cpu.launch import Absent, Field, Launch, Machine, Packed, Result, Words
 from archc.codegen.cpu.memory import LINE, address, cast, cdiv, copy, fetch, itemsize, load, round_up, store
 from archc.codegen.cpu.panels import PANEL
 from archc.codegen.cpu.processors import LANES
 from archc.codegen.cpu.vectors import LOG2E, exp2, full, lane_max
 from archc.ir.value import Value
+from archc.plugins.attend import cpu_score, rules
 from archc.plugins.attend import cpu_softmax as softmax
 from archc.plugins.attend.cpu_softmax import QueryTile
+from archc.plugins.attend.score import count_terms
 from archc.plugins.cache.cpu import AHEAD, any_wanted, state_row
 
 TILE_BYTES = 2**19  # of a tile's queries and sums
 ENOUGH_TASKS = 32  # fixed, so that results do not depend on the number of threads
 SMALL = 2**18  # bytes read by all queries: less is not worth another core
 SPLIT_BYTES = 2**16  # of keys and values: the least that is worth a task
+
+oldest_seen = inlined(rules.oldest_seen)
 
 
 class Plan(NamedTuple):
@@ -38,24 +44,59 @@ def attend(
     *,
     q: Value,
     scale: float,
-    score_cap: float | None,
     selection: Value | None,
     sinks: Value | None,
+    relative: Value | None,
+    profiles: Value | None,
+    score: fx.Graph | None,
+    query_terms: Value | None,
     **given: Any,
 ) -> Launch:
     keys, ring = given["keys"], given["ring_keys"]
     key_heads, _, width = (keys or ring).shape
-    fields: dict[str, Field] = {"q": q, "out": Result(), "operand": on.operand(), "scale": scale * log2(e)}
+    fields: dict[str, Field] = {"q": q, "out": Result(), "operand": on.operand()}
     for name, operand in given.items():
-        fields[name] = Absent("float32" if "new" in name else (keys or ring).type.dtype) if operand is None else operand
+        dtype = "float32" if "new" in name or "terms" in name else (keys or ring).type.dtype
+        fields[name] = Absent(dtype) if operand is None else operand
     fields |= {"selection": selection or Absent("int32"), "sinks": sinks or Absent(), "heads": q.shape[0]}
     fields |= {"key_heads": key_heads, "group": q.shape[0] // key_heads, "width": width}
     fields |= {"size": keys.shape[1] if keys else 0, "ring_size": ring.shape[1] if ring else 0}
     fields |= dict(zip(("lists", "top"), selection.shape if selection else (0, 0), strict=True))
-    fields["score_cap"] = (score_cap or 0.0) * log2(e)  # scores are in base 2; 0 means no cap
+    fields["sinks_vary"] = bool(sinks and sinks.type.lead)
+    # The softmax is in base 2. Scores are so from the start, unless a function has to see them first.
+    before, after = (1.0, log2(e)) if score else (log2(e), 1.0)
+    fields |= {"scale": scale * before, "bias_scale": before, "to_base_2": after}
+    fields |= _bias_fields(on, relative, profiles)
+    fields |= _score_fields(score, query_terms, given["key_terms"] or given["ring_terms"], key_heads)
     fields["wanted"] = on.wanted or Absent("int32")
     fields["separate"] = bool(given["values"] or given["ring_values"])
     return Launch(attend_kernel, fields)
+
+
+def _bias_fields(on: Machine, relative: Value | None, profiles: Value | None) -> dict[str, Field]:
+    operand, (extent, rank) = (on.operand(profiles), profiles.shape) if profiles else (on.operand(), (0, 0))
+    packed = Packed(profiles, operand.element) if profiles else operand
+    return {
+        "relative": relative or Absent(),
+        "profiles": packed,
+        "bias_operand": operand,
+        "extent": extent,
+        "rank": rank,
+    }
+
+
+def _score_fields(
+    score: fx.Graph | None, query_terms: Value | None, key_terms: Value | None, key_heads: int
+) -> dict[str, Field]:
+    of_query, of_key = count_terms(score, query_terms)
+    return {
+        "score": Words(cpu_score.assemble(score, of_query)) if score else Absent("int64"),
+        "query_terms": query_terms or Absent(),
+        "query_terms_step": query_terms.type.size if query_terms and query_terms.type.lead else 0,  # between tokens
+        "terms_of_query": of_query,
+        "terms_of_key": of_key,
+        "term_group": key_terms.shape[0] // of_key // key_heads if key_terms else 1,  # rows of a term for a key head
+    }
 
 
 @routine
@@ -156,6 +197,34 @@ def _list_key(c: Call, tile: QueryTile, i: int, keys: Ptr, values: Ptr, index: i
     tile.key_rows[i], tile.value_rows[i] = address(key), address(values + index * c.value_dim if c.separate else key)
 
 
+@inlined
+def _term_rows(c: Call) -> int:
+    return c.terms_of_key * c.key_heads * c.term_group
+
+
+@inlined
+def _list_cached_terms(c: Call, tile: QueryTile, i: int, count: int, row: int, entry: int) -> None:
+    """Tell a score function, if there is one, of `count` consecutive entries."""
+    if address(c.score):
+        terms = c.key_terms + (state_row(c, row) * _term_rows(c) * c.size + entry)
+        cpu_score.list_keys(c, tile.scoring, i, count, ((entry + 1) * c.rate - 1, c.rate), (terms, c.size, 1))
+
+
+@routine
+def _list_recent_terms(c: Call, tile: QueryTile, count: int, row: int, at: int) -> None:
+    """The positions from `at` on are up to three runs: to the ring's end, from its start, and among the new tokens."""
+    past, rows, i = c.past[row], _term_rows(c), 0
+    while i < count:
+        if at + i < past:
+            place = (at + i) % c.ring_size
+            run = min(count - i, past - at - i, c.ring_size - place)
+            terms = c.ring_terms + (state_row(c, row) * rows * c.ring_size + place), c.ring_size, 1
+        else:
+            run, terms = count - i, (c.new_terms + (row * c.tokens + at + i - past) * rows, 1, rows)
+        cpu_score.list_keys(c, tile.scoring, i, run, (at + i, 1), terms)
+        i += run
+
+
 @routine
 def _cached(c: Call, tile: QueryTile, row: int, head: int, first: int, split: int, splits: int) -> None:
     for t in range(tile.tokens):
@@ -166,6 +235,7 @@ def _cached(c: Call, tile: QueryTile, row: int, head: int, first: int, split: in
         count = min(tile.span, end - at)
         for i in range(count):
             _list_key(c, tile, i, c.keys, c.values, base + at + i)
+        _list_cached_terms(c, tile, 0, count, row, at)
         softmax.absorb(c, tile, at, count)
 
 
@@ -177,6 +247,7 @@ def _selected(c: Call, tile: QueryTile, row: int, head: int, t: int, split: int,
     for i in range(c.top * split // splits, c.top * (split + 1) // splits):
         for entry in range(max(0, chosen[i] * c.block), min(visible, (chosen[i] + 1) * c.block)):
             _list_key(c, tile, count, c.keys, c.values, base + entry)
+            _list_cached_terms(c, tile, count, 1, row, entry)
             count += 1
             if count == tile.span:
                 softmax.absorb(c, tile, 0, count)
@@ -190,7 +261,7 @@ def _recent(c: Call, tile: QueryTile, row: int, head: int, first: int, split: in
     past = c.past[row]
     for t in range(tile.tokens):
         position = past + first + t
-        tile.low[t] = position // c.window * c.window if c.chunked else max(0, position - c.window + 1)
+        tile.low[t] = max(0, oldest_seen(position, c.window, c.chunked))
         tile.high[t] = position + 1
     start, end = _share(tile.low[0], tile.high[tile.tokens - 1], split, plan.splits)
     base, place = _first_place(c, row, head, c.ring_size), start % c.ring_size
@@ -204,6 +275,8 @@ def _recent(c: Call, tile: QueryTile, row: int, head: int, first: int, split: in
                 _list_key(
                     c, tile, i, plan.new_keys, plan.new_values, (row * c.tokens + at + i - past) * c.key_heads + head
                 )
+        if address(c.score):
+            _list_recent_terms(c, tile, count, row, at)
         softmax.absorb(c, tile, at, count)
 
 
@@ -227,7 +300,7 @@ def _finish(c: Call, tile: QueryTile, row: int, head: int, first: int, split: in
 def _normalize(c: Call, query: int, peak: float, mass: float, sums: Ptr) -> None:
     total = full(mass)
     if address(c.sinks):
-        total += exp2(full(c.sinks[query % c.heads] * LOG2E - peak))
+        total += exp2(full(c.sinks[query if c.sinks_vary else query % c.heads] * LOG2E - peak))
     factor = 1.0 / total
     for i in range(0, c.value_dim, LANES):
         store(c.out + query * c.value_dim + i, load(sums + i, c.value_dim - i) * factor, c.value_dim - i)

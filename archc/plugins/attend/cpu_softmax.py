@@ -16,6 +16,8 @@ from archc.codegen.cpu.panels import (
     stage,
 )
 from archc.codegen.cpu.processors import DEPTH, LANES
+from archc.plugins.attend import cpu_score
+from archc.plugins.attend.cpu_score import Scoring
 from archc.plugins.cache.cpu import AHEAD
 
 TOGETHER = 4 * ROWS  # queries whose scores for a span are in the first-level cache at once
@@ -40,6 +42,7 @@ class QueryTile(NamedTuple):
     values: Ptr
     scores: Ptr
     weights: Ptr
+    scoring: Scoring
     end: Ptr
 
 
@@ -49,8 +52,11 @@ def _cut(memory: Ptr, count: int, kind: Ptr) -> tuple[Ptr, Ptr]:
 
 
 @routine
-def _arrange(c: Call, memory: Ptr, tokens: int, rows: int) -> QueryTile:
-    """Few queries take short spans, which stay in the first-level cache; many take long ones, which cost less each."""
+def _arrange(c: Call, memory: Ptr, tokens: int, rows: int, origin: tuple[int, int, int]) -> QueryTile:
+    """Few queries take short spans, which stay in the first-level cache; many take long ones, which cost less each.
+
+    `origin` has the first query's token, position and head.
+    """
     depth, width = round_up(c.width, DEPTH), round_up(c.value_dim, PANEL)
     span = 64 if rows <= TOGETHER else 256 if depth + width <= 512 else 128
     floats, words = c.q, c.tensors
@@ -66,14 +72,20 @@ def _arrange(c: Call, memory: Ptr, tokens: int, rows: int) -> QueryTile:
     values, memory = _cut(memory, span * width, c.operand)
     scores, memory = _cut(memory, TOGETHER * span, floats)
     weights, memory = _cut(memory, TOGETHER * span, c.operand)
-    parts = queries, sums, masses, peaks, low, high, key_rows, value_rows, keys, values, scores, weights, memory
-    return QueryTile(tokens, span, *parts)
+    addresses, memory = _cut(memory, cpu_score.registers_of(c), words)
+    registers, memory = _cut(memory, cpu_score.registers_of(c) * span, floats)
+    key_terms, memory = _cut(memory, c.term_group * c.terms_of_key * span, floats)
+    relative, memory = _cut(memory, rows * left_stride(c.rank) if c.extent else 0, c.bias_operand)
+    biases, memory = _cut(memory, TOGETHER * cpu_score.biases_stride(span, TOGETHER) if c.extent else 0, floats)
+    scoring = Scoring(origin[0], origin[1], origin[2], span, addresses, registers, key_terms, relative, biases)
+    parts = queries, sums, masses, peaks, low, high, key_rows, value_rows, keys, values, scores, weights
+    return QueryTile(tokens, span, *parts, scoring, memory)
 
 
 @inlined
 def memory_bytes(c: Call, rows: int) -> int:
     """For a tile of at most this many queries."""
-    return address(_arrange(c, cast(0, "uint8"), rows, rows).end)
+    return address(_arrange(c, cast(0, "uint8"), rows, rows, (rows, rows, rows)).end)
 
 
 @inlined
@@ -83,7 +95,9 @@ def _sums_stride(c: Call) -> int:
 
 @routine
 def begin(c: Call, memory: Ptr, row: int, head: int, first: int, tokens: int) -> QueryTile:
-    tile, stride = _arrange(c, memory, tokens, tokens * c.group), left_stride(c.width)
+    origin = row * c.tokens + first, c.past[row] + first, head * c.group
+    tile, stride = _arrange(c, memory, tokens, tokens * c.group, origin), left_stride(c.width)
+    cpu_score.begin(c, tile.scoring, tokens)
     for t in range(tokens):
         q = c.q + ((row * c.tokens + first + t) * c.heads + head * c.group) * c.width
         fetch(q + AHEAD * c.heads * c.width, c.group * c.width if t + AHEAD < tokens else 0)
@@ -125,6 +139,10 @@ def absorb(c: Call, tile: QueryTile, at: int, count: int) -> None:
         for n in range(0, end, PANEL):
             ahead = address(next_keys + n * c.width)
             multiply((tile.scores + n, span, PANEL), queries, tile.keys + n * depth, c.width, False, ahead)
+        if c.extent:
+            cpu_score.add_biases(c, tile.scoring, tile.scores, first, height, at, end)
+        if address(c.score):
+            cpu_score.rescore(c, tile.scoring, tile.scores, first, height, end)
         t, head = first // c.group, first % c.group
         for i in range(height):
             _weigh(c, tile, first + i, i * span, tile.low[t] - at, min(end, tile.high[t] - at), round_up(end, PANEL))
@@ -138,16 +156,13 @@ def absorb(c: Call, tile: QueryTile, at: int, count: int) -> None:
 def _weigh(c: Call, tile: QueryTile, query: int, offset: int, low: int, high: int, end: int) -> None:
     """Turn one query's scores into weights, which are zero outside low..high."""
     scores, weights, masses = tile.scores + offset, tile.weights + offset, tile.masses + query * LANES
-    if c.score_cap > 0:
-        for n in range(0, end, LANES):
-            store(scores + n, v.tanh(load(scores + n) * (1 / c.score_cap)) * c.score_cap)
     if low > 0 or high < end:
         for n in range(0, end, LANES):
             store(scores + n, v.between(load(scores + n), low - n, high - n, -v.INFINITY))
     best = load_tile(v.zeros(1, VECTORS), scores, 0)
     for n in range(PANEL, end, PANEL):
         best = v.maximum(best, load_tile(best, scores + n, 0))
-    peak = tile.peaks[query]
+    peak, best = tile.peaks[query], best * c.to_base_2
     if v.at_least(best, peak + SLACK):
         factor = v.exp2(v.full(peak - v.lane_max(best)))
         tile.peaks[query] = peak = v.lane_max(best)
@@ -157,7 +172,7 @@ def _weigh(c: Call, tile: QueryTile, query: int, offset: int, low: int, high: in
             store(sums + i, load(sums + i) * factor)
     mass = load(masses)
     for n in range(0, end, PANEL):
-        powers = v.exp2(load_tile(best, scores + n, 0) - peak)
+        powers = v.exp2(load_tile(best, scores + n, 0) * c.to_base_2 - peak)
         store_tile(powers, weights + n, 0)
         mass += v.sum_vectors(powers)
     store(masses, mass)

@@ -1,9 +1,15 @@
 """What attention means: scores for every key, a mask, one softmax."""
 
-import torch
-from torch import Tensor
+from typing import Any
 
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from archc.plugins.attend.rules import oldest_seen
+from archc.plugins.attend.score import count_terms
 from archc.plugins.cache.definition import recent, spans
+from archc.plugins.tokenwise.definition import tokenwise
 
 QUERIES = 128  # of a row are scored at once
 SCORES = 2**25  # fewer are, if they would make more scores than this
@@ -28,66 +34,89 @@ def attend(
     window: int = 0,
     chunked: bool = False,
     sinks: Tensor | None = None,
-    score_cap: float | None = None,
+    relative: Tensor | None = None,
+    profiles: Tensor | None = None,
+    score: fx.Graph | None = None,
+    query_terms: Tensor | None = None,
+    key_terms: Tensor | None = None,
+    ring_terms: Tensor | None = None,
+    new_terms: Tensor | None = None,
 ) -> Tensor:
-    out = q.new_zeros(*q.shape[:3], value_dim)
+    out, heads = q.new_zeros(*q.shape[:3], value_dim), q.shape[2]
+    # A weight is the same for every token.
+    sinks = None if sinks is None else sinks.expand(q.shape[:3])
+    query_terms = None if query_terms is None else query_terms.expand(*q.shape[:2], -1, -1)
     for rows, start, end in spans(past, lengths):
-        first = max(0, start - window + 1)
-        if keys is not None:
-            cached_keys = keys[rows, :, : end // rate].to(q.dtype)
-            cached_values = cached_keys if values is None else values[rows, :, : end // rate].to(q.dtype)
-        if ring_keys is not None and new_keys is not None:
-            recent_keys = recent_values = recent(ring_keys[rows], new_keys[rows], start, first, end)
-            if ring_values is not None and new_values is not None:
-                recent_values = recent(ring_values[rows], new_values[rows], start, first, end)
-
-        queries = min(QUERIES, max(8, SCORES // (len(q[rows]) * q.shape[2] * end)))
+        first = max(0, oldest_seen(start, window, chunked)) if window else start
+        # Each source has keys, values and terms as [rows, heads, entries, width], and None for those that it lacks.
+        cached = [None if x is None else x[rows, :, : end // rate].to(q.dtype) for x in (keys, values, key_terms)]
+        latest = [
+            None if ring is None or new is None else recent(ring[rows], new[rows], start, first, end)
+            for ring, new in ((ring_keys, new_keys), (ring_values, new_values), (ring_terms, new_terms))
+        ]
+        queries = min(QUERIES, max(8, SCORES // (len(q[rows]) * heads * end)))
         for at in range(start, end, queries):
             stop = min(at + queries, end)
             tokens, position = slice(at - start, stop - start), torch.arange(at, stop, device=q.device)[:, None, None]
-            k, v, masks = [], [], []
+            sources, places, masks = [], [], []
             if keys is not None:
                 entry = torch.arange(stop // rate, device=q.device)
-                k.append(cached_keys[:, :, : len(entry)])
-                v.append(cached_values[:, :, : len(entry), :value_dim])
-                masks.append(entry < (position + 1) // rate)
+                sources.append(_entries(cached, 0, len(entry)))
+                places.append((entry + 1) * rate - 1)
+                masks.append(places[-1] <= position)
                 if selection is not None:
                     listed = _listed(selection[rows, tokens], len(entry) // block + 1)
                     masks[-1] = masks[-1] & listed[..., entry // block]
             if window:
-                low = max(0, at - window + 1)
-                other = torch.arange(low, stop, device=q.device)
-                k.append(recent_keys[:, :, low - first : stop - first])
-                v.append(recent_values[:, :, low - first : stop - first, :value_dim])
-                oldest = position // window * window if chunked else position - window + 1
-                masks.append((oldest <= other) & (other <= position))
-            visible = torch.cat([mask.expand(len(k[0]), -1, k[0].shape[1], -1) for mask in masks], -1)
-            out[rows, tokens] = _weigh(q[rows, tokens] * scale, _joined(k), _joined(v), visible, sinks, score_cap)
+                low = max(0, oldest_seen(at, window, chunked))
+                sources.append(_entries(latest, low - first, stop - first))
+                places.append(torch.arange(low, stop, device=q.device))
+                masks.append((oldest_seen(position, window, chunked) <= places[-1]) & (places[-1] <= position))
+            k, v, terms = map(_joined, zip(*sources, strict=True))
+            key_heads = k.shape[1]
+            visible = torch.cat([mask.expand(len(k), -1, key_heads, -1) for mask in masks], -1)
+
+            # From here on, tensors are [rows, key heads, tokens, heads that share them, keys], or broadcast to that.
+            scores = torch.einsum("bgtqd,bgnd->bgtqn", _grouped(q[rows, tokens] * scale, key_heads), k)
+            if relative is not None or score is not None:
+                distance = (position - torch.cat(places)).clamp_min(0)  # a later key is masked below
+            if relative is not None and profiles is not None:
+                biases = functional.pad(_grouped(relative[rows, tokens], key_heads) @ profiles[:].T, (0, 1))
+                scores = scores + biases.gather(-1, distance.clamp_max(len(profiles)).expand_as(scores))
+            if score is not None:
+                head = torch.arange(heads, device=q.device).view(key_heads, 1, -1, 1)
+                given = [scores, *(x.to(q.dtype) for x in (distance, position, head))]
+                if query_terms is not None:
+                    given += _grouped(query_terms[rows, tokens].mT, key_heads).split(1, -1)
+                if terms is not None:
+                    _, count = count_terms(score, query_terms)
+                    given += terms[..., 0].unflatten(1, (count, key_heads, 1, -1)).unbind(1)
+                scores = tokenwise(tuple(given), score)[0].expand_as(scores)
+            scores = scores.masked_fill(~visible.transpose(1, 2)[:, :, :, None], -torch.inf)
+            if sinks is not None:
+                scores = torch.cat([scores, _grouped(sinks[rows, tokens, :, None], key_heads)], -1)
+            weights, v = scores.softmax(-1)[..., : k.shape[2]], (k if v is None else v)[..., :value_dim]
+            out[rows, tokens] = torch.einsum("bgtqn,bgnd->btgqd", weights, v).flatten(2, 3)
     return out
 
 
-def _joined(sources: list[Tensor]) -> Tensor:
-    return torch.cat(sources, 2) if len(sources) > 1 else sources[0]  # a long cache is not copied
+def _entries(source: list[Tensor | None], start: int, stop: int) -> list[Tensor | None]:
+    return [None if x is None else x[:, :, start:stop] for x in source]
+
+
+def _joined(parts: tuple[Any, ...]) -> Any:
+    return parts[0] if len(parts) == 1 or parts[0] is None else torch.cat(parts, 2)  # a long cache is not copied
+
+
+def _grouped(x: Tensor, key_heads: int) -> Tensor:
+    """[rows, tokens, heads, n] as [rows, key heads, tokens, heads that share them, n]."""
+    return x.unflatten(2, (key_heads, -1)).transpose(1, 2)
 
 
 def _listed(selection: Tensor, runs: int) -> Tensor:
     """[..., top] indices as a mask [..., runs]."""
     mask = selection.new_zeros(*selection.shape[:-1], runs + 1, dtype=torch.bool)
     return mask.scatter(-1, selection.long() + 1, True)[..., 1:]
-
-
-def _weigh(q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None, cap: float | None) -> Tensor:
-    """q [rows, tokens, heads, width] over keys [rows, key heads, n, width].
-
-    `visible` [rows, tokens, key heads, n] marks the keys that each query sees.
-    """
-    scores = torch.einsum("btgqd,bgnd->bgtqn", q.unflatten(2, (keys.shape[1], -1)), keys)
-    if cap is not None:
-        scores = (scores / cap).tanh() * cap
-    scores = scores.masked_fill(~visible.transpose(1, 2)[:, :, :, None], -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.view(keys.shape[1], 1, -1, 1).expand(*scores.shape[:-1], 1)], -1)
-    return torch.einsum("bgtqn,bgnd->btgqd", scores.softmax(-1)[..., : keys.shape[2]], values).flatten(2, 3)
 
 
 def attend_latent(

@@ -3,12 +3,16 @@
 from dataclasses import replace
 from itertools import pairwise
 
+from torch import fx
+
 from archc.codegen.gpu.matrices import Matrix, matrix_tile
 from archc.codegen.gpu.planner import PROCESSORS, Buffer, Planner, element
 from archc.codegen.gpu.sizes import BATCH, TOKENS, Size, blocks, padded
+from archc.codegen.gpu.source import elementwise
 from archc.options import BITS
-from archc.plugins.attend.gpu_kernels import FlashTile, Problem, flash, merge
+from archc.plugins.attend.gpu_kernels import FlashTile, Problem, flash, merge, relative_biases
 from archc.plugins.attend.gpu_latent import Latents, absorb, expand, to_values
+from archc.plugins.attend.score import count_terms
 
 SPLIT_KEYS = 64  # the fewest keys of a split
 SPLIT_TOKENS = 256  # of a row, beyond which merging splits would cost more than they save
@@ -16,6 +20,7 @@ MERGED_SPLITS = (8, 32, PROCESSORS)  # each has a kernel, so that a merge's tile
 LONG_KEYS = 4096  # from which a short prompt's attention is worth a tile of its own
 FEW_ROWS = 64  # queries of a key head, up to which the decode tile is used
 ABSORBED_TOKENS = 256  # of a row, up to which expanding its latents would cost more than it saves
+BIAS_TILE = 64  # queries and distances whose relative biases one program computes
 EXPANDED_BYTES = 2**32  # the most scratch that expanded latents may take
 
 
@@ -39,16 +44,22 @@ def attend(
     window: int = 0,
     chunked: bool = False,
     sinks: Buffer | None = None,
-    score_cap: float | None = None,
+    relative: Buffer | None = None,
+    profiles: Buffer | None = None,
+    score: fx.Graph | None = None,
+    query_terms: Buffer | None = None,
+    key_terms: Buffer | None = None,
+    ring_terms: Buffer | None = None,
+    new_terms: Buffer | None = None,
 ) -> None:
     (out,), (heads, width) = plan.outputs, q.shape
     key_heads = next(source.shape[0] for source in (keys, ring_keys) if source)
     separate = bool(values or ring_values)
     front = (width if width < 64 else padded(width + 1) // 2) if separate else value_dim
+    (own_terms, terms_of_keys), held_terms = count_terms(score, query_terms), key_terms or ring_terms
     problem = Problem(
         dtype=element(plan.dtype),
         scale=scale,
-        score_cap=score_cap or 0.0,
         key_heads=key_heads,
         group=heads // key_heads,
         width=width,
@@ -65,7 +76,14 @@ def attend(
         ring_capacity=ring_keys.shape[1] if ring_keys else 0,
         window=window,
         chunked=chunked,
+        sinks_vary=bool(sinks and sinks.lead),
+        extent=profiles.shape[0] if profiles else 0,
+        query_terms=own_terms,
+        query_terms_vary=bool(query_terms and query_terms.lead),
+        key_terms=terms_of_keys,
+        term_heads=held_terms.shape[0] // terms_of_keys if held_terms else key_heads,
     )
+    biases = _biases(plan, relative, profiles) if relative and profiles else None
     most_keys = max(problem.top * block or problem.capacity, problem.ring_capacity)
     most_splits = min(blocks(most_keys, SPLIT_KEYS), PROCESSORS)
     stored = max(BITS[operand.dtype] // 8 for operand in (keys, ring_keys, new_keys) if operand)
@@ -73,6 +91,8 @@ def attend(
     partial_rows = 2 * PROCESSORS * max(tile.rows for tile in tiles)
     partials, weights = plan.scratch("float32", partial_rows * value_dim), plan.scratch("float32", partial_rows)
     sources = keys, values, selection, ring_keys, ring_values, new_keys, new_values, sinks
+    scoring = biases, query_terms, key_terms, ring_terms, new_terms
+    function = score and elementwise(score)
     state_rows = None if keys and not keys.lead else plan.state_rows  # expanded latents are scratch, by batch row
     for tile, when in tiles.items():
         # A selection belongs to one token, so a tile then holds only that token's heads.
@@ -83,14 +103,23 @@ def attend(
         unsplit = query_tiles * key_heads * BATCH
         waves = (TOKENS <= SPLIT_TOKENS) * ((unsplit > 16) + 1)
         splits = (waves * PROCESSORS // unsplit).at_most(most_splits).at_least(1)
-        arguments = out, partials, weights, q, past, lengths, state_rows, *sources, TOKENS, splits, problem, tile
+        arguments = out, partials, weights, q, past, lengths, state_rows, *sources, *scoring, TOKENS, splits
         grid = query_tiles * splits, key_heads, BATCH
-        plan.launch(flash, grid, *arguments, when=when, warps=tile.warps, stages=tile.stages)
+        plan.launch(flash, grid, *arguments, function, problem, tile, when=when, warps=tile.warps, stages=tile.stages)
         for fewer, most in pairwise(sorted({1, *(min(splits, most_splits) for splits in MERGED_SPLITS)})):
             channels = min(padded(value_dim), max(2048 // padded(most), 32))
             queries, sizes = (BATCH * TOKENS * heads, blocks(value_dim, channels)), (value_dim, padded(most), channels)
             suits = (splits > fewer) & (splits <= most) & when
             plan.launch(merge, queries, out, partials, weights, splits, *sizes, when=suits)
+
+
+def _biases(plan: Planner, relative: Buffer, profiles: Buffer) -> Buffer:
+    """Each query's relative bias at every distance. Computed within `flash`, they would not fit in its registers."""
+    (heads, rank), extent = relative.shape, profiles.shape[0]
+    dtype, queries = "float32" if profiles.dtype == "float32" else plan.dtype, BATCH * TOKENS * heads
+    biases, grid = plan.scratch(dtype, queries, extent), (queries.blocks(BIAS_TILE), blocks(extent, BIAS_TILE))
+    plan.launch(relative_biases, grid, biases, relative, profiles, queries, rank, padded(rank, 16), extent, BIAS_TILE)
+    return biases
 
 
 def attend_latent(

@@ -4,15 +4,19 @@ The rows of a tile are (token, head) pairs of one key head, so that all its quer
 """
 
 from dataclasses import dataclass
+from types import FunctionType
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from archc.codegen.gpu.numerics import LOG2_E, dot, narrow, tanh, widen
+from archc.codegen.gpu.numerics import LOG2_E, dot, narrow, widen
+from archc.plugins.attend import rules
 from archc.plugins.cache.gpu import length_of, past_of, state_row
 
 UNSEEN = constexpr(-1e30)  # a running maximum before any key; finite, so that differences from it are defined
+# Triton's interpreter takes only a function that has `tl` among its globals.
+oldest_seen = triton.jit(FunctionType(rules.oldest_seen.__code__, {**vars(rules), "tl": tl}))
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,6 @@ class Problem:
 
     dtype: tl.dtype
     scale: float
-    score_cap: float  # 0 for none
     key_heads: int
     group: int  # query heads of a key head
     width: int
@@ -38,6 +41,12 @@ class Problem:
     ring_capacity: int
     window: int
     chunked: bool
+    sinks_vary: bool  # from token to token
+    extent: int  # of the relative bias
+    query_terms: int
+    query_terms_vary: bool
+    key_terms: int
+    term_heads: int  # that have key terms of their own
 
 
 @dataclass(frozen=True)
@@ -67,8 +76,14 @@ def flash(
     new_keys: tensor,
     new_values: tensor,
     sinks: tensor,
+    biases: tensor,
+    query_terms: tensor,
+    key_terms: tensor,
+    ring_terms: tensor,
+    new_terms: tensor,
     tokens: tensor,
     splits: tensor,
+    score: constexpr,
     p: constexpr,
     t: constexpr,
 ) -> None:
@@ -101,25 +116,41 @@ def flash(
         tail = _read(q, query * p.width, live, p.front, p.width, p.padded_tail).to(p.dtype)
     peak, mass = tl.full([t.rows], UNSEEN, tl.float32), tl.zeros([t.rows], tl.float32)
     if sinks is not None:
-        peak = tl.where(split == 0, tl.load(sinks + head, stored, 0.0) * LOG2_E, peak)
+        sink = tl.load(sinks + before + query if p.sinks_vary else sinks + head, live, 0.0)
+        peak = tl.where(split == 0, sink.to(tl.float32) * LOG2_E, peak)
         mass = tl.where(split == 0, 1.0, mass)
     softmax = tl.zeros([t.rows, p.padded_values], tl.float32), peak, mass
-    work = front, tail, split, splits
-    mine = state_row(state_rows, row) * p.key_heads + key_head
+    own_terms = ()
+    for term in tl.static_range(p.query_terms):
+        place = term * p.key_heads * p.group + head
+        if p.query_terms_vary:
+            place += (before + query - head) * p.query_terms
+        own_terms += (tl.load(query_terms + place, live, 0.0).to(tl.float32)[:, None],)  # type: ignore[assignment]
+    if biases is not None:
+        biases += (before + query) * p.extent
+    work = front, tail, split, splits, start + token, head, own_terms
+    held = state_row(state_rows, row)
+    mine, term_rows = held * p.key_heads + key_head, p.key_terms * p.term_heads
 
     if p.capacity:
         if p.top:
             selection += ((row * tokens + earliest) * p.lists + key_head % p.lists) * p.top
         seen = tl.zeros_like(end), tl.minimum(end // p.rate, p.capacity)
-        softmax = _sweep(softmax, work, seen, keys, values, selection, mine * p.capacity, 1, 0, keys, p, t)
+        places = mine * p.capacity, 1, p.rate, p.rate - 1, held * term_rows * p.capacity, p.capacity, 1
+        softmax = _sweep(softmax, work, seen, places, keys, values, key_terms, selection, 0, keys, biases, score, p, t)
     if p.window:
-        oldest = (start + token) // p.window * p.window if p.chunked else tl.maximum(start + token + 1 - p.window, 0)
+        oldest = tl.maximum(oldest_seen(start + token, p.window, p.chunked), 0)
         seen = oldest, tl.minimum(end, start)
-        first = mine * p.ring_capacity
-        softmax = _sweep(softmax, work, seen, ring_keys, ring_values, None, first, 1, p.ring_capacity, ring_keys, p, t)
+        size: constexpr = p.ring_capacity
+        places = mine * size, 1, 1, 0, held * term_rows * size, size, 1
+        softmax = _sweep(
+            softmax, work, seen, places, ring_keys, ring_values, ring_terms, None, size, ring_keys, biases, score, p, t
+        )
         seen = tl.maximum(oldest - start, 0), end - start
-        first = row * tokens * p.key_heads + key_head
-        softmax = _sweep(softmax, work, seen, new_keys, new_values, None, first, p.key_heads, 0, ring_keys, p, t)
+        places = row * tokens * p.key_heads + key_head, p.key_heads, 1, start, row * tokens * term_rows, 1, term_rows
+        softmax = _sweep(
+            softmax, work, seen, places, new_keys, new_values, new_terms, None, 0, ring_keys, biases, score, p, t
+        )
 
     total, peak, mass = softmax
     mass = tl.where(mass > 0, mass, 1.0)
@@ -146,23 +177,27 @@ def _sweep(
     softmax: tl.tuple,
     work: tl.tuple,
     seen: tl.tuple,
+    places: tl.tuple,
     keys: tensor,
     values: tensor,
+    terms: tensor,
     selection: tensor,
-    first: tensor,
-    step: constexpr,
     wrap: constexpr,
     cache: tensor,
+    biases: tensor,
+    score: constexpr,
     p: constexpr,
     t: constexpr,
 ) -> tl.tuple:
     """Add this split's share of one source to the running softmax. Each query sees the entries low..high.
 
     Entry n is vector `first` + n * `step` of the source, with n taken modulo `wrap` in a ring. It is rounded as
-    `cache` would hold it.
+    `cache` would hold it. Its position is n * `rate` + `origin`, and its term in row r of the terms is element
+    `first_term` + r * `row_step` + n * `term_step`.
     """
     total, peak, mass = softmax
-    front, tail, split, splits = work
+    front, tail, split, splits, position, head, own_terms = work
+    first, step, rate, origin, first_term, row_step, term_step = places
     low, high = seen
     lowest, highest = tl.min(tl.where(low < high, low, 2**30)), tl.max(high)
     common_low, common_high = tl.max(low), tl.min(high)
@@ -185,16 +220,29 @@ def _sweep(
             run = tl.load(selection + entry // p.block, live, -1)
             entry = run * p.block + entry % p.block
             live = (run >= 0) & (run < p.capacity) & (entry < highest)  # a junk run could overflow `entry`
-        vector = (entry % wrap if wrap else entry).to(tl.int64) * step
+        place = (entry % wrap if wrap else entry).to(tl.int64)
+        vector = place * step
         k = widen(narrow(_read(keys, vector * p.width, live, 0, p.front, p.padded_front), stored), p.dtype)
         scores = dot(front, tl.trans(k))
         if p.padded_tail:
             rest = _read(keys, vector * p.width, live, p.front, p.width, p.padded_tail)
             scores = dot(tail, tl.trans(widen(narrow(rest, stored), p.dtype)), scores)
-        if p.score_cap > 0:
-            scores = tanh(scores * (p.scale / p.score_cap)) * (p.score_cap * LOG2_E)
-        else:
+        if biases is None and score is None:
             scores *= p.scale * LOG2_E
+        else:
+            scores *= p.scale
+            distance = position[:, None] - (entry * rate + origin)[None, :]
+            if biases is not None:
+                near = (low < high)[:, None] & (distance >= 0) & (distance < p.extent)
+                scores += tl.load(biases[:, None] + distance, near, 0.0).to(tl.float32)
+            if score is not None:
+                pair = scores, distance.to(tl.float32), position.to(tl.float32)[:, None], head.to(tl.float32)[:, None]
+                pair += own_terms
+                for term in tl.static_range(p.key_terms):
+                    found = terms + first_term + (_term_row(term, head, p) * row_step + place[None, :] * term_step)
+                    pair += (tl.load(found, live[None, :], 0.0).to(tl.float32),)
+                scores = tl.broadcast_to(score(*pair), scores.shape)
+            scores *= LOG2_E
         if selection is not None:
             # `highest` is always positive here. Without a branch between the two products, Triton gives every group
             # of four warps all of a tall tile's scores to compute, and the copies spill.
@@ -214,6 +262,34 @@ def _sweep(
             )
         total = dot(shares.to(p.dtype), v, total * fade[:, None])
     return total, peak, mass
+
+
+@triton.jit
+def _term_row(term: constexpr, head: tensor, p: constexpr) -> tensor:
+    """The row of the keys' terms that each query reads. Where the whole tile reads one, it is loaded only once."""
+    if p.term_heads == p.key_heads:
+        return (term * p.term_heads + tl.program_id(1)).to(tl.int64)
+    else:
+        return (term * p.term_heads + tl.minimum(head, p.term_heads - 1)).to(tl.int64)[:, None]
+
+
+@triton.jit
+def relative_biases(
+    out: tensor,
+    relative: tensor,
+    profiles: tensor,
+    queries: tensor,
+    rank: constexpr,
+    padded_rank: constexpr,
+    extent: constexpr,
+    tile: constexpr,
+) -> None:
+    query = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
+    distance, dtype = tl.program_id(1) * tile + tl.arange(0, tile), out.dtype.element_ty
+    left = _read(relative, query * rank, query < queries, 0, rank, padded_rank).to(dtype)
+    right = _read(profiles, distance * rank, distance < extent, 0, rank, padded_rank).to(dtype)
+    mask = (query < queries)[:, None] & (distance < extent)[None, :]
+    tl.store(out + query[:, None] * extent + distance[None, :], dot(left, tl.trans(right)), mask)
 
 
 @triton.jit

@@ -80,7 +80,7 @@ def _combine_rows(opcode: int, out: Row, x: Row, y: Row, n: int) -> None:
 
 
 @routine
-def _binary(opcode: int, out: Row, x: Row, y: Row, n: int) -> None:
+def binary(opcode: int, out: Row, x: Row, y: Row, n: int) -> None:
     """The commonest operations get copies of the loop that never look at the opcode."""
     if opcode == MUL:
         _combine_rows(MUL, out, x, y, n)
@@ -128,7 +128,7 @@ def _map_row(opcode: int, out: Row, x: Row, n: int) -> None:
 
 
 @routine
-def _unary(opcode: int, out: Row, x: Row, n: int) -> None:
+def unary(opcode: int, out: Row, x: Row, n: int) -> None:
     if opcode == SILU:
         _map_row(SILU, out, x, n)
     elif opcode == GELU_TANH:
@@ -260,9 +260,9 @@ def _execute(code: Ptr, bases: Ptr, ahead: int) -> None:
         y_row = _row(bases, code + p.Y, row, ahead)
         out, x, y = out_row.start, x_row.start, y_row.start
         if opcode <= COPY:
-            _binary(opcode, out_row, x_row, y_row, n)
+            binary(opcode, out_row, x_row, y_row, n)
         elif opcode < FLOAT:
-            _unary(opcode, out_row, x_row, n)
+            unary(opcode, out_row, x_row, n)
         elif opcode == FLOAT:
             for i in range(n):
                 out[i] = float(cast(x, "int32")[i])

@@ -22,6 +22,7 @@ from archc.ir.onnx_types import numpy_dtype
 from archc.ir.signature import Signature
 from archc.passes.cache_scales import state_of
 from archc.plugins.attend import attend
+from archc.plugins.attend.rules import oldest_seen
 from archc.plugins.cache import append
 from archc.plugins.cache.definition import narrowed
 from archc.runtime.model import feed
@@ -107,7 +108,7 @@ class _Maker:
         start, window = self.rows[row].start, given["window"]
         kept = range(max(start - window, 0), start)
         positions = range(start, start + given["q"].shape[1])
-        oldest = [at // window * window if given["chunked"] else max(at - window + 1, 0) for at in positions]
+        oldest = [max(oldest_seen(at, window, given["chunked"]), 0) for at in positions]
         places = [[at for at in (edge - 1, edge) if at in kept] for edge in oldest]
         self._scatter(node, given, "ring_keys", row, kept[-RECENT:], given["new_keys"][row])
         recent = list(self.rows[row].entries[_name(node, "ring_keys")].values())

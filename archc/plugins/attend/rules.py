@@ -1,0 +1,8 @@
+"""What every form of `attend` must agree on, in arithmetic that Python, PyTorch, ONNX, Numba and Triton all take."""
+
+from typing import Any
+
+
+def oldest_seen(position: Any, window: int, chunked: int) -> Any:
+    """The first position that a query sees in a window or a chunk. Early in a sequence it may be negative."""
+    return position // window * window if chunked else position - (window - 1)
