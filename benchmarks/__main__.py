@@ -1,4 +1,4 @@
-"""Time archc beside ik_llama.cpp, llama.cpp, ONNX Runtime GenAI and transformers' exported graphs, on Linux.
+"""Time archc beside ik_llama.cpp, llama.cpp, OpenVINO, ONNX Runtime GenAI and transformers' exports, on Linux.
 
 Checkpoints, converted models, bundles and llama.cpp's filled caches are kept in the work folder, so only the
 first run is long. Exits 1 if a runtime failed; a missed target is not a failure.
@@ -67,6 +67,7 @@ def parse() -> argparse.Namespace:
     add("--ik-llama-cpp", type=built_source, help="the same; its GGUF files are written with --llama-cpp")
     add("--peer-python", type=python, help="a Python with transformers and onnxscript")
     add("--genai-python", type=python, help="a Python with onnxruntime-genai, onnx-ir, torch and transformers 5.14")
+    add("--openvino-python", type=python, help="a Python with openvino, nncf and optimum-intel")
     add = parser.add_argument_group("the run").add_argument
     add("--work", type=absolute, default="build/benchmarks", help="default: %(default)s")
     add("--out", type=absolute, help="for results.json, .md and .png; default: results or quick, in the work folder")
@@ -84,6 +85,7 @@ def plan(options: argparse.Namespace) -> list[Trial]:
         options.ik_llama_cpp,
         options.peer_python,
         options.genai_python,
+        options.openvino_python,
         options.reuse_bundles,
     )
     rounds = options.rounds or (3 if options.quick else 5)

@@ -46,6 +46,7 @@ class Results:
     """`results.json` in a folder. A new cell replaces its older self, so a run can be taken in parts."""
 
     def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / "results.json"
         saved = json.loads(self.path.read_text()) if self.path.exists() else {}
         self.machine: dict[str, Any] = saved.get("machine", {})
@@ -59,7 +60,6 @@ class Results:
         self.cells |= {cell.key: cell for cell in cells}
         listed = [asdict(cell) | {"ratio": cell.ratio} for cell in self.cells.values()]
         scratch = self.path.with_suffix(".scratch")
-        scratch.parent.mkdir(parents=True, exist_ok=True)
         scratch.write_text(json.dumps({"machine": self.machine, "seconds": self.seconds, "cells": listed}, indent=1))
         scratch.replace(self.path)
 

@@ -37,7 +37,8 @@ class Sizes:
 
 def race(model: Model, precision: str, work: Workload, prefill: float, decode: float) -> Row:
     """The peers round activations to 8 bits beside quantised weights, so archc does too."""
-    peers = model.ik_llama_cpp(precision, work) + model.llama_cpp(precision, work) + model.genai(precision, work)
+    runtimes = model.ik_llama_cpp, model.llama_cpp, model.openvino, model.genai
+    peers = [peer for runtime in runtimes for peer in runtime(precision, work)]
     ours = model.archc(f"{precision}-int8" if precision.startswith("int") else precision, work)
     return Row(model, precision, ours, peers, {"prefill": prefill, "decode": decode})
 

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.engines.base import Workload
 
 ROOT = Path(__file__).resolve().parent.parent
-NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}  # ONNX Runtime GenAI reports its use unless told not to
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}  # or ONNX Runtime GenAI and OpenVINO report their use
 
 
 class BenchmarkError(Exception):

@@ -27,6 +27,8 @@ SOURCES = SLICES | WIDE | {SMOL: "HuggingFaceTB/SmolLM2-360M-Instruct"}
 GGUF_TYPES = {"bfloat16": "bf16", "int8": "q8_0", "int4": "q4_0"}
 GENAI_TYPES = {"float32": "fp32", "bfloat16": "fp32", "int8": "int8", "int4": "int4"}  # it has no 16-bit type on a CPU
 GENAI_FAMILIES = {"qwen3_5_moe_text", "gemma4_text", "llama"}
+OPENVINO_TYPES = {"bfloat16": "fp16", "int8": "int8", "int4": "int4"}  # it multiplies fp16 weights in bfloat16
+OPENVINO_FAMILIES = {"qwen3_5_moe_text", "nemotron_h", "llama"}
 IK_FAMILIES = {"qwen3_5_moe_text", "gemma4_text", "llama4_text", "deepseek_v4", "llama"}
 # GLM's graph asks for 14 GB at 2,600 tokens, and the others' crash or do not export.
 EXPORTED_FAMILIES = {"minimax_m3_vl_text", "gemma4_text", "nemotron_h"}
@@ -41,6 +43,7 @@ class Tools:
     ik_llama_cpp: Path | None
     peer_python: str | None
     genai_python: str | None
+    openvino_python: str | None
     reuse_bundles: bool
 
     @cached_property
@@ -170,6 +173,13 @@ class Model:
             return []
         export = partial(self.convert, f"genai-{kind}", python, "to_genai", kind)
         return [Contender(f"GenAI {kind}", "genai", python, workload, self.folder, export)]
+
+    def openvino(self, precision: str, workload: Workload) -> list[Contender]:
+        python, kind = self.tools.openvino_python, OPENVINO_TYPES[precision]
+        if not python or self.config["model_type"] not in OPENVINO_FAMILIES:
+            return []
+        export = partial(self.convert, f"openvino-{kind}", python, "to_openvino", kind)
+        return [Contender(f"OpenVINO {kind}", "openvino", python, workload, self.folder, export)]
 
     def archc_in_genai(self, precision: str, workload: Workload) -> Contender:
         """Call it only where `genai` has a contender."""
