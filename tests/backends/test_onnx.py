@@ -1,5 +1,6 @@
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import onnx
@@ -53,12 +54,14 @@ def test_logits_and_state_match_eager_up_to_a_full_context(name, tmp_path):
         assert_same_state(*states, bundle.runner.signature.state)
 
 
-@pytest.mark.parametrize("most_tokens", [None, 128])
-@pytest.mark.parametrize("name", ["dense", "compressed", "sparse"])
-def test_loops_of_many_pieces_change_nothing(name, most_tokens, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "most_tokens", "block"),  # a block of 10 divides the cache's capacity, and one of 8 does not
+    [*product(["dense", "compressed", "sparse"], [None, 128], [10]), ("dense", None, 8)],
+)
+def test_loops_of_many_pieces_change_nothing(name, most_tokens, block, tmp_path, monkeypatch):
     monkeypatch.setattr("archc.plugins.attend.portable.KEYS", 20)
     monkeypatch.setattr("archc.plugins.select.portable.ENTRIES", 14)
-    for name_of_limit, limit in (("QUERIES", 7), ("SCORES", 1000), ("GATHERED", 1000)):
+    for name_of_limit, limit in (("QUERIES", 7), ("SCORES", 1000), ("GATHERED", 1000), ("BLOCK", block)):
         monkeypatch.setattr(f"archc.plugins.attend.portable_causal.{name_of_limit}", limit)
     job, ids = job_for(ZOO[name], OPTIONS, tmp_path), prompts(length=101)
     StandardWriter(job, Dialect(most_tokens=most_tokens, room=1024)).write()

@@ -45,11 +45,13 @@ CASES = [("dense", None), *((name, None) for name in ZOO if name != "dense"), ("
 @pytest.mark.parametrize(
     ("name", "quantize"), [CASES[0], *(pytest.param(*case, marks=pytest.mark.sweep) for case in CASES[1:])]
 )
-def test_openvino_matches_eager(name, quantize, tmp_path):
+def test_openvino_matches_eager(name, quantize, tmp_path, monkeypatch):
+    for name_of_limit, limit in (("SCORES", 2000), ("GATHERED", 1000), ("BLOCK", 30)):  # to reach the long paths too
+        monkeypatch.setattr(f"archc.plugins.attend.portable_causal.{name_of_limit}", limit)
     options, ids = BACKEND.adopt(Options(target="onnx", max_context=150, quantize=quantize)), prompts(length=45)
     BACKEND.write(job := job_for(ZOO[name], options, tmp_path, BACKEND.formats))
     hosted, expected = Model(OpenVino(tmp_path, signature(job.graph)), 150), eager(ZOO[name], quantize=quantize)
-    for schedule in ("split", "ragged"):
+    for schedule in SCHEDULES:
         np.testing.assert_allclose(logits(hosted, ids, schedule), logits(expected, ids), atol=1e-4, err_msg=schedule)
 
 
