@@ -27,7 +27,7 @@ CHOICES = {
     ("rope_dim",): (0, 6, 8, 9, 12, 20, 34),
     ("channels",): (2, 4, 6),
     ("window", "chunk", "every", "original"): (1, 2, 5, 9, 13, 17),
-    ("top", "rate", "pool", "block", "rounds", "conv", "state", "step_rank"): (1, 2, 3, 5, 7),
+    ("top", "rate", "pool", "block", "rounds", "conv", "taps", "state", "step_rank"): (1, 2, 3, 5, 7),
     ("order",): (2, 3, 5),
     ("stop",): (0, 1, 60),
     ("experts",): (1, 3, 4, 6, 9, 12),
@@ -38,10 +38,14 @@ CHOICES = {
     ("theta",): (50.0, 1e4, 1e6),
     ("fraction",): (0.25, 0.34, 0.5, 1.0),
     ("factor", "high", "beta_fast"): (2.0, 4.0, 32.0),
-    ("eps", "norm_eps", "latent_eps", "write_eps", "renormalize_eps"): (1e-6, 1e-5, 1e-3),
+    ("eps", "norm_eps", "latent_eps", "post_norm_eps", "expert_norm_eps", "write_eps", "renormalize_eps"): (
+        1e-6,
+        1e-5,
+        1e-3,
+    ),
     ("scale", "gain"): (0.1, 0.3, 1.1),
 }
-CHANCE = {"lookup": 0.15}  # that an option is given; this one is as much work as a layer
+CHANCE = {"lookup": 0.15, "kv_conv": 0.15}  # that an option is given; these are as much work as a layer
 BY_OPTION = {name: values for names, values in CHOICES.items() for name in names}
 
 

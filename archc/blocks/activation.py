@@ -78,3 +78,16 @@ class SquaredRelu(Activation):
     def lower(self, *projections: Value) -> Value:
         positive = projections[0].clip(low=0.0)
         return positive * positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gelu(Activation):
+    """GELU(u), with no gate, by the tanh formula unless `exact`."""
+
+    keyword = "gelu"
+    inputs = ("up",)
+
+    exact: bool = False
+
+    def lower(self, *projections: Value) -> Value:
+        return projections[0].apply("gelu" if self.exact else "gelu_tanh")

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
 from archc.blocks.base import Block, Boundary, HeadDim, Mini, Mixer, Problem
-from archc.blocks.parts import cached, pooled, project
+from archc.blocks.parts import cached, layer_norm, pooled, project
 from archc.blocks.rope import Rope, misfit, rotated
+from archc.blocks.temperature import QueryFactor, query_factor
 from archc.ir import ops
 from archc.ir.builder import Builder
 from archc.ir.value import Value
@@ -48,6 +49,7 @@ class Scoring(Index):
     top: Annotated[int, Mini(16)]
     pool: Annotated[int | None, Mini(4)] = None  # tokens in a group
     rope: Rope | None = None
+    temperature: QueryFactor | None = None
 
     def conflicts(self) -> Iterator[Problem]:
         yield from misfit(self.rope, self.head_dim)
@@ -71,7 +73,8 @@ class Scoring(Index):
 
     def rank(self, g: Builder, x: Value, query_source: Value, keys: Value, rate: int) -> Selection:
         """Choose among `keys`, a cache with one entry for every `rate` tokens."""
-        q, weights = self._queries(g, x, project(g, "q", query_source, self.heads, self.head_dim))
+        q, weights = self._queries(g, x, query_source)
+        q = q * query_factor(g, self.temperature, self.heads)
         g.charge(2 * self.heads * self.head_dim * keys.shape[1])
         top = min(self.top, keys.shape[1])
         runs = select(rotated(g, self.rope, q), keys, g.past, g.lengths, top=top, weights=weights, rate=rate)
@@ -81,8 +84,8 @@ class Scoring(Index):
         """The key [1, head_dim] of each new entry, before its rotation."""
         raise NotImplementedError
 
-    def _queries(self, g: Builder, x: Value, q: Value) -> tuple[Value, Value]:
-        """The projected queries as they are before their rotation, and each head's weight."""
+    def _queries(self, g: Builder, x: Value, source: Value) -> tuple[Value, Value]:
+        """The queries that are projected from `source`, as they are before their rotation, and each head's weight."""
         raise NotImplementedError
 
 
@@ -95,19 +98,20 @@ class Dsa(Scoring):
 
     keyword = "dsa"
 
-    eps: float = 1e-6  # of the keys' layer norm
+    eps: float = 1e-6  # of the layer norms
+    query_norm: bool = False  # layer-norm what the queries are projected from
 
     def _keys(self, g: Builder, x: Value) -> Value:
-        key = project(g, "k", x, 1, self.head_dim)
-        key = key - ops.total(key) * (1 / self.head_dim)
-        key = g.norm("k_norm", key, eps=self.eps, offset=False) + g.weight("k_norm_bias", self.head_dim)
+        key = layer_norm(g, "k_norm", project(g, "k", x, 1, self.head_dim), self.eps)
         if not self.pool:
             return key
         with g.scope("pool"):
             gates = project(g, "gates", x, 1, self.head_dim)
             return pooled(g, key, gates, g.weight("bias", self.pool, self.head_dim, spread=0.5))
 
-    def _queries(self, g: Builder, x: Value, q: Value) -> tuple[Value, Value]:
+    def _queries(self, g: Builder, x: Value, source: Value) -> tuple[Value, Value]:
+        source = layer_norm(g, "q_input_norm", source, self.eps) if self.query_norm else source
+        q = project(g, "q", source, self.heads, self.head_dim)
         return q, project(g, "weights", x, self.heads, role="dense") * (self.heads * self.head_dim) ** -0.5
 
 
@@ -125,7 +129,8 @@ class Qsa(Scoring):
                 key = pooled(g, key, _filled(key, 0.0), no_bias)
         return g.norm("k_norm", key)
 
-    def _queries(self, g: Builder, x: Value, q: Value) -> tuple[Value, Value]:
+    def _queries(self, g: Builder, x: Value, source: Value) -> tuple[Value, Value]:
+        q = project(g, "q", source, self.heads, self.head_dim)
         return g.norm("q_norm", q), _filled(ops.narrow(q, -1, 0, 1).flatten(), self.head_dim**-0.5)
 
 

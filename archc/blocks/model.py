@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from math import frexp, ldexp, prod
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from archc.blocks.activation import GeGlu
-from archc.blocks.base import Block, Boundary, FeedForward, Mini, Mixer, Problem, Sublayer
+from archc.blocks.base import LARGEST, Block, Boundary, FeedForward, Mini, Mixer, Problem, Sublayer
 from archc.blocks.heads import Assistant, Head
 from archc.blocks.mixers.attention import Attention
 from archc.blocks.parts import project
@@ -18,7 +18,7 @@ from archc.ir.types import Role, Shape, Type
 from archc.ir.value import Value
 from archc.options import Options
 from archc.plugins.linear import linear
-from archc.plugins.tokenwise import embed, pick
+from archc.plugins.tokenwise import embed, pick, positions
 
 MOST_LAYERS = 1024
 PREDICTION = "prediction."  # begins the names of a prediction head's own weights
@@ -49,9 +49,12 @@ class Model(Block):
     residual: Residual = field(default=Additive())
     norm_eps: float = 1e-6
     norm_offset: bool = False  # a norm's weight w means 1 + w
+    final_norm_offset: bool = True  # if not, the final norm is exempt from `norm_offset`
     tied: bool = False  # the head is the embedding
     scale_embedding: bool = False  # by sqrt(width), rounded to the build's dtype
     embedding_gain: float = 1.0
+    embedding_norm: Literal["weighted", "unweighted"] | None = None
+    learned_positions: bool = False  # row t of a table of `context` rows is added to the embedding
     logit_gain: float = 1.0  # before the cap
     logit_cap: float | None = None
     layer_inputs: Annotated[int | None, Mini(16)] = None  # the width of each layer's own token embedding
@@ -81,6 +84,8 @@ class Model(Block):
     def _misfits(self, head: Head) -> Iterator[str]:
         if any(self._lender(mixer) is None for mixer in head.borrowers()):
             yield "needs layers of the model with the same key heads, widths, window and chunk as its own"
+        if isinstance(head, Assistant) and getattr(self.residual, "conv", None):
+            yield "keeps no state of its own, so its `residual` cannot have a `conv`"
         if not isinstance(self.residual, Additive):
             if any(block and block.skip_gain != 1 for block in (*head.mixers(), head.ffn)):
                 yield "has a `skip_gain`, which needs an `additive` residual"
@@ -115,7 +120,12 @@ class Model(Block):
         yield from dict.fromkeys(boundary for block in self.blocks() for boundary in block.boundaries())
 
     def unchanged_up_to(self) -> int:
-        return min([super().unchanged_up_to(), *(block.unchanged_up_to() for block in self.blocks())])
+        return min([self.longest, super().unchanged_up_to(), *(block.unchanged_up_to() for block in self.blocks())])
+
+    @property
+    def longest(self) -> int:
+        """The longest `max_context` that it can have at all."""
+        return self.context if self.learned_positions else LARGEST
 
     def miniature(self) -> Self:
         """Keeps the first layer of each kind, and the earliest others to make up four."""
@@ -137,7 +147,7 @@ class Model(Block):
         table = g.weight(
             "embedding", self.vocab, self.width, role=role, spread=spread, used=float(self._multiplies_table)
         )
-        embedding = self._scaled(g, embed(g.ids, table)) * self.embedding_gain
+        embedding = self._embedding(g, table)
         g.owner = self.owner
         stream = self._start(g, embedding)
         g.tap("residual", stream[-1])
@@ -147,6 +157,7 @@ class Model(Block):
                 stream = self._layer(g, stream, layer, embedding)
                 g.tap("residual", stream[-1])
         with g.scope("final", Place(len(self.layers), "head", self.origin)):
+            g.norm_offset &= self.final_norm_offset
             x = self.residual.finish(g, picked := [pick(x, g.wanted) for x in stream])
             if head := self.prediction_head:
                 hidden = picked[-1] if head.reads_stream() else self._passed_on(g, x)
@@ -157,6 +168,16 @@ class Model(Block):
     @property
     def _multiplies_table(self) -> bool:
         return self.tied
+
+    def _embedding(self, g: Builder, table: Value) -> Value:
+        x = embed(g.ids, table)
+        if self.embedding_norm:
+            x = g.norm("embedding_norm", x) if self.embedding_norm == "weighted" else ops.rms(x, g.eps)
+        x = self._scaled(g, x) * self.embedding_gain
+        if not self.learned_positions:
+            return x
+        rows = g.weight("positions", self.context, self.width, role="dense", spread=0.1, used=0)
+        return x + embed(positions(g.ids, g.past, modulus=self.context), rows)  # padding may lie past the last row
 
     def _passed_on(self, g: Builder, normed: Value) -> Value:
         """The hidden state for a head."""

@@ -23,6 +23,36 @@ def stream_norm(g: Builder, name: str, x: Value) -> Value:
     return ops.rms(x, g.eps) * g.gain(name, x.type.size).reshape(*x.shape)
 
 
+def centered(x: Value) -> Value:
+    """x less its mean over the last axis. Its rms is LayerNorm."""
+    return x - ops.total(x) * (1 / x.shape[-1])
+
+
+def layer_norm(g: Builder, name: str, x: Value, eps: float) -> Value:
+    """With a weight, which never means 1 + w, and a bias."""
+    return g.norm(name, centered(x), eps=eps, offset=False) + g.weight(f"{name}_bias", x.shape[-1])
+
+
+def clipped(x: Value, length: float | None) -> Value:
+    """x, with each row that is longer than `length` shortened to that."""
+    if length is None:
+        return x
+    # The least square keeps the root's gradient finite for a row of zeros.
+    return x / ((ops.total(x * x).clip(low=1e-30).apply("sqrt") + 1e-6) * (1 / length)).clip(low=1.0)
+
+
+def scaled_and_clipped(g: Builder, name: str, x: Value, length: float | None) -> Value:
+    """Where there is a `length`, x [heads, width] times a learned factor for each element, and then clipped."""
+    return clipped(x * g.weight(name, *x.shape, mean=1.0), length) if length else x
+
+
+def gate_logits(g: Builder, x: Value, y: Value, *, per_head: bool, bias: bool = False) -> Value:
+    """A projection of x for each channel of y [heads, width], or for each head."""
+    if per_head:
+        return project(g, "gate", x, y.shape[0], 1, bias=bias, role="dense")
+    return project(g, "gate", x, *y.shape, bias=bias)
+
+
 def cached(g: Builder, name: str, new: Value, rate: int = 1, dtype: str | None = None) -> Value:
     """A cache with one entry for every `rate` tokens, after `new` [heads, width] has joined it."""
     capacity, dtype = max(1, g.options.max_context // rate), dtype or g.options.cache_dtype

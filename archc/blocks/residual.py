@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from archc.blocks.base import Block, Mini, Problem, Sublayer
-from archc.blocks.parts import project, stream_norm
+from archc.blocks.depthwise import Depthwise, convolved
+from archc.blocks.mixers.attention import Attention
+from archc.blocks.parts import centered, project, stream_norm
 from archc.ir import ops
 from archc.ir.builder import Builder
 from archc.ir.value import Value
@@ -45,14 +47,57 @@ class Additive(Residual):
 
     keyword = "additive"
 
+    norm: Literal["rms", "layer"] = "rms"  # `layer` subtracts the mean first; it holds for the final norm too
+    norm_bias: bool = False
     post_norm: bool = False  # norm f's result too
+    post_norm_weights: bool = True
+    post_norm_eps: float | None = None  # the model's by default
     normed_skip: bool = False  # add it to norm(x), and not to x
+    parallel: bool = False  # a layer's second block reads what its first one read
+    conv: Depthwise | None = None  # of f's result
+    blend: Literal["depth", "learned"] | None = None  # sqrt(1 - b^2) * x + b * f, which keeps the stream's variance
+    blend_temperature: float = 1.0  # a learned b is sigmoid(w / blend_temperature)
+
+    def conflicts(self) -> Iterator[Problem]:
+        if self.parallel and self.normed_skip:
+            yield Problem("normed_skip", "cannot be combined with `parallel`")
+        if self.blend_temperature != 1 and self.blend != "learned":
+            yield Problem("blend_temperature", "needs `blend = learned`")
 
     def step(self, g: Builder, stream: list[Value], block: Sublayer, first: bool) -> list[Value]:
-        normed, y = _branch(g, stream[0], block)
-        if self.post_norm and not block.norm_after:
-            y = g.norm("post_norm", y)
-        return [(normed if self.normed_skip else stream[0]) * block.skip_gain + y * block.branch_gain]
+        (x,) = stream
+        if first or not self.parallel:
+            unweighted = self._standardized(x, g.eps)
+            g.shared[Additive] = x if block.norm_after else self._weighted(g, "pre_norm", unweighted), unweighted
+        read, unweighted = g.shared[Additive]
+        y = convolved(g, "result", self.conv, block.branch(g, read, unweighted), read)
+        if self.post_norm or block.norm_after:
+            y = self._standardized(y, self.post_norm_eps or g.eps)
+            y = self._weighted(g, "post_norm", y) if self.post_norm_weights else y
+        kept, added = self._blend(g, x, first)
+        return [(read if self.normed_skip else x) * block.skip_gain * kept + y * block.branch_gain * added]
+
+    def finish(self, g: Builder, stream: list[Value]) -> Value:
+        return self._weighted(g, "norm", self._standardized(stream[-1], g.eps))
+
+    def _standardized(self, x: Value, eps: float) -> Value:
+        return ops.rms(centered(x) if self.norm == "layer" else x, eps)
+
+    def _weighted(self, g: Builder, name: str, x: Value) -> Value:
+        x = x * g.gain(name, *x.shape)
+        return x + g.weight(f"{name}_bias", *x.shape) if self.norm_bias else x
+
+    def _blend(self, g: Builder, x: Value, first: bool) -> tuple[Value | float, Value | float]:
+        """The factors on the stream and on the block's result."""
+        if self.blend == "depth":
+            terms = 2 * g.layer + (2 if first else 3)  # the embedding, and two results for each layer
+            return (1 - 1 / terms) ** 0.5, terms**-0.5
+        if self.blend == "learned":
+            logit = g.weight("blend", *x.shape) * (1 / self.blend_temperature)
+            share = logit.apply("sigmoid")
+            # This is 1 - share^2, in a form that keeps its digits where the share is near 1.
+            return ((-logit).apply("sigmoid") * (share + 1.0)).clip(low=1e-3).apply("sqrt"), share
+        return 1.0, 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,19 +194,40 @@ class AttentionResiduals(Residual):
     keyword = "attention_residuals"
 
     block: Annotated[int, Mini(2)]  # layers
+    normed: bool = False  # mix the normed candidates, by scores that are divided by sqrt(width)
+    eps: float | None = None  # of the candidates' norm; the model's by default
+    separate_reads: bool = False  # attention over the whole past reads once each for its queries, keys and values
+    conv: Depthwise | None = None  # of each sublayer's result
 
     def step(self, g: Builder, stream: list[Value], block: Sublayer, first: bool) -> list[Value]:
-        y = _branch(g, self._recall(g, stream), block)[1] * block.branch_gain
+        if self.separate_reads and isinstance(block, Attention) and _has_three_inputs(block):
+            read, *others = (self._normed_read(g, f"{letter}_input", stream) for letter in "qkv")
+            y = block.lower(g, read, *others)
+        else:
+            read, y = _branch(g, self._recall(g, stream), block)
+        y = convolved(g, "result", self.conv, y, read) * block.branch_gain
         return [*stream, y] if first and g.layer % self.block == 0 else [*stream[:-1], stream[-1] + y]
 
     def finish(self, g: Builder, stream: list[Value]) -> Value:
         return g.norm("norm", self._recall(g, stream))
 
+    def _normed_read(self, g: Builder, name: str, stream: list[Value]) -> Value:
+        with g.scope(name):
+            return g.norm("pre_norm", self._recall(g, stream))
+
     def _recall(self, g: Builder, stream: list[Value]) -> Value:
         (width,) = stream[0].shape
-        query = g.gain("recall_norm", width) * g.matrix("recall_query", width, role="exact")
-        if len(stream) == 1:
+        if self.normed and len(stream) == 1:
             return stream[0]
+        gain = width**-0.5 if self.normed else g.gain("recall_norm", width)
+        query = gain * g.matrix("recall_query", width, role="exact")
+        if len(stream) == 1:
+            return stream[0]  # its weights are stored all the same
         candidates = ops.concat(tuple(x.reshape(1, -1) for x in stream), -2)
-        shares = ops.softmax(ops.total(ops.rms(candidates, g.eps) * query).flatten())
-        return ops.mix(shares.reshape(-1, 1), candidates).flatten()
+        normed = ops.rms(candidates, self.eps or g.eps)
+        shares = ops.softmax(ops.total(normed * query).flatten())
+        return ops.mix(shares.reshape(-1, 1), normed if self.normed else candidates).flatten()
+
+
+def _has_three_inputs(attention: Attention) -> bool:
+    return not (attention.window or attention.chunk or attention.shared_kv or attention.k_eq_v or attention.norm_after)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from archc import arguments
-from archc.blocks.base import LARGEST
 from archc.blocks.model import Model
 from archc.bundle import Origin
 from archc.checkpoints.adapters.merged import Merged
@@ -99,7 +98,7 @@ def choose(
 def context_for(model: Model, given: int | str | None) -> int:
     """The most tokens that a row may hold. The default never trades short prompts' logits for a longer context."""
     default = min(model.context, DEFAULT_CONTEXT, model.unchanged_up_to())
-    return count_of("--max-context", default if given is None else given, LARGEST)
+    return count_of("--max-context", default if given is None else given, model.longest)
 
 
 def default_cache_dtype(options: Options, dtype: str) -> str:

@@ -4,36 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
-from archc.blocks.base import Block, Boundary, HeadDim, Heads, Mini, Mixer, Problem, must_divide, shrink_groups
+from archc.blocks.base import Boundary, HeadDim, Heads, Mini, Mixer, Problem, must_divide, shrink_groups
+from archc.blocks.depthwise import Depthwise, convolved
 from archc.blocks.index import Index
 from archc.blocks.mixers import softmax
-from archc.blocks.parts import project
+from archc.blocks.parts import clipped, gate_logits, project, scaled_and_clipped
 from archc.blocks.rope import Rope, misfit, rotated, score_scale
+from archc.blocks.temperature import QueryFactor, query_factor
 from archc.ir import ops
 from archc.ir.builder import Builder
 from archc.ir.types import Role, Shape
 from archc.ir.value import Value
 from archc.plugins.attend.score import capped
-from archc.plugins.tokenwise import positions
-
-
-@dataclass(frozen=True, kw_only=True)
-class Temperature(Block):
-    """Multiplies the query at position t by 1 + gain * ln(1 + floor((t + 1) / every))."""
-
-    category = "temperature"
-    keyword = "logarithmic"
-
-    every: Annotated[int, Mini(40)]
-    gain: float = 0.1
-    counts_current: bool = True  # if not, t stands in place of t + 1
-
-    def boundaries(self) -> Iterator[Boundary]:
-        yield Boundary("temperature step", self.every)
-
-    def lower(self, g: Builder) -> Value:
-        steps = positions(g.ids, g.past, offset=int(self.counts_current), step=self.every).reshape(1, 1).apply("float")
-        return (steps + 1.0).apply("log") * self.gain + 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,15 +29,19 @@ class Attention(Mixer):
     index: Index | None = None
     scale: float | None = None  # of scores; head_dim^-0.5 by default
     score_cap: float | None = None  # a scaled score s becomes cap * tanh(s / cap)
-    temperature: Temperature | None = None
+    temperature: QueryFactor | None = None
     qk_norm: bool = False
     qk_norm_weights: bool = True
     qk_norm_across_heads: bool = False  # one norm of all query heads and one of all key heads
+    qk_clip: float | None = None  # the greatest length of a query or key head
     v_norm: bool = False  # without a weight
+    out_norm: bool = False  # of each head's output, without a weight
+    kv_conv: Depthwise | None = None  # of keys and of values, straight after their projections
     k_eq_v: bool = False  # values come from the keys' projection
     shared_kv: bool = False  # read the keys and values of the latest layer with the same shape and span
-    gate: Literal["sigmoid"] | None = None
+    gate: Literal["sigmoid", "softplus"] | None = None
     gate_per_head: bool = False  # one factor for a head, and not for each channel
+    gate_bias: bool = False  # one for each head, even if the gate is by channel
     sinks: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
@@ -68,7 +54,7 @@ class Attention(Mixer):
         yield from misfit(self.rope, self.head_dim)
         if len(spans := [name for name in ("window", "chunk", "index") if getattr(self, name)]) > 1:
             yield Problem(spans[1], f"cannot be combined with `{spans[0]}`")
-        for option, needed in (("qk_norm_across_heads", "qk_norm"), ("gate_per_head", "gate")):
+        for option, needed in (("qk_norm_across_heads", "qk_norm"), ("gate_per_head", "gate"), ("gate_bias", "gate")):
             if getattr(self, option) and not getattr(self, needed):
                 yield Problem(option, f"needs `{needed}`")
         if self.k_eq_v and self.value_dim:
@@ -85,17 +71,20 @@ class Attention(Mixer):
         if span := self.window or self.chunk:
             yield Boundary("window" if self.window else "chunk", span)
 
-    def lower(self, g: Builder, x: Value) -> Value:
-        q = self._position(g, "q_norm", project(g, "q", x, self.heads, self.head_dim, bias=self.qkv_bias))
-        if self.temperature:
-            q = q * g.once(self.temperature, lambda: self.temperature.lower(g))  # type: ignore[union-attr]
+    def lower(self, g: Builder, x: Value, key_input: Value | None = None, value_input: Value | None = None) -> Value:
+        q = project(g, "q", x, self.heads, self.head_dim, bias=self.qkv_bias)
+        q = scaled_and_clipped(g, "q_scales", self._normed(g, "q_norm", q), self.qk_clip)
+        q = rotated(g, self.rope, q) * query_factor(g, self.temperature, self.heads)
         if not self.shared_kv:
-            g.shared[self.layout] = self._keys_and_values(g, x)
+            g.shared[self.layout] = self._keys_and_values(g, key_input or x, value_input or x)
         y = self._attend(g, x, q, *g.shared[self.layout])
+        if self.out_norm:
+            y = ops.rms(y, g.eps)
         if self.gate:
-            shape = (self.heads, 1) if self.gate_per_head else y.shape
-            role: Role = "dense" if self.gate_per_head else "matrix"
-            y = y * project(g, "gate", x, *shape, bias=self.qkv_bias, role=role).apply(self.gate)
+            gate = gate_logits(g, x, y, per_head=self.gate_per_head, bias=self.qkv_bias)
+            if self.gate_bias:
+                gate = gate + g.weight("gate_head_bias", self.heads).reshape(-1, 1)
+            y = y * gate.apply(self.gate)
         return project(g, "out", y, *x.shape, bias=self.out_bias)
 
     @property
@@ -112,19 +101,21 @@ class Attention(Mixer):
         """The rings or the caches of these."""
         return softmax.held(g, k, v, self.window or self.chunk)
 
-    def _position(self, g: Builder, norm: str, x: Value) -> Value:
+    def _normed(self, g: Builder, norm: str, x: Value) -> Value:
         if self.qk_norm:
             rows = x.flatten() if self.qk_norm_across_heads else x
             x = (g.norm(norm, rows) if self.qk_norm_weights else ops.rms(rows, g.eps)).reshape(*x.shape)
-        return rotated(g, self.rope, x)
+        return x
 
-    def _keys_and_values(self, g: Builder, x: Value) -> tuple[Value, Value]:
+    def _keys_and_values(self, g: Builder, key_input: Value, value_input: Value) -> tuple[Value, Value]:
         keys, values = self.kv_shapes
-        k = project(g, "k", x, *keys, bias=self.qkv_bias)
+        k = project(g, "k", key_input, *keys, bias=self.qkv_bias)
         # Values lose the most to rounding, and where heads share them they are a small part of the layer.
         role: Role = "sensitive" if g.options.mixed_int4 and self.key_heads < self.heads else "matrix"
-        v = k if self.k_eq_v else project(g, "v", x, *values, bias=self.qkv_bias, role=role)
-        return self._position(g, "k_norm", k), ops.rms(v, g.eps) if self.v_norm else v
+        v = k if self.k_eq_v else project(g, "v", value_input, *values, bias=self.qkv_bias, role=role)
+        k, v = convolved(g, "k", self.kv_conv, k, key_input), convolved(g, "v", self.kv_conv, v, value_input)
+        k = rotated(g, self.rope, clipped(self._normed(g, "k_norm", k), self.qk_clip))
+        return k, ops.rms(v, g.eps) if self.v_norm else v
 
     def _attend(self, g: Builder, x: Value, q: Value, k: Value, v: Value, **more: Any) -> Value:
         self.held(g, k, v)  # first, so that the keys and values precede an indexer's among the states

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from archc.blocks.base import HeadDim, Heads, Mini, Mixer, Problem, Rank
 from archc.blocks.index import Index, Msa
-from archc.blocks.parts import cached, project
+from archc.blocks.parts import cached, gate_logits, project
 from archc.blocks.rope import Rope, misfit, rotated, score_scale
+from archc.blocks.temperature import QueryFactor, query_factor
 from archc.ir import ops
 from archc.ir.builder import Builder
 from archc.ir.value import Value
@@ -33,7 +34,10 @@ class Mla(Mixer):
     rope: Rope | None = None
     index: Index | None = None
     scale: float | None = None
-    gate: Literal["sigmoid"] | None = None
+    temperature: QueryFactor | None = None
+    shared_kv: bool = False  # read the latents and shared keys of the latest layer that lends the same kind
+    lends_kv: bool = True
+    gate: Literal["sigmoid", "softplus"] | None = None
     gate_per_head: bool = False  # one factor for a head, and not for each channel
     sinks: bool = False
     latent_eps: float = 1e-6
@@ -48,6 +52,15 @@ class Mla(Mixer):
     def unmet(self, earlier: list[Mixer]) -> Iterator[Problem]:
         if self.index:
             yield from self.index.unmet(earlier)
+        if self.shared_kv and not any(isinstance(m, Mla) and m.lends_kv and m.layout == self.layout for m in earlier):
+            yield Problem(
+                "shared_kv", "needs an earlier `mla` that lends, with the same `kv_rank`, `rope_dim` and `rope`"
+            )
+
+    @property
+    def layout(self) -> tuple[int, int, Rope | None]:
+        """What layers that share latents have in common."""
+        return self.kv_rank, self.rope_dim, self.rope
 
     def miniature(self) -> Self:
         return replace(super().miniature(), rope_dim=16 if self.rope_dim else 0)
@@ -59,8 +72,11 @@ class Mla(Mixer):
         if self.rope:
             content, rotary = q.split(self.head_dim, self.rope_dim)
             q = ops.concat((content, self.rope.rotate(g, rotary)), -1)
+        q = q * query_factor(g, self.temperature, self.heads)
 
-        entry, read = self._entry(g, x), g.options.max_context
+        entry, read = g.shared[self.layout] if self.shared_kv else self._entry(g, x), g.options.max_context
+        if self.lends_kv:
+            g.shared[self.layout] = entry
         selected: dict[str, Any] = {}
         if self.index:
             selection = self.index.select(g, x, source, 1)
@@ -70,19 +86,14 @@ class Mla(Mixer):
             q,
             g.past,
             g.lengths,
-            cache=cached(g, "latents", entry),
+            cache=g.once((entry, g.stage), lambda: cached(g, "latents", entry)),  # one for all its readers in a stage
             up=g.matrix("kv_up", self.heads, self.head_dim + value_dim, self.kv_rank, role="dense"),
             scale=score_scale(self.rope, self.scale, key_dim),
             sinks=g.weight("sinks", self.heads, spread=1.0) if self.sinks else None,
             **selected,
         )
         if self.gate:
-            gate = (
-                project(g, "gate", x, self.heads, 1, role="dense")
-                if self.gate_per_head
-                else project(g, "gate", x, *y.shape)
-            )
-            y = y * gate.apply(self.gate)
+            y = y * gate_logits(g, x, y, per_head=self.gate_per_head).apply(self.gate)
         return project(g, "out", y, *x.shape)
 
     def _entry(self, g: Builder, x: Value) -> Value:

@@ -90,7 +90,8 @@ def mimo(c: Keys) -> Model:
         moe(c, c.count("moe_intermediate_size"), activation(c), **grouped_routing(c)),
     )
     kinds: dict[str, FeedForward] = {"dense": dense, "sparse": experts}
-    ffns = _layers(c, "moe_layer_freq", "mlp_layer_types", kinds, after(c, 1, dense, experts))
+    usual: list[FeedForward] = after(c, 1, dense, experts)
+    ffns = _layers(c, "moe_layer_freq", "mlp_layer_types", kinds, usual)
     return model(c, _mixers(c), ffns, norm_eps=_number(c, "layernorm_epsilon", c, "rms_norm_eps", 1e-5))
 
 
