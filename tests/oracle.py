@@ -13,12 +13,17 @@ from archc.checkpoints.reader import Checkpoint
 DATA = Path(__file__).parent / "data"
 TINY = sorted(path.stem for path in (DATA / "tiny").glob("*.json"))
 NEXT = sorted(path.stem for path in (DATA / "next").glob("*.json"))
+NEWEST = sorted(path.stem for path in (DATA / "newest").glob("*.json"))
 GOLDEN = ("deepseek_v4", "gemma4", "glm_5_2", "kimi_k3", "llama4", "minimax_m3", "nemotron3", "qwen3_6")
 
 
+def config_path(name):
+    return DATA / ("next" if name in NEXT else "newest" if name in NEWEST else "tiny") / f"{name}.json"
+
+
 def tiny(name, without=(), **changes):
-    """A config of tests/data/tiny or tests/data/next, less some keys and with others changed."""
-    config = json.loads((DATA / ("next" if name in NEXT else "tiny") / f"{name}.json").read_text()) | changes
+    """A config of tests/data/tiny, next or newest, less some keys and with others changed."""
+    config = json.loads(config_path(name).read_text()) | changes
     return {key: value for key, value in config.items() if key not in without}
 
 
@@ -33,17 +38,25 @@ def write_config(folder, config):
     return folder / "config.json"
 
 
+def skip_unless_known(config):
+    """Skip the test if transformers lacks this model. It may know a wrapper and not the text model inside."""
+    known, text = pytest.importorskip("transformers").CONFIG_MAPPING, config.get("text_config") or {}
+    inner = [text["model_type"]] if config["model_type"] == "mistral3" and "model_type" in text else []
+    for model_type in (config["model_type"], *inner):
+        if model_type not in known:
+            pytest.skip(f"this version of transformers has no {model_type}")
+
+
 def write_checkpoint(folder, config, seed=0, **saving):
     """Save a model with every parameter and stored buffer random, and return it.
 
     `config` is a dict or the name of a tiny one. `config.json` is as transformers respells it.
     """
-    from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     config = tiny(config) if isinstance(config, str) else json.loads(json.dumps(config))  # transformers edits it
-    if config["model_type"] not in CONFIG_MAPPING:
-        pytest.skip(f"this version of transformers has no {config['model_type']}")
-    auto = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+    skip_unless_known(config)
+    auto = AutoModelForImageTextToText if config.keys() & {"text_config", "vision_config"} else AutoModelForCausalLM
     model = auto.from_config(AutoConfig.for_model(**config), attn_implementation="eager")
     randomize(model, seed).save_pretrained(folder, **saving)
     return model

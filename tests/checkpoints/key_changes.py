@@ -58,6 +58,9 @@ def _watch(path):
     def indices(c, key):
         found[c.prefix + key] += [[1]]
 
+    def each_layer(c, key, whole=True):
+        found[c.prefix + key] += [[layer % 2 * 4 for layer in range(c.depth)], [4] * c.depth]
+
     def expect(c, key, *supported):
         found[c.prefix + key] += supported
 
@@ -71,7 +74,7 @@ def _watch(path):
         return lambda *given, **named: (spy(*given, **named), real(*given, **named))[1]
 
     with patch.multiple(
-        Keys, **{it.__name__: watched(it) for it in (lookup, choice, pattern, indices, expect, ignore)}
+        Keys, **{spy.__name__: watched(spy) for spy in (lookup, choice, pattern, indices, each_layer, expect, ignore)}
     ):
         import_config(path)
     return found, spellings

@@ -7,7 +7,16 @@ import torch
 import archc
 from archc.checkpoints.config.importer import import_config
 from archc.checkpoints.families import FAMILIES
-from tests.oracle import TINY, opened, randomize, reference_logits, tiny, write_checkpoint, write_config
+from tests.oracle import (
+    TINY,
+    opened,
+    randomize,
+    reference_logits,
+    skip_unless_known,
+    tiny,
+    write_checkpoint,
+    write_config,
+)
 from tests.zoo import eager, logits, prompts
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
@@ -176,7 +185,7 @@ def test_reads_multimodal_wrappers_that_transformers_saves(name, tmp_path):
 def test_missing_keys_take_transformers_defaults(model_type, tmp_path):
     from transformers import AutoConfig
 
-    config = {"model_type": model_type}
+    skip_unless_known(config := {"model_type": model_type})
     if model_type == "minimax_m3_vl_text":  # transformers saves a `rotary_dim` that means this, and then ignores it
         config["partial_rotary_factor"] = 0.5
     if model_type == "deepseek_v2":  # which has no default

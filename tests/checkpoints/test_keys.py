@@ -19,7 +19,7 @@ from archc.errors import ArchcError
 from archc.options import Options
 from tests.checkpoints.key_changes import FALSY, changes
 from tests.checkpoints.test_families import CONFIGS
-from tests.oracle import NEXT, opened, randomize, reference_logits, tiny, write_config
+from tests.oracle import NEWEST, NEXT, opened, randomize, reference_logits, skip_unless_known, tiny, write_config
 from tests.zoo import eager, prompts
 
 IDS = prompts(vocab=96, length=70)[:1]
@@ -32,6 +32,7 @@ for _config in (*map(tiny, NEXT), *CONFIGS.values()):
         SUBJECTS.setdefault(_config["model_type"], _config)
 # These leave out a list or a section, so the keys that it would override count.
 SUBJECTS |= {name: CONFIGS[name] for name in ("deepseek_v4_flash", "gemma4_double_wide", "glm_periodic")}
+SUBJECTS |= {name: tiny(name) for name in NEWEST}  # only with `--sweep`
 
 
 class NoReference(Exception):
@@ -96,11 +97,12 @@ def has(config, key):
     return has(config.get(section) or {}, rest) if rest else key in config
 
 
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name in NEWEST)) for name in SUBJECTS]
+)
 def test_each_key_is_followed_refused_or_a_listed_departure(name, tmp_path, request):
     base, folder, sweep = SUBJECTS[name], tmp_path / "saved", request.config.getoption("sweep")
-    if base["model_type"] not in pytest.importorskip("transformers").CONFIG_MAPPING:
-        pytest.skip(f"this version of transformers has no {base['model_type']}")
+    skip_unless_known(base)
     usual = import_config(path := write_config(tmp_path, base))
     usual_logits = our_logits(folder, base, their_model(their_config(tmp_path)))
     names = attributes_read(their_config(tmp_path))
@@ -129,5 +131,6 @@ def test_each_key_is_followed_refused_or_a_listed_departure(name, tmp_path, requ
 
 def test_every_importer_that_transformers_can_judge_has_a_subject():
     known = pytest.importorskip("transformers").CONFIG_MAPPING
-    covered = [IMPORTERS[config["model_type"]] for config in SUBJECTS.values()]
+    texts = (config.get("text_config", {}) for config in SUBJECTS.values())
+    covered = [IMPORTERS.get(config.get("model_type")) for config in (*SUBJECTS.values(), *texts)]
     assert [name for name, family in FAMILIES.items() if name in known and family not in covered] == []

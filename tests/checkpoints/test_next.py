@@ -1,6 +1,6 @@
-"""Each config of tests/data/next, from a checkpoint that transformers writes to every target.
+"""Each config of tests/data/next and tests/data/newest, from a checkpoint that transformers writes to every target.
 
-Their engines are built only with `--sweep`.
+Engines are built only with `--sweep`, and without it the newest families run only in eager.
 """
 
 from dataclasses import replace
@@ -27,11 +27,12 @@ from archc.options import Options
 from archc.passes import Context, optimize
 from archc.runtime.model import Model
 from tests.gpu.harness import check_node
-from tests.oracle import DATA, NEXT, opened, reference_logits, write_checkpoint
+from tests.oracle import NEWEST, NEXT, config_path, opened, reference_logits, skip_unless_known, tiny, write_checkpoint
 from tests.stacks import problems
 from tests.zoo import eager, logits, prompts
 
 TOKENS = 120  # past every boundary of every config
+NEWEST_IN_SWEEP = [*NEXT, *(pytest.param(name, marks=pytest.mark.sweep) for name in NEWEST)]
 
 
 class Saved(NamedTuple):
@@ -50,10 +51,11 @@ def saved(tmp_path_factory):
         if name not in written:
             reference = write_checkpoint(folder := tmp_path_factory.mktemp(name), name)
             text = reference.config.get_text_config()
-            ids = prompts(text.vocab_size, TOKENS)
+            ids = prompts(getattr(text, "unpadded_vocab_size", text.vocab_size), TOKENS)
             ids[0, 50] = ids[1, 90:92] = np.ravel(text.eos_token_id)[0]  # hashed n-grams start afresh here
             parts = {reference.get_decoder(), reference.get_output_embeddings()}
-            parameters = sum(it.numel() for it in {it for part in parts for it in part.parameters()})
+            learned = {tensor for part in parts for tensor in part.parameters() if tensor.requires_grad}
+            parameters = sum(tensor.numel() for tensor in learned)
             written[name] = Saved(folder, ids, reference_logits(reference, ids), parameters)
         return written[name]
 
@@ -69,15 +71,15 @@ def built(checkpoint, folder, **flags):
     return archc.build(checkpoint.folder, folder / "bundle", max_context=TOKENS, verify=False, **flags)
 
 
-@pytest.mark.parametrize("name", NEXT)
+@pytest.mark.parametrize("name", NEXT + NEWEST)
 def test_eager_matches_transformers(name, saved):
     folder, ids, expected, _ = saved(name)
     assert_matches(eager(*opened(folder), Options(max_context=TOKENS)), ids, expected, ["ragged"])
 
 
-@pytest.mark.parametrize("name", NEXT)
+@pytest.mark.parametrize("name", NEXT + NEWEST)
 def test_both_spellings_are_one_model_that_round_trips_and_shrinks(name, saved):
-    model = import_config(DATA / "next" / f"{name}.json").model
+    model = import_config(config_path(name)).model
     assert model == import_config(saved(name).folder / "config.json").model
     assert model == grammar.parse(grammar.render(model))
     assert Ledger(model, Options()).total().parameters == saved(name).parameters
@@ -85,29 +87,30 @@ def test_both_spellings_are_one_model_that_round_trips_and_shrinks(name, saved):
 
 
 @pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
-@pytest.mark.parametrize("name", NEXT)
+@pytest.mark.parametrize("name", NEWEST_IN_SWEEP)
 def test_cpu_target_matches_transformers(name, target, saved, tmp_path):
     bundle = built(checkpoint := saved(name), tmp_path, target=target)
     assert_matches(archc.load(bundle), checkpoint.ids, checkpoint.logits)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", NEXT)
+@pytest.mark.parametrize("name", NEXT + NEWEST)
 def test_stages_match_transformers(name, saved, tmp_path):
     bundle = built(checkpoint := saved(name), tmp_path, target="onnx", stages=3)
     assert_matches(archc.load(bundle), checkpoint.ids, checkpoint.logits, ["ragged"])
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", NEXT)
+@pytest.mark.parametrize("name", NEXT + NEWEST)
 def test_eager_matches_on_the_weights_of_the_shared_oracle(name, shared, tmp_path):
+    skip_unless_known(tiny(name))
     make = run_path(shared / "models" / "next" / "make.py")["make"]
-    ids, expected = make(DATA / "next" / f"{name}.json", tmp_path, seed=1)
+    ids, expected = make(config_path(name), tmp_path, seed=1)
     assert_matches(eager(*opened(tmp_path), Options(max_context=TOKENS)), ids, expected, ["one-shot"])
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", NEXT)
+@pytest.mark.parametrize("name", NEXT + NEWEST)
 def test_engine_builds(name, saved, tmp_path, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
     monkeypatch.setattr(limits, "local_sm", lambda: None)
@@ -143,7 +146,7 @@ class Interpreted(Eager):
         return super().run(inputs, observe)
 
 
-@pytest.mark.parametrize("name", NEXT)
+@pytest.mark.parametrize("name", NEWEST_IN_SWEEP)
 def test_gpu_plans_match_their_definitions(name, saved):
     folder, ids, *_ = saved(name)
     spec, weights = opened(folder)

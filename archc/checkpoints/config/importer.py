@@ -51,7 +51,7 @@ GENERATION = """
 OTHER_MEDIA = """
     vision_* image_* img_* video_* audio_* mm_* *projector_* process_image_mode merged_hidden_size num_reward_heads
     language_model_only spatial_merge_size projection_hidden_size projection_layer_norm_eps use_unified_vision_chunk
-    im_*_token patch_token_len use_im_start_end
+    im_*_token patch_token_len use_im_start_end out_hidden_size
 """
 PREDICTION_HEADS = "the multi-token prediction heads"
 

@@ -116,6 +116,21 @@ class Keys:
         value = self._checked((key,), None, "a list of whole numbers", valid)
         return value and [int(item) for item in value]
 
+    def each_layer(self, key: str, *, whole: bool = True) -> list[Any] | None:
+        """A list with a number for each layer, which may be 0."""
+
+        def valid(item: Any) -> bool:
+            return _is_whole(item, 0) if whole else self._is_number(item)
+
+        wanted = f"a list of {self.depth} {'whole ' * whole}numbers, one for each layer"
+        value = self._checked(
+            (key,),
+            None,
+            wanted,
+            lambda x: x is None or (isinstance(x, list) and len(x) == self.depth and all(map(valid, x))),
+        )
+        return value and list(map(int if whole else float, value))
+
     @cached_property
     def depth(self) -> int:
         wanted = f"a whole number from 1 to {MOST_LAYERS:,}"

@@ -1,4 +1,4 @@
-"""DeepSeek-V2, V3 and V3.2, and the models that share their layers: Kimi K2 and K2.5, GLM-4.5 and GLM-5."""
+"""DeepSeek-V2, V3 and V3.2, and the models that share their layers: Kimi K2 and K2.5, and GLM-4.5, 4.7-Flash and 5."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +12,7 @@ from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.parts import (
     activation,
-    after,
+    dense_or_routed,
     expert_groups,
     gqa,
     grouped_routing,
@@ -20,6 +20,7 @@ from archc.checkpoints.families.parts import (
     model,
     moe,
     mtp,
+    one_dense_layer,
 )
 from archc.checkpoints.families.rotary import rotary
 from archc.checkpoints.tensors.layouts import names
@@ -56,23 +57,22 @@ def dense_then_routed(
     width, dense = c.count("moe_intermediate_size"), mlp(c, activation)
     shared = width * c.size("n_shared_experts", "num_shared_experts", default=1)
     experts = moe(c, width, activation, shared_width=shared, **routing(c), **options)
-    usual: list[FeedForward] = after(c, c.size("first_k_dense_replace"), dense, experts)
-    return c.per_layer("mlp_layer_types", {"dense": dense, "sparse": experts}) or usual
+    return dense_or_routed(c, dense, experts, c.size("first_k_dense_replace"))
 
 
-def _pairs(interleaved: bool) -> str:
+def pairs(interleaved: bool) -> str:
     return "adjacent" if interleaved else "halves"
 
 
 def _rope(c: Keys) -> Rope:
-    return rotary(c, scales_scores=True).full(pairs=_pairs(c.flag("rope_interleave", default=True)))
+    return rotary(c, scales_scores=True).full(pairs=pairs(c.flag("rope_interleave", default=True)))
 
 
 def _indexed(c: Keys) -> Mla:
     c.per_layer("layer_types", dict.fromkeys(INDEXED))
     attention, width = mla(c, rope=_rope(c)), c.count("index_head_dim", default=128)
-    pairs = _pairs(c.flag("indexer_rope_interleave"))
-    rope = rotary(c, scales_scores=True).channels(attention.rope_dim, width, "index_rotary", pairs=pairs)
+    pairing = pairs(c.flag("indexer_rope_interleave"))
+    rope = rotary(c, scales_scores=True).channels(attention.rope_dim, width, "index_rotary", pairs=pairing)
     top = c.count("index_topk", default=2048)
     index = Dsa(label="indexer", heads=c.count("index_n_heads"), head_dim=width, top=top, rope=rope)
     return replace(attention, label="sparse", index=index)
@@ -111,6 +111,13 @@ def deepseek_v32(c: Keys) -> Model:
 
 def glm4(c: Keys) -> Model:
     attention = gqa(c, rope=rotary(c).partial(), qkv_bias=c.flag("attention_bias"), qk_norm=c.flag("use_qk_norm"))
+    return _with_head(c, attention)
+
+
+def glm4_lite(c: Keys) -> Model:
+    one_dense_layer(c)
+    attention = mla(c, rope=_rope(c))
+    c.expect("head_dim", attention.rope_dim)  # transformers takes it as a name for `qk_rope_head_dim`
     return _with_head(c, attention)
 
 
@@ -176,6 +183,16 @@ GLM4 = defaults(151552, 4096, 46, 96, 8, 131072, intermediate_size=10944, first_
     "rms_norm_eps": 1e-5,
     "num_nextn_predict_layers": 1,
 }
+GLM4_LITE = defaults(154880, 2048, 47, 20, 20, 202752, intermediate_size=10240, first_k_dense_replace=1) | {
+    "num_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1536,
+    "routed_scaling_factor": 1.8,
+    "q_lora_rank": 768,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "rms_norm_eps": 1e-5,
+}
 V32 = V3 | {"max_position_embeddings": 163840, "index_n_heads": 64, "num_nextn_predict_layers": 0}
 GLM = defaults(154880, 6144, 78, 64, None, 202752, intermediate_size=12288, first_k_dense_replace=3, **ROUTED) | {
     "q_lora_rank": 2048,
@@ -192,6 +209,7 @@ FAMILIES = [
         ("deepseek_v3", "kimi_k2"), deepseek_v3, V3, K25_NAMES, ("kimi_k25",), wrapper_has_head=True, wrapper_ties=True
     ),
     Family(("glm4_moe",), glm4, GLM4, HEAD_NAMES),
+    Family(("glm4_moe_lite",), glm4_lite, GLM4_LITE, NAMES),
     Family(("deepseek_v32",), deepseek_v32, V32, NAMES),
     Family(("glm_moe_dsa",), glm, GLM, NAMES),
 ]

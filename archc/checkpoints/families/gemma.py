@@ -9,13 +9,22 @@ from archc.blocks.base import FeedForward
 from archc.blocks.model import Model
 from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
-from archc.checkpoints.families.parts import ACTIVATIONS, EXPERT_COUNT, attention_bias, every, gqa, mlp, model, moe
+from archc.checkpoints.families.parts import (
+    ACTIVATIONS,
+    EXPERT_COUNT,
+    GLOBAL,
+    LOCAL,
+    attention_bias,
+    every,
+    gqa,
+    mlp,
+    model,
+    moe,
+)
 from archc.checkpoints.families.rotary import local_and_global, rotary
 from archc.checkpoints.tensors.layouts import Layout, Rule, Run, Site, columns, names
-from archc.checkpoints.tensors.names import experts, prediction_names
+from archc.checkpoints.tensors.names import SANDWICH_NORMS, experts, prediction_names
 from archc.checkpoints.tensors.names import mlp as mlp_names
-
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
 
 
 def _activation(c: Keys) -> Activation:
@@ -174,9 +183,7 @@ NAMES = {
         "",
         "",
         {
-            "mixer.post_norm": "post_attention_layernorm.weight",
-            "ffn.pre_norm": "pre_feedforward_layernorm.weight",
-            "ffn.post_norm": "post_feedforward_layernorm.weight",
+            **SANDWICH_NORMS,
             "scalar": "layer_scalar",
             "dual.dense.post_norm": "post_feedforward_layernorm_1.weight",
             "dual.routed.pre_norm": "pre_feedforward_layernorm_2.weight",

@@ -1,4 +1,4 @@
-"""Hunyuan V4: gated sparse latent attention with sinks, between hyper-connections whose streams never mix."""
+"""Hunyuan 3, and V4: gated sparse latent attention with sinks, between hyper-connections whose streams never mix."""
 
 from dataclasses import replace
 
@@ -8,12 +8,38 @@ from archc.blocks.model import Model
 from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families import deepseek, deepseek_v4
 from archc.checkpoints.families.family import Family, defaults
-from archc.checkpoints.families.parts import activated, model, silu
+from archc.checkpoints.families.parts import (
+    activated,
+    activation,
+    attention_bias,
+    dense_or_routed,
+    gqa,
+    mlp,
+    model,
+    moe,
+    one_dense_layer,
+    silu,
+)
 from archc.checkpoints.families.rotary import rotary
 from archc.checkpoints.tensors.layouts import Names, names
+from archc.checkpoints.tensors.names import mlp as mlp_names
 
 ALWAYS_ON = ("use_mla", "use_dsa", "gated_mla", "learnable_sink", "enable_ihc")
 IRRELEVANT = ("learnable_sink_init", "bitwise_backward_align", "enable_lm_head_fp32")  # training, and a precision
+
+
+def hunyuan3(c: Keys) -> Model:
+    for key in ("qk_norm", "route_norm", "moe_router_use_sigmoid", "moe_router_enable_expert_bias"):
+        c.expect(key, True)
+    c.ignore("enable_moe_fp32_combine", "enable_lm_head_fp32", "enable_attention_fp32_softmax")  # precisions
+    c.expect("mlp_bias", False)
+    one_dense_layer(c)
+    width = c.count("moe_intermediate_size")
+    c.expect("expert_hidden_dim", width)
+    routing = {"score": "sigmoid", "router_bias": True, "scale": c.number("router_scaling_factor")}
+    experts = moe(c, width, activation(c), shared_width=width * c.count("num_shared_experts", default=1), **routing)
+    attention = gqa(c, rope=rotary(c).full(), qk_norm=True, **attention_bias(c))
+    return model(c, [attention] * c.depth, dense_or_routed(c, mlp(c, activation(c)), experts, 1))
 
 
 def _mixers(c: Keys) -> list[Mixer]:
@@ -37,8 +63,7 @@ def _mixers(c: Keys) -> list[Mixer]:
 
 def _ffns(c: Keys) -> list[FeedForward]:
     """Only routed experts are clipped."""
-    if "mlp_layer_types" not in c:
-        c.expect("first_k_dense_replace", 1)
+    one_dense_layer(c)
     plain, clamped = silu(c), SwiGlu(label="clamped", limit=c.number("swiglu_limit", default=10.0))
     ffns = deepseek.dense_then_routed(c, plain)
     return [activated(ffn, clamped, plain) if isinstance(ffn, Moe) else ffn for ffn in ffns]
@@ -78,4 +103,15 @@ DEFAULTS = defaults(120832, 2816, 34, 32, None, 262144, intermediate_size=6912, 
     "v_head_dim": 256,
 }
 
-FAMILIES = [Family(("hy_v4",), hunyuan, DEFAULTS, NAMES)]
+V3_NAMES = mlp_names("moe.shared.", "mlp.{shared_mlp,shared_experts}.") | names(
+    "moe.", "mlp.", {"router": "{router.gate,gate}.weight", "router_bias": "{expert_bias,e_score_correction_bias}"}
+)
+V3 = defaults(120832, 4096, 80, 64, 8, 131072, head_dim=128, intermediate_size=13312, rms_norm_eps=1e-5) | {
+    "rope_theta": 11158840.0,
+    "num_experts": 192,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1536,
+    "router_scaling_factor": 2.826,
+}
+
+FAMILIES = [Family(("hy_v3",), hunyuan3, V3, V3_NAMES), Family(("hy_v4",), hunyuan, DEFAULTS, NAMES)]

@@ -1,13 +1,13 @@
-"""Llama 2 and 3 and their look-alikes, such as SmolLM2; SmolLM3; Mistral and Mixtral."""
+"""Llama 2 and 3 and their look-alikes, such as SmolLM2, and SmolLM3."""
 
 from dataclasses import replace
 
-from archc.blocks import Gqa, Temperature
+from archc.blocks import Gqa
 from archc.blocks.model import Model
 from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
-from archc.checkpoints.families.parts import activation, attention_bias, every, gqa, mlp, model, moe
-from archc.checkpoints.families.rotary import ORIGINAL, parameters, rotary
+from archc.checkpoints.families.parts import activation, attention_bias, every, gqa, mlp, model
+from archc.checkpoints.families.rotary import rotary
 
 
 def llama(c: Keys) -> Model:
@@ -48,55 +48,9 @@ def uniform(c: Keys, full: Gqa, window: int | None) -> list[Gqa]:
     return [mixer] * c.depth
 
 
-def _mistral_attention(c: Keys, *, by_layer: bool) -> list[Gqa]:
-    c.expect("attention_bias", False)
-    c.expect("mlp_bias", False)
-    return (windowed if by_layer else uniform)(c, gqa(c, rope=rotary(c).full()), c.count_or_none("sliding_window"))
-
-
-def mistral(c: Keys) -> Model:
-    wrapped = bool(c.prefix) and c.values.get("model_type") != "ministral"  # transformers then ignores `layer_types`
-    return model(c, _mistral_attention(c, by_layer=not wrapped), [mlp(c, activation(c))] * c.depth)
-
-
-def ministral3(c: Keys) -> Model:
-    if not (p := parameters(c)).values:
-        p.defaults = MINISTRAL3_ROTARY
-    p.ignore("max_position_embeddings")  # a copy, which nothing reads
-    every, gain = p.count(ORIGINAL), p.amount("llama_4_scaling_beta")
-    c.expect(ORIGINAL, every)
-    temperature = Temperature(every=every, gain=gain, counts_current=False) if gain else None
-    mixers = [replace(mixer, temperature=temperature) for mixer in _mistral_attention(c, by_layer=False)]
-    return model(c, mixers, [mlp(c, activation(c))] * c.depth)
-
-
-def mixtral(c: Keys) -> Model:
-    mixers = _mistral_attention(c, by_layer=False)
-    return model(c, mixers, [moe(c, c.count("intermediate_size"), activation(c))] * c.depth)
-
-
-MISTRAL = defaults(32000, 4096, 32, 32, 8, 131072, intermediate_size=14336)
-MIXTRAL = MISTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts": 8, "num_experts_per_tok": 2}
-MINISTRAL3 = defaults(131072, 4096, 34, 32, 8, 262144, head_dim=128, intermediate_size=14336, rms_norm_eps=1e-5)
-MINISTRAL3_ROTARY = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, ORIGINAL: 16384} | {
-    "mscale": 1,
-    "mscale_all_dim": 1,
-    "llama_4_scaling_beta": 0.1,
-}
 SMOLLM3 = defaults(128256, 2048, 36, 16, 4, 32768, intermediate_size=11008, rope_theta=2e6, tie_word_embeddings=True)
 
 FAMILIES = [
     Family(("llama",), llama, defaults(32000, 4096, 32, 32, None, 2048, intermediate_size=11008)),
-    # Of the families that a wrapper may hold, the last is its default.
-    Family(("ministral3",), ministral3, MINISTRAL3, wrappers=("mistral3",), wrapper_has_head=True, wrapper_ties=True),
-    Family(
-        ("mistral", "ministral"),
-        mistral,
-        MISTRAL | {"sliding_window": 4096},
-        wrappers=("mistral3",),
-        wrapper_has_head=True,
-        wrapper_ties=True,
-    ),
     Family(("smollm3",), smollm3, SMOLLM3),
-    Family(("mixtral",), mixtral, MIXTRAL),
 ]

@@ -8,7 +8,7 @@ from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Model
 from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
-from archc.checkpoints.families.llama import MIXTRAL
+from archc.checkpoints.families.mistral import MIXTRAL
 from archc.checkpoints.families.parts import activation, every, gqa, head_dim, mlp, model, moe, silu
 from archc.checkpoints.families.rotary import FRACTION, rotary
 from archc.checkpoints.tensors.layouts import names

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from archc.blocks import GeGlu, Gqa, Mlp, Moe, Mtp, SquaredRelu, SwiGlu
+from archc.blocks import GeGlu, Gelu, Gqa, Mlp, Moe, Mtp, SquaredRelu, SwiGlu
 from archc.blocks.activation import Activation
 from archc.blocks.base import FeedForward, Mixer
 from archc.blocks.model import Layer, Model
@@ -20,6 +20,11 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu": GeGlu(exact=True),
 }
 UNGATED: dict[str, Activation] = {"relu2": SquaredRelu()}
+UNGATED_GELU: dict[str, Activation] = {
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), Gelu()),
+    "gelu": Gelu(exact=True),
+}
+LOCAL, GLOBAL = "sliding_attention", "full_attention"  # in `layer_types`
 EXPERT_COUNT = ("num_experts", "num_local_experts", "n_routed_experts")
 PREDICTION_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
@@ -56,6 +61,19 @@ def every(c: Keys, period: int, special: T, usual: T) -> list[T]:
 
 def after(c: Keys, count: int, first: T, rest: T) -> list[T]:
     return [first if layer < count else rest for layer in range(c.depth)]
+
+
+def dense_or_routed(c: Keys, dense: Mlp, experts: Moe, first_dense: int) -> list[FeedForward]:
+    """As `mlp_layer_types` says. Without it, so many dense layers come first."""
+    usual: list[FeedForward] = after(c, first_dense, dense, experts)
+    return c.per_layer("mlp_layer_types", {"dense": dense, "sparse": experts}) or usual
+
+
+def one_dense_layer(c: Keys) -> None:
+    """For families in which transformers ignores `first_k_dense_replace`, and makes only the first layer dense."""
+    if "mlp_layer_types" not in c:
+        c.expect("first_k_dense_replace", 1)
+    c.ignore("first_k_dense_replace")
 
 
 def head_dim(c: Keys) -> int:

@@ -1,4 +1,4 @@
-"""Qwen2, Qwen3 and Qwen3-VL, Qwen3-Next, Qwen3.5 and 3.6, and Mellum, which has Qwen3's layers."""
+"""Qwen2 and Qwen2.5-VL, Qwen3 and Qwen3-VL, Qwen3-Next, Qwen3.5 and 3.6, and Mellum, which has Qwen3's layers."""
 
 from dataclasses import replace
 from functools import partial
@@ -11,13 +11,13 @@ from archc.checkpoints.config.keys import Keys
 from archc.checkpoints.families.family import Family, defaults
 from archc.checkpoints.families.llama import optional_window, uniform, windowed
 from archc.checkpoints.families.parts import activation, attention_bias, every, gqa, mlp, model, moe, mtp, silu
-from archc.checkpoints.families.rotary import rotary
+from archc.checkpoints.families.rotary import KINDS, parameters, rotary
 from archc.checkpoints.tensors.layouts import Layout, Rule, Site, columns, depthwise, names, parts, transposed
 from archc.checkpoints.tensors.names import COMMON, prediction_names
 
 
-def _dense(c: Keys, **options: Any) -> Model:
-    full = gqa(c, rope=rotary(c).full(), **options)
+def _dense(c: Keys, kinds: dict[str, str] = KINDS, **options: Any) -> Model:
+    full = gqa(c, rope=rotary(c, kinds=kinds).full(), **options)
     mixers = windowed(c, full, optional_window(c, 4096), c.size("max_window_layers", default=28))
     return model(c, mixers, [mlp(c, activation(c))] * c.depth)
 
@@ -26,6 +26,17 @@ def qwen2(c: Keys) -> Model:
     c.expect("use_mrope", False)
     c.expect("attention_bias", True)  # on the queries, keys and values alone
     return _dense(c, qkv_bias=True)
+
+
+def qwen2_5_vl(c: Keys) -> Model:
+    """Its released configs have no `text_config`. On text, multimodal RoPE is the ordinary one."""
+    c.ignore("vision_config")
+    c.expect("attention_bias", True)
+    c.expect("head_dim", c.count("hidden_size") // c.count("num_attention_heads"))
+    p = parameters(c)
+    if "rope_type" in p and p.values.get("type") == "mrope":  # transformers saves both
+        p.values = {key: value for key, value in p.values.items() if key != "type"}
+    return _dense(c, KINDS | {"mrope": "default"}, qkv_bias=True)
 
 
 def _qwen3_options(c: Keys) -> dict[str, Any]:
@@ -191,6 +202,9 @@ NAMES |= prediction_names(
 
 QWEN2 = defaults(151936, 4096, 32, 32, 32, 32768, intermediate_size=22016)
 QWEN3_MOE = defaults(151936, 2048, 24, 32, 4, 32768, intermediate_size=6144, moe_intermediate_size=768)
+QWEN2_5_VL = defaults(152064, 8192, 80, 64, 8, 32768, intermediate_size=29568, rope_theta=1e6, rms_norm_eps=1e-5) | {
+    "max_window_layers": 80
+}
 VL = QWEN2 | {"head_dim": 128, "max_position_embeddings": 128000, "rope_theta": 5e5}
 ROUTED = {"norm_topk_prob": True, "num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408}
 VL_MOE = defaults(151936, 2048, 24, 16, 16, 128000, intermediate_size=5632, rope_theta=5e5, **ROUTED)
@@ -206,6 +220,7 @@ QWEN3_5_MOE = NEXT | defaults(248320, 2048, 40, 16, 2, 32768, num_experts=256, n
 
 FAMILIES = [
     Family(("qwen2", "mimo"), qwen2, QWEN2),  # MiMo-7B adds only prediction heads
+    Family(("qwen2_5_vl_text", "qwen2_5_vl"), qwen2_5_vl, QWEN2_5_VL, wrappers=("qwen2_5_vl",)),
     Family(("qwen3",), qwen3, QWEN2 | {"head_dim": 128}),
     Family(("qwen3_moe",), qwen3_moe, QWEN3_MOE | {"num_experts": 128, "num_experts_per_tok": 8}),
     Family(("qwen3_vl_text",), qwen3_vl, VL, wrappers=("qwen3_vl",), wrapper_has_head=True),

@@ -7,7 +7,7 @@ from typing import Any
 from archc.blocks import LinearScaling, Llama3Scaling, LongRope, PartialRope, ProportionalRope, Rope, Yarn
 from archc.blocks.rope import Scaling
 from archc.checkpoints.config.keys import Keys
-from archc.checkpoints.families.parts import context, head_dim
+from archc.checkpoints.families.parts import GLOBAL, LOCAL, context, head_dim
 
 KINDS = {kind: kind for kind in ("default", "linear", "llama3", "yarn", "longrope", "proportional")}
 FRACTION = "partial_rotary_factor"
@@ -31,10 +31,10 @@ class Rotary:
             raise self.keys.error(FRACTION, f"is {self.fraction}, but this family rotates whole heads")
         return self._make(Rope, label, **options)
 
-    def partial(self) -> Rope:
+    def partial(self, label: str = "rotary") -> Rope:
         if self.fraction == 1 or self.proportional:
-            return self.full()
-        return self._make(PartialRope, "rotary", fraction=self.fraction)
+            return self.full(label)
+        return self._make(PartialRope, label, fraction=self.fraction)
 
     def channels(self, count: int, head_dim: int, label: str = "rotary", last: bool = False, **options: Any) -> Rope:
         if self.proportional:
@@ -70,7 +70,29 @@ def local_and_global(c: Keys) -> tuple[Keys, Keys]:
     ropes, old = c.section("rope_parameters"), global_scaling(c)
     if old.values and ropes.values:
         raise c.error("rope_scaling", "cannot be combined with `rope_parameters`")
-    return ropes.section("sliding_attention"), old if old.values else ropes.section("full_attention")
+    return ropes.section(LOCAL), old if old.values else ropes.section(GLOBAL)
+
+
+def typed_layers(c: Keys, usual: list[str], *others: str) -> list[str]:
+    """Each layer's type. The window and the rotary section of a type that no layer has cannot change the logits."""
+    kinds = c.per_layer("layer_types", {kind: kind for kind in (LOCAL, GLOBAL, *others)}) or usual
+    c.section("rope_parameters").ignore(*{LOCAL, GLOBAL} - set(kinds))
+    c.ignore("sliding_window")
+    return kinds
+
+
+def by_layer_type(c: Keys, kind: str, usual: Mapping[str, Mapping[str, Any]]) -> Rotary:
+    """For families that read only a section of `rope_parameters` for each type of layer, and have `usual` ones."""
+    c.expect("rope_scaling", None)
+    ropes = c.section("rope_parameters")
+    p = ropes.section(kind)
+    if not ropes.values:
+        p.defaults = usual[kind]
+    elif kind not in ropes:
+        raise ropes.error(kind, "is missing")
+    c.expect("rope_theta", p.number("rope_theta"))
+    c.expect(FRACTION, p.number_or_none(FRACTION) or 1.0, None)
+    return rotary(c, p)
 
 
 def rotary(

@@ -17,8 +17,8 @@ from archc.checkpoints.tensors.inventory import Inventory, bare
 
 ROUNDING = 2**-7, 1e-6  # the relative and absolute error of a table that has been stored in 16 bits
 TOWERS = {
-    "the vision tower": r"(vision_\w+|visual|embed_vision|\w+_projector|patch_merge_mlp)\.",
-    "the audio tower": r"(audio_tower|embed_audio)\.",
+    "the vision tower": r"(vision_\w+|visual|embed_vision|\w+_projector|patch_merge\w+|\w+_projector_norm)\.",
+    "the audio tower": r"(audio|audio_tower|embed_audio)\.",
 }
 UNUSED_SCALES = {
     "unused activation scales": r".*[._](input_(global_)?scale(_ub)?|input_zero_point|activation_scale)$",
@@ -32,9 +32,16 @@ def account_for_the_rest(inventory: Inventory, model: Model, prediction_layers: 
         inventory.skip(pattern, tower)
     inventory.skip(rf"{ASSISTANT}\.masked_embedding\.", "the assistant's clusters of tokens")
     heads = "|".join(
-        ["mtp", "mtp_layers", ASSISTANT, *(rf"layers\.{layer}" for layer in prediction_layers[:MOST_LAYERS])]
+        [
+            "mtp",
+            "mtp_layers",
+            "mtp_dspark",
+            ASSISTANT,
+            *(rf"layers\.{layer}" for layer in prediction_layers[:MOST_LAYERS]),
+        ]
     )
     inventory.skip(rf"({heads})\.", "the rest of the prediction heads" if model.prediction_head else PREDICTION_HEADS)
+    inventory.skip(r"h\.\d+\.attn\.(masked_)?bias$", "the stored causal masks")
     _account_for_quantization(inventory)
     for index, layer in enumerate(model.layers):
         scope, mixer = f"layers.{index}.self_attn.", layer.mixer

@@ -16,7 +16,7 @@ from archc.checkpoints.tensors.stored import FLOATS, INTEGERS, Stored
 from archc.errors import ArchcError
 from archc.ir.types import Shape
 
-WRAPPING = re.compile(r"^(?:(?:model|language_model|backbone)\.)*")
+WRAPPING = re.compile(r"^(?:(?:model|language_model|backbone|transformer|llm)\.)*")
 ONE_SCALE = Quantization({Scheme("fp8", TENSOR)})  # of all an n-gram table's shards, whatever the config declares
 
 

@@ -10,6 +10,11 @@ from archc.ir.types import Weight
 
 ENDS = {"embedding": "embed_tokens.weight", "final.norm": "norm.weight", "final.head": "lm_head.weight"}
 NORMS = {"mixer.pre_norm": "input_layernorm.weight", "ffn.pre_norm": "post_attention_layernorm.weight"}
+SANDWICH_NORMS = {  # of models that norm each block's result too
+    "mixer.post_norm": "post_attention_layernorm.weight",
+    "ffn.pre_norm": "pre_feedforward_layernorm.weight",
+    "ffn.post_norm": "post_feedforward_layernorm.weight",
+}
 
 
 def attention(theirs: str = "self_attn.") -> Names:
@@ -105,5 +110,5 @@ def _rules(keys: list[str], table: Names) -> list[Rule]:
     for key in keys:
         if key in table:
             return table[key]
-    owners = table.get(keys[0].removesuffix("_bias"), [])
+    owners = next((table[owner] for key in keys if (owner := key.removesuffix("_bias")) in table), [])
     return [Rule(pattern.removesuffix(".weight") + ".bias", arrange) for pattern, arrange in owners]
