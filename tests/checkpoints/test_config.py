@@ -21,7 +21,7 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        (tiny("llama3", model_type="gpt2"), "unknown model type `gpt2`"),
+        (tiny("llama3", model_type="gpt0"), "unknown model type `gpt0`"),
         (tiny("llama3", ["model_type"]), "`model_type`"),
         ({"model_type": "llama4"}, "`text_config` is missing"),
         (tiny("llama3", attention_multiplier=0.5), "`attention_multiplier`"),

@@ -128,7 +128,7 @@ model tiny {
   rope broken = full(theta = 1e4
   mixer local = gqa(heads = 8, kv_heads = 0, head_dim = 64, windw = 16, rope = broken)
   mixer derived = local(chunk = true)
-  ffn dense = mlp(width = 64, activation = gelu)
+  ffn dense = mlp(width = 64, activation = mish)
   stack 4 {
     mixer = local : : derived
     ffn = dense * 1, then sparse
@@ -141,7 +141,7 @@ model tiny {
         ("A015", 6, "0"),
         ("A012", 6, "windw"),
         ("A014", 7, "true"),
-        ("A011", 8, "gelu"),
+        ("A011", 8, "mish"),
         ("A002", 10, ":"),
         ("A011", 11, "sparse"),
     ]
