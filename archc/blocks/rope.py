@@ -173,6 +173,7 @@ class Rope(Block):
     theta: float = 10000.0
     pairs: Literal["halves", "adjacent"] = "halves"
     scaling: Scaling | None = None
+    learned: bool = False  # each frequency is multiplied by exp(w), with one w for all that turn as many pairs
 
     def conflicts(self) -> Iterator[Problem]:
         if self.theta <= 1:
@@ -205,7 +206,10 @@ class Rope(Block):
 
     def _phases(self, g: Builder, head_dim: int, rate: int) -> Value:
         gain = self.scaling.table_gain() if self.scaling else 1.0
-        return ops.phases(positions(g.ids, g.past, rate), self.frequencies(head_dim, g.options.max_context), gain)
+        frequencies = self.frequencies(head_dim, g.options.max_context)
+        pairs = len(frequencies)
+        log_factors = g.once((Rope, pairs), lambda: g.weight("rope_log_factors", pairs)) if self.learned else None
+        return ops.phases(positions(g.ids, g.past, rate), frequencies, gain, log_factors)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -113,8 +113,13 @@ def rotate(x: Value, phases: Value, start: int, stride: int, gap: int, inverse: 
 
 # Traced, its frequencies would be a constant tensor, which torch.export loses when it decomposes a program.
 @replace(PRIMITIVE, traced=False)
-def phases(positions: Value, frequencies: tuple[float, ...], amplitude: float) -> Type:
-    """amplitude * (cos, sin) of position * frequency, in float64. A pass replaces it with table look-ups."""
+def phases(
+    positions: Value, frequencies: tuple[float, ...], amplitude: float, log_factors: Value | None = None
+) -> Type:
+    """amplitude * (cos, sin) of position * frequency, in float64. A pass replaces it with table look-ups.
+
+    With `log_factors`, a weight [pairs], each frequency is first multiplied by the exponential of its own.
+    """
     return replace(positions.type, shape=(2, len(frequencies)), dtype="float32")
 
 

@@ -1,6 +1,7 @@
 """Accurate rotary phases without float64 and without a table as long as the context."""
 
 from math import isqrt
+from typing import Any
 
 import torch
 from torch import fx
@@ -10,6 +11,7 @@ from archc.ir import ops
 from archc.passes.context import Context
 from archc.plugins.tokenwise import definition, embed, positions
 from archc.weights.recipes import Computed, Recipe
+from archc.weights.source import Source
 
 
 def tabulate_phases(graph: fx.Graph, context: Context) -> None:
@@ -21,19 +23,25 @@ def tabulate_phases(graph: fx.Graph, context: Context) -> None:
     recorder = GraphRecorder(graph)
     rows = isqrt(context.options.max_context) + 1
     for node in graph.find_nodes(op="call_function", target=ops.phases):
-        frequencies, pairs = node.kwargs["frequencies"], node.meta["type"].shape[1]
+        pairs = node.meta["type"].shape[1]
         where = recorder.arguments(node.kwargs["positions"])
         with recorder.before(node):
             fine, coarse = (
-                embed(positions(**where | {"step": step, "modulus": rows}), recorder.recipe(_table(rows, step, *rest)))
-                for step, *rest in ((1, frequencies, node.kwargs["amplitude"]), (rows, frequencies, 1.0))
+                embed(
+                    positions(**where | {"step": step, "modulus": rows}),
+                    recorder.recipe(_table(node, rows, step, amplitude)),
+                )
+                for step, amplitude in ((1, node.kwargs["amplitude"]), (rows, 1.0))
             )
             turned = ops.rotate(fine, coarse.reshape(2, pairs), 0, 1, pairs)
             node.replace_all_uses_with(turned.reshape(2, pairs).node)
 
 
-def _table(rows: int, step: int, frequencies: tuple[float, ...], amplitude: float) -> Recipe:
-    def compute(_: object, start: int, stop: int) -> torch.Tensor:
-        return definition.phases(torch.arange(start, stop) * step, frequencies, amplitude).flatten(1)
+def _table(node: Any, rows: int, step: int, amplitude: float) -> Recipe:
+    frequencies, learned = node.kwargs["frequencies"], node.kwargs["log_factors"]
+
+    def compute(source: Source, start: int, stop: int) -> torch.Tensor:
+        log_factors = learned and learned.meta["recipe"].whole(source)
+        return definition.phases(torch.arange(start, stop) * step, frequencies, amplitude, log_factors).flatten(1)
 
     return Computed("phases", (rows, 2 * len(frequencies)), "exact", compute)

@@ -97,8 +97,9 @@ def rotate(x: Tensor, phases: Tensor, start: int, stride: int, gap: int, inverse
     return turned
 
 
-def phases(positions: Tensor, frequencies: tuple[float, ...], amplitude: float) -> Tensor:
-    angles = positions[..., None] * torch.tensor(frequencies, dtype=torch.float64, device=positions.device)
+def phases(positions: Tensor, frequencies: tuple[float, ...], amplitude: float, log_factors: Tensor | None) -> Tensor:
+    speeds = torch.tensor(frequencies, dtype=torch.float64, device=positions.device)
+    angles = positions[..., None] * (speeds if log_factors is None else speeds * log_factors.double().exp())
     return (amplitude * torch.stack([angles.cos(), angles.sin()], -2)).float()
 
 

@@ -46,7 +46,8 @@ class Rounded(Eager):
 
     def call(self, node: Any, arguments: dict[str, Any]) -> Any:
         if self._foreign and node.target is phases:
-            angles = arguments["positions"][..., None] * torch.tensor(arguments["frequencies"])
+            speeds, learned = torch.tensor(arguments["frequencies"]), arguments["log_factors"]
+            angles = arguments["positions"][..., None] * (speeds if learned is None else speeds * learned.exp())
             return arguments["amplitude"] * torch.stack([angles.cos(), angles.sin()], -2)
         integers = integer_type(node, self._options, self._source)
         if multiplied := traits_of(node).multiplies:
