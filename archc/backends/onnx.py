@@ -11,6 +11,7 @@ import onnx_graphsurgeon as gs
 from torch import fx
 
 from archc.backends.base import Backend, Job
+from archc.backends.collectives import collective_library
 from archc.backends.onnx_file import OnnxWriter
 from archc.backends.onnx_matrices import declare_integers, declare_matrix
 from archc.codegen.onnx.storage import Matrix
@@ -26,7 +27,7 @@ from archc.passes.context import Context
 from archc.plugins.experts import expert_linear, experts
 from archc.plugins.tokenwise.portable import rms
 from archc.weights.formats import FORMATS
-from archc.weights.recipes import AsStored, Stacked
+from archc.weights.recipes import AsStored, underlying
 from archc.weights.source import Source
 
 # How many terms of 8 bits make the activations of an integer product at least as fine as each type.
@@ -142,7 +143,7 @@ class FusingWriter(StandardWriter):
             return super().operand(operand, user)
         self.has_integer_products = True
         recipe, options = operand.meta["recipe"], user.meta["place"].within(self.job.options)
-        own_format = isinstance(recipe.parts[0] if isinstance(recipe, Stacked) else recipe, AsStored)
+        own_format = isinstance(underlying(recipe), AsStored)
         precision = options.dtype if own_format else options.activations or "float32"
         return declare_integers(self, self.scope, recipe, operand.meta["storage"], TERMS[precision])
 
@@ -199,7 +200,7 @@ class Onnx(Backend):
         writer.write()
         details: dict[str, Any] = {"in_place": list(signature(job.graph).state)}
         details |= {"integer_products": True} if writer.has_integer_products else {}
-        return details | ({"device": "cuda"} if narrow else {})
+        return details | collective_library(job) | ({"device": "cuda"} if narrow else {})
 
 
 BACKEND = Onnx()

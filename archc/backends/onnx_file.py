@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from onnx.helper import make_tensor, make_tensor_value_info
+from onnx.helper import make_opsetid, make_tensor, make_tensor_value_info
 from torch import Tensor, fx, nn
 
 from archc.backends.base import Job
 from archc.graph.lower import results, signature
 from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.ir.op import Op
-from archc.ir.signature import NEXT, SLOTS, TAP
+from archc.ir.signature import COLLECTIVES, EXCHANGE, NEXT, SLOTS, TAP
 from archc.ir.types import Shape, Type
+from archc.plugins.collective import COLLECTIVE_OPS, all_gather
 from archc.runtime.runners.onnx_format import MODEL_FILE, TAPS_FILE
 
 OPSET = 24
 IR_VERSION = 12
+COLLECTIVE_DOMAIN, COLLECTIVE = "archc.ranks", "Collective"  # as in collectives.c
 
 
 class OnnxWriter(ABC):
@@ -42,6 +44,7 @@ class OnnxWriter(ABC):
         self._weights: list[onnx.TensorProto] = []
         self._weight_inputs: list[gs.Variable] = []
         self._names: Counter[str] = Counter()
+        self._exchange = gs.Variable(EXCHANGE, ELEMENT_TYPES["int64"], (1,))
 
     @abstractmethod
     def translate(self, node: fx.Node, arguments: dict[str, Any]) -> gs.Tensor | Sequence[gs.Tensor]:
@@ -50,6 +53,21 @@ class OnnxWriter(ABC):
         `arguments` is `node.kwargs` with a tensor for each activation and state. Weights stay `get_attr` nodes,
         for the target to lay out. A result is [batch, length, ...] in any shape with the right elements.
         """
+
+    def collective(self, node: Any, arguments: dict[str, Any]) -> gs.Tensor:
+        """As `translate`. The node hands x to the host, which gathers along a new first axis."""
+        name, x = self.unique(f"layers.{node.meta['place'].layer}.{node.target.name}"), arguments["x"]
+        kind = [COLLECTIVES.index(node.target.name), self.job.options.tensor_parallel]
+        inputs = [self._exchange, gs.Constant(f"{name}.kind", np.array(kind, np.int64)), x]
+        inputs += [arguments["after"]] if arguments["after"] else []
+        type, element = node.meta["type"], ELEMENT_TYPES["float32"]
+        gathers = node.target is all_gather
+        result = gs.Variable(name, element, (kind[1], *type.lead, type.shape[1]) if gathers else x.shape)
+        self.graph.nodes.append(gs.Node(COLLECTIVE, name, inputs=inputs, outputs=[result], domain=COLLECTIVE_DOMAIN))
+        if gathers:
+            by_token = self._variable(f"{name}.by_token", type)
+            result = self._appended("Transpose", [result], by_token, perm=[1, 2, 0, 3])
+        return result
 
     def held_as(self, dtype: str) -> str:
         """The element type that the graph gives an input or output of this dtype."""
@@ -83,6 +101,8 @@ class OnnxWriter(ABC):
         interface = signature(self.job.graph)
         self._names.update([*interface.inputs, *interface.state])
         self._walk()
+        if self.job.options.tensor_parallel > 1:
+            self._admit_collectives()
         named = {id(tensor) for tensor in self.graph.inputs}
         for name, node in sorted(results(self.job.graph).items(), key=lambda item: item[0].startswith(TAP)):
             tensor, type = self.tensors[node], node.meta["type"]
@@ -121,8 +141,13 @@ class OnnxWriter(ABC):
         tensors |= {node: node for node in self.job.graph.find_nodes(op="get_attr")}
         _Translation(self).run(initial_env=tensors)
 
-    def _appended(self, op: str, inputs: list[gs.Tensor], output: gs.Variable) -> gs.Variable:
-        self.graph.nodes.append(gs.Node(op, output.name, inputs=inputs, outputs=[output]))
+    def _admit_collectives(self) -> None:
+        self.graph.inputs.append(self._exchange)
+        domains = self.graph.import_domains or [make_opsetid("", self.graph.opset)]
+        self.graph.import_domains = [*domains, make_opsetid(COLLECTIVE_DOMAIN, 1)]
+
+    def _appended(self, op: str, inputs: list[gs.Tensor], output: gs.Variable, **attributes: Any) -> gs.Variable:
+        self.graph.nodes.append(gs.Node(op, output.name, attributes, inputs=inputs, outputs=[output]))
         return output
 
     def _variable(self, name: str, type: Type) -> gs.Variable:
@@ -138,5 +163,6 @@ class _Translation(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         if isinstance(node.target, Op):
-            return self.writer.translate(node, dict(self.fetch_args_kwargs_from_env(node)[1]))
+            write = self.writer.collective if node.target in COLLECTIVE_OPS else self.writer.translate
+            return write(node, dict(self.fetch_args_kwargs_from_env(node)[1]))
         return super().run_node(node)

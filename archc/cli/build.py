@@ -33,6 +33,7 @@ def build(
     ] = None,
     graph_only: Annotated[bool, Option("--graph-only", help="Write the graph with its weights as inputs.")] = False,
     stages: Annotated[int, Option(help="Cut the stack into this many pipeline stages.")] = 1,
+    tensor_parallel: Annotated[int, Option(help="Split each stage's matrices and state among this many ranks.")] = 1,
     no_verify: Annotated[bool, Option("--no-verify", help="Do not check the bundle against eager.")] = False,
     no_plugins: Annotated[bool, Option("--no-plugins", help="Use only the target's own operators.")] = False,
     set: Overrides = None,

@@ -18,6 +18,7 @@ from archc.bundle.publish import Draft
 from archc.compiler.calibrate import calibrated, calibration_rows, check_calibration, probed
 from archc.compiler.head import rounds_head
 from archc.compiler.mend import Mender
+from archc.compiler.ranks import MOST_RANKS, check_ranks
 from archc.compiler.subject import Subject, choose, context_for, count_of, default_cache_dtype
 from archc.compiler.summary import headline
 from archc.compiler.write import STEPS, Writer
@@ -49,6 +50,7 @@ def build(
     max_context: int | str | None = None,
     graph_only: bool = False,
     stages: int = 1,
+    tensor_parallel: int = 1,
     verify: bool = True,
     no_verify: bool = False,
     plugins: bool = True,
@@ -106,7 +108,9 @@ def build(
         triton_server=arguments.flag("triton_server", triton_server),
         genai=arguments.flag("genai", genai),
         device=device,
+        tensor_parallel=count_of("--tensor-parallel", tensor_parallel, MOST_RANKS),
     )
+    check_ranks(options, calibrates=calibrate is not None)
     if options.genai:
         check_genai(options, stages)
     backend = backend_of(target).for_options(options)

@@ -7,6 +7,7 @@ from torch import fx
 
 from archc.compiler.subject import Subject
 from archc.options import Options
+from archc.plugins.collective import COLLECTIVE_OPS
 from archc.weights.formats import stored_bits
 
 
@@ -22,11 +23,12 @@ def headline(subject: Subject, options: Options) -> str:
         weights = f"with seeded random weights (seed {origin.seed})"
     precision = f"{options.dtype}, {options.quantize} weights" if options.quantize else options.dtype
     precision += f", {options.activations} activations" if options.activations else ""
+    ranks = f", {options.tensor_parallel} ranks" * (options.tensor_parallel > 1)
     head = " and a prediction head" * bool(model.prediction_head)
     return (
         f"building {what} {weights}\n"
         f"  {len(model.layers)} layers of width {model.width}{head}, {precision}, context {options.max_context:,}, "
-        f"target {options.target}"
+        f"target {options.target}{ranks}"
     )
 
 
@@ -35,7 +37,8 @@ def plugins_by_kind(graphs: Iterable[fx.Graph], kernels: Collection[str]) -> Ite
     kinds: dict[str, set[str]] = {}
     for graph in graphs:
         for node in graph.nodes:
-            if (plugin := getattr(node.target, "plugin", None)) and node.meta["place"].kind:
+            plugin = None if node.target in COLLECTIVE_OPS else getattr(node.target, "plugin", None)
+            if plugin and node.meta["place"].kind:
                 kinds.setdefault(node.meta["place"].kind, set()).add(plugin)
     for kind, plugins in kinds.items():
         forms = {"plugins": plugins & set(kernels), "standard operators": plugins - set(kernels)}

@@ -13,7 +13,7 @@ from archc.blocks.model import Model
 from archc.ir.builder import Recorder
 from archc.ir.op import Op
 from archc.ir.signature import NEXT, TAP, Signature
-from archc.ir.types import State, Type, Weight
+from archc.ir.types import Role, State, Type, Weight
 from archc.ir.value import Value
 from archc.options import Options
 from archc.weights.recipes import Computed, Original, Recipe
@@ -45,8 +45,9 @@ class GraphRecorder(Recorder):
     def static(self, content: Weight | tuple[float, ...], type: Type) -> Value:
         if isinstance(content, Weight):
             return self.recipe(Original.of(content))
-        values = torch.tensor(content).view(type.shape)
-        return self.recipe(Computed("constant", type.shape, "exact", lambda _, start, stop: values[start:stop]))
+        values = torch.tensor(content, dtype=getattr(torch, type.dtype)).view(type.shape)
+        role: Role = "ids" if type.dtype == "int32" else "exact"
+        return self.recipe(Computed("constant", type.shape, role, lambda _, start, stop: values[start:stop]))
 
     def recipe(self, recipe: Recipe) -> Value:
         node = self.graph.create_node("get_attr", recipe.name)

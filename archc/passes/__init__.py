@@ -16,6 +16,7 @@ from archc.passes.latents import absorb_latents
 from archc.passes.narrowing import narrow_activations
 from archc.passes.phases import tabulate_phases
 from archc.passes.projections import merge_projections
+from archc.passes.ranks import split_ranks
 from archc.passes.scattered_groups import sort_groups
 from archc.passes.stages import cut_stages
 from archc.passes.storage import choose_storage
@@ -33,6 +34,7 @@ PASSES: tuple[Callable[[fx.Graph, Context], list[fx.Graph] | None], ...] = (
     hoist_pick,
     choose_storage,  # after every pass that makes a weight
     sort_groups,
+    split_ranks,  # keeps the groups of a packed matrix whole, so needs to know the storage too
     merge_projections,  # needs to know the storage
     fuse_tokenwise,  # hides the primitives from later passes
     narrow_activations,  # of the fused nodes, whose results are what is stored
@@ -42,7 +44,7 @@ PASSES: tuple[Callable[[fx.Graph, Context], list[fx.Graph] | None], ...] = (
 def run_passes(
     graph: fx.Graph, context: Context, after: Callable[[str, fx.Graph], None] = lambda *_: None
 ) -> list[fx.Graph]:
-    """Run every pass, and return the graph of each pipeline stage. `after` sees each graph after each pass."""
+    """Run every pass, and return the graph of each rank of each stage. `after` sees each graph after each pass."""
     graphs = [graph]
     for rewrite in PASSES:
         graphs = [result for graph in graphs for result in rewrite(graph, context) or [graph]]

@@ -11,6 +11,7 @@ from archc.ir.op import traits_of
 from archc.ir.types import TOKENS, Type
 from archc.options import Options
 from archc.passes.context import Context
+from archc.plugins.collective import COLLECTIVE_OPS
 
 
 def narrow_activations(graph: fx.Graph, context: Context) -> None:
@@ -20,8 +21,10 @@ def narrow_activations(graph: fx.Graph, context: Context) -> None:
     options = context.options
     for node in graph.nodes:
         made = node.op == "call_function" and node.target is not ops.reshape and isinstance(node.meta["type"], Type)
-        if made and (
-            _readings(node, options) == {options.dtype} or (options.dtype == "bfloat16" and _is_product(node))
+        if (
+            made
+            and node.target not in COLLECTIVE_OPS
+            and (_readings(node, options) == {options.dtype} or (options.dtype == "bfloat16" and _is_product(node)))
         ):
             node.meta["storage"] = options.dtype
 
@@ -36,7 +39,10 @@ def _is_product(node: Any) -> bool:
 
 
 def _leaves(node: fx.Node) -> bool:
-    return any(user.op == "output" or (user.target is ops.reshape and _leaves(user)) for user in node.users)
+    return any(
+        user.op == "output" or user.target in COLLECTIVE_OPS or (user.target is ops.reshape and _leaves(user))
+        for user in node.users
+    )
 
 
 def _readings(node: fx.Node, options: Options) -> set[str]:

@@ -1,9 +1,11 @@
 """Lazy descriptions of the tensors that a graph needs. Nothing is read until a piece is asked for."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -143,6 +145,59 @@ class Stacked(Recipe):
             if first < end:
                 pieces.append(part.stored(source, storage, first, end))
             offset += part.shape[0]
-        if quantized := [piece for piece in pieces if isinstance(piece, Quantized)]:
-            return joined(quantized)
-        return torch.cat([piece for piece in pieces if isinstance(piece, Tensor)])
+        return _concatenated(pieces)
+
+
+@dataclass(frozen=True, eq=False)
+class Part(Recipe):
+    """Some indices of one axis of a weight. It is rounded first and cut afterwards, so it has the whole's codes."""
+
+    of_whole: Recipe
+    axis: int
+    indices: np.ndarray  # ascending; of a quantised matrix's inputs, whole groups
+
+    @staticmethod
+    def of(whole: Recipe, axis: int, indices: np.ndarray) -> "Part":
+        shape = list(whole.shape)
+        shape[axis] = len(indices)
+        return Part(whole.name, tuple(shape), whole.role, whole, axis % len(shape), indices)
+
+    def read(self, source: Source, start: int, stop: int) -> Tensor:
+        return self._cut(partial(self.of_whole.read, source), start, stop)  # type: ignore[return-value]
+
+    def stored(self, source: Source, storage: str, start: int, stop: int) -> Tensor | Quantized:
+        return self._cut(partial(self.of_whole.stored, source, storage), start, stop)
+
+    def _cut(self, read: Callable[[int, int], Tensor | Quantized], start: int, stop: int) -> Tensor | Quantized:
+        rows, step = np.arange(start, stop) if self.axis else self.indices[start:stop], self.of_whole.piece_rows()
+        pieces = []
+        for run in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1):
+            end = int(run[-1]) + 1
+            pieces += [self._kept(read(first, min(first + step, end))) for first in range(run[0], end, step)]
+        return _concatenated(pieces)
+
+    def _kept(self, piece: Tensor | Quantized) -> Tensor | Quantized:
+        if not self.axis:
+            return piece
+        indices = torch.tensor(self.indices)
+        if isinstance(piece, Tensor):
+            return piece.index_select(self.axis, indices)
+        if self.axis < len(self.shape) - 1:
+            return piece.map_rows(lambda part: part.index_select(self.axis, indices))
+        group = FORMATS[piece.format].group
+        groups = indices[::group] // group
+        zeros = None if piece.zeros is None else piece.zeros[..., groups]
+        return replace(piece, codes=piece.codes[..., indices], scales=piece.scales[..., groups], zeros=zeros)
+
+
+def underlying(recipe: Recipe) -> Recipe:
+    """What a merged or split matrix was made from, or the first of those."""
+    if isinstance(recipe, Stacked | Part):
+        return underlying(recipe.parts[0] if isinstance(recipe, Stacked) else recipe.of_whole)
+    return recipe
+
+
+def _concatenated(pieces: list[Tensor | Quantized]) -> Tensor | Quantized:
+    if quantized := [piece for piece in pieces if isinstance(piece, Quantized)]:
+        return joined(quantized)
+    return torch.cat([piece for piece in pieces if isinstance(piece, Tensor)])

@@ -10,6 +10,7 @@ from archc.ir import ops
 from archc.ir.op import Op
 from archc.options import Options
 from archc.plugins.attend import attend_latent
+from archc.plugins.collective import COLLECTIVE_OPS
 from archc.plugins.linear import adapted_linear
 from archc.plugins.tokenwise import PRIMITIVES
 from tests.gpu.harness import kernels_of
@@ -19,6 +20,7 @@ from tests.operators.table import TABLE
 
 PLUGINS = [import_module(f"archc.plugins.{plugin.name}") for plugin in iter_modules(plugins.__path__)]
 OPERATORS = {*PRIMITIVES, *(value for plugin in PLUGINS for value in vars(plugin).values() if isinstance(value, Op))}
+OPERATORS -= set(COLLECTIVE_OPS)  # which a host runs
 # The forms that do not exist, since a pass rewrites the operator first, or makes it for one target alone.
 ABSENT = {
     ops.phases: ("portable", "cpu", "gpu"),

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from archc.backends.base import Backend, Job
+from archc.backends.collectives import collective_library
 from archc.backends.onnxruntime.library import link, linker
 from archc.backends.onnxruntime.writer import OnnxRuntimeWriter
 from archc.codegen.cpu.processors import processor
@@ -48,6 +49,7 @@ class OnnxRuntime(Backend):
             "in_place": list(signature(job.graph).state),
             "plugins": sorted(writer.plugins),
             "steps": writer.timed,
+            **collective_library(job, linker(target)),
         }
 
 

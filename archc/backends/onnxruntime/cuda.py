@@ -9,6 +9,7 @@ from onnx.helper import make_opsetid
 from torch import fx
 
 from archc.backends.base import GpuBackend, Job
+from archc.backends.collectives import collective_library
 from archc.backends.gpu_plugins import DEFAULT_SM, check_tools, local_sm, packed_weight, plugin_names, write_library
 from archc.backends.onnx_file import OnnxWriter
 from archc.backends.onnxruntime.registration import DOMAIN
@@ -17,6 +18,7 @@ from archc.graph.lower import signature
 from archc.ir import ops
 from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.options import Options
+from archc.plugins.collective import COLLECTIVE_OPS
 from archc.weights.formats import FORMATS
 
 
@@ -24,7 +26,9 @@ class CudaWriter(OnnxWriter):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         calls = (node for node in job.graph.nodes if node.op == "call_function")
-        self.operators = plugin_names(node for node in calls if node.target not in (getitem, ops.reshape))
+        self.operators = plugin_names(
+            node for node in calls if node.target not in (getitem, ops.reshape, *COLLECTIVE_OPS)
+        )
         self._written: dict[fx.Node, gs.Tensor] = {}
         self.graph.import_domains = [make_opsetid("", self.graph.opset), make_opsetid(DOMAIN, 1)]
 
@@ -80,6 +84,7 @@ class OnnxRuntimeCuda(GpuBackend):
             "cuda": library.cuda,
             "in_place": list(signature(job.graph).state),
             "plugins": sorted({node.target.plugin for node in writer.operators}),  # type: ignore[union-attr]
+            **collective_library(job),
         }
 
 

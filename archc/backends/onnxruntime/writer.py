@@ -38,6 +38,7 @@ class OnnxRuntimeWriter(OnnxWriter):
         self.kernels: dict[Variant, str] = {}  # with the name that a profile gives each
         self.timed: dict[str, list[str]] = {}  # each node's output of ticks, and the operator and kernel of each step
         self._steps: list[Step] = []
+        self._exchanged: list[gs.Tensor] = []  # the operand of each collective so far
         self._panel_shapes: dict[int, tuple[int, int]] = {}  # by a packed tensor's id
         self.plugins: set[str] = set()
         self._recorder = GraphRecorder(job.graph)
@@ -65,6 +66,10 @@ class OnnxRuntimeWriter(OnnxWriter):
         outputs = self._add_step(node.target, node, self._journal.added_to(node, launch), types)
         return outputs[: len(types)] if isinstance(node.meta["type"], tuple) else outputs[0]
 
+    def collective(self, node: Any, arguments: dict[str, Any]) -> gs.Tensor:
+        self._exchanged.append(arguments["x"])
+        return super().collective(node, arguments)
+
     def _add_step(self, operator: Op, node: fx.Node, launch: Launch, types: tuple[Type, ...]) -> list[gs.Tensor]:
         """Run a kernel on a node's behalf, and return its results."""
         if any(operand.meta["type"].is_state for operand in node.all_input_nodes):
@@ -79,17 +84,19 @@ class OnnxRuntimeWriter(OnnxWriter):
         self._name_kernel(operator.name, call.variant)
         panels = [self._panel_shapes[id(tensor)] for tensor in inputs if id(tensor) in self._panel_shapes]
         kernel, layer = list(self.kernels).index(call.variant), node.meta["place"].layer or 0
-        self._steps.append(Step(operator, layer, kernel, call, inputs, outputs, panels))
+        self._steps.append(Step(operator, layer, len(self._exchanged), kernel, call, inputs, outputs, panels))
         return outputs
 
     def _walk(self) -> None:
         super()._walk()
-        kept = [self.tensors[node] for node in results(self.job.graph).values()]
+        kept = [self.tensors[node] for node in results(self.job.graph).values()] + self._exchanged
         for steps, node in nodes_of(self._steps, kept, self.job.options.max_context):
             self.graph.nodes.append(node)
             self.timed[node.outputs[-2].name] = [
                 f"{step.operator.name} {self.kernels[step.call.variant]}" for step in steps
             ]
+        if self._exchanged:
+            self.graph.toposort()
         ticks = GraphProto(output=[make_tensor_value_info(name, TensorProto.INT64, None) for name in self.timed])
         (self.job.folder / TICKS_FILE).write_bytes(ModelProto(graph=ticks).SerializeToString(deterministic=True))
 

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx
 
+from archc.backends.torch.collectives import exchanged
 from archc.backends.torch.products import LibraryProduct, keep_sums_in_float32, own_workspace
 from archc.codegen.gpu.launcher import Launcher
 from archc.codegen.gpu.library import launchers
@@ -24,12 +25,14 @@ from archc.ir import ops
 from archc.ir.signature import SLOTS
 from archc.ir.types import ROWS, Shape, Type
 from archc.options import Options
+from archc.plugins.collective import COLLECTIVE_OPS
 from archc.runtime.cuda.choosing import TorchChooser
 from archc.runtime.cuda.device import Gpu, capturing
 from archc.runtime.cuda.graph_cache import GraphCache
 from archc.runtime.cuda.memory import DeviceMemory
 from archc.runtime.runners.base import Arrays, Memory, Profile, Runner
 from archc.runtime.runners.batching import slots_of
+from archc.runtime.runners.exchange import Exchange
 from archc.runtime.runners.onnx_format import lead_sizes
 
 Tensors = dict[str, Any]  # each a Tensor or a Resident
@@ -85,8 +88,10 @@ class CudaRunner(Runner):
     fresh_outputs = True
     chooser = TorchChooser()
 
-    def __init__(self, graph: fx.Graph, options: Options, *, taps: bool = False) -> None:
-        self.graph, self.signature = graph, signature(graph)
+    def __init__(
+        self, graph: fx.Graph, options: Options, *, taps: bool = False, exchange: Exchange | None = None
+    ) -> None:
+        self.graph, self.signature, self._exchange = graph, signature(graph), exchange
         self._gpu = Gpu(torch.cuda.current_device(), reclaim=torch.cuda.empty_cache)
         self.device = torch.device("cuda", self._gpu.ordinal)
         self.inputs = self.signature.inputs | {SLOTS: Type((), ROWS, "int32")}
@@ -99,7 +104,9 @@ class CudaRunner(Runner):
                 node: node.meta["recipe"].content.to(self.device) for node in graph.find_nodes(op="get_attr")
             }
         nodes = [
-            node for node in graph.nodes if node.op == "call_function" and node.target not in (getitem, ops.reshape)
+            node
+            for node in graph.nodes
+            if node.op == "call_function" and node.target not in (getitem, ops.reshape, *COLLECTIVE_OPS)
         ]
         plans = compile_plans(nodes, options, [self._gpu.sm], slots=True)
         self._gpu.enter()
@@ -208,6 +215,8 @@ class CudaRunner(Runner):
                 given = [values[operand] for operand in call.operands]
                 outputs = call([*given, inputs[SLOTS]] if call.takes_slots else given, sizes, stream)
                 values[node] = outputs if isinstance(node.meta["type"], tuple) else outputs[0]
+            elif node.target in COLLECTIVE_OPS:
+                values[node] = exchanged(node, values[node.kwargs["x"]], self._exchange)
             elif node.target is getitem:
                 values[node] = values[node.args[0]][node.args[1]]
             else:

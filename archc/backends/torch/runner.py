@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from archc.backends.torch.collectives import exchanged
 from archc.bundle.manifest import graph_path
 from archc.errors import ArchcError, UnavailableError
 from archc.graph.eager import Eager, torch_dtype
@@ -17,7 +18,9 @@ from archc.ir.signature import Signature
 from archc.options import Options
 from archc.passes.context import Context
 from archc.passes.narrowing import narrow_activations
+from archc.plugins.collective import COLLECTIVE_OPS
 from archc.runtime.runners.base import Arrays, Memory, Runner
+from archc.runtime.runners.exchange import Exchange
 from archc.weights.formats import FORMATS
 from archc.weights.packing import RowLayout, unpack
 from archc.weights.recipes import Recipe
@@ -39,9 +42,16 @@ class Mapped(Recipe):
 
 
 class CpuRunner(Eager):
-    def __init__(self, graph: fx.Graph, *, taps: bool) -> None:
-        super().__init__(graph, Source())
-        self.taps = taps
+    def __init__(
+        self, graph: fx.Graph, source: Source | None = None, *, taps: bool, exchange: Exchange | None = None
+    ) -> None:
+        super().__init__(graph, source or Source())
+        self.taps, self.exchange = taps, exchange
+
+    def call(self, node: Any, arguments: dict[str, Any]) -> Any:
+        if node.target in COLLECTIVE_OPS:
+            return exchanged(node, arguments["x"], self.exchange)
+        return super().call(node, arguments)
 
     def step(self, inputs: Arrays, memory: Memory, observe: Any = None) -> Arrays:
         seen: Arrays = {}
@@ -65,12 +75,13 @@ def open_runner(
     taps: bool = False,
     threads: int | None = None,
     device: str | None = None,
+    exchange: Exchange | None = None,
 ) -> Runner:
     device, file = device or default_device(), graph_path(folder, details, GRAPH_FILE)
     if device == "cpu":
         if threads:
             torch.set_num_threads(threads)
-        return CpuRunner(read_graph(file), taps=taps)
+        return CpuRunner(read_graph(file), taps=taps, exchange=exchange)
     if device != "cuda":
         raise ArchcError(f"unknown device `{device}`; use cpu or cuda")
     if not torch.cuda.is_available():
@@ -84,7 +95,9 @@ def open_runner(
     graph, options = read_graph(file), Options(target="torch", dtype=details["dtype"])
     if not details.get("narrowed"):  # format 1 left this pass to the runner
         narrow_activations(graph, Context(options, Source(), narrows_activations=True))
-    return CudaRunner(graph, options, taps=taps)
+    if exchange:
+        exchange.communicator()  # which connects the ranks' GPUs
+    return CudaRunner(graph, options, taps=taps, exchange=exchange)
 
 
 def read_graph(file: Path) -> fx.Graph:

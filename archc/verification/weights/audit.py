@@ -18,7 +18,7 @@ from archc.verification.report.report import Audit, Block, Mismatch
 from archc.verification.weights.layouts import Layout, Rows, layouts, weight_name
 from archc.verification.weights.stored import Stored, stored_tensors
 from archc.weights.quantize import Quantized
-from archc.weights.recipes import Original, Recipe, Stacked
+from archc.weights.recipes import Original, Part, Recipe, Stacked
 from archc.weights.source import Source
 
 
@@ -73,13 +73,16 @@ def readings(
 
 
 def _parts(bundle: Bundle) -> list[Bundle | None]:
-    """The bundle itself or its stages, with None for a stage that is on another machine."""
-    stages = enumerate(bundle.stages)
-    return [bundle.stage(index) if (bundle.path / name).exists() else None for index, name in stages] or [bundle]
+    """The bundle itself, or each rank of each of its stages, with None for one that is on another machine."""
+    parts: list[Bundle | None] = []
+    for name in bundle.parts:
+        absent = [None] * (bundle.options.tensor_parallel if bundle.stages else 1)
+        parts += _parts(bundle.part(name)) if bundle.folder_of(name).exists() else absent
+    return parts or [bundle]
 
 
 def _expected(bundle: Bundle, spec: Model, source: Source, cuts: Sequence[int]) -> Iterator[dict[str, list[Expected]]]:
-    """For each stage, its weights by name. The passes say which there are, and how they are stacked and stored."""
+    """For each of `_parts`, its weights by name. The passes say which there are, and how they are cut and stored."""
     options, graph = bundle.options, lower(spec, bundle.options, cuts)
     originals = {node.meta["recipe"].name: node.meta["recipe"] for node in graph.find_nodes(op="get_attr")}
     context = backend_of(options.target).for_options(options).context(options, source, cuts)
@@ -94,6 +97,8 @@ def _from_source(recipe: Recipe, originals: Mapping[str, Recipe]) -> Recipe:
     """The values of the model's own weights come straight from the source, whatever a pass has made of them."""
     if isinstance(recipe, Stacked):
         return replace(recipe, parts=tuple(_from_source(part, originals) for part in recipe.parts))
+    if isinstance(recipe, Part):
+        return replace(recipe, of_whole=_from_source(recipe.of_whole, originals))
     return recipe if isinstance(recipe, Original) else originals.get(recipe.name, recipe)
 
 

@@ -1,0 +1,66 @@
+"""How routed experts split among ranks. See `archc.ir.split`."""
+
+from copy import deepcopy
+from typing import Any
+
+from archc.ir import ops
+from archc.ir.split import Plan, Split, rule
+from archc.ir.value import Value
+from archc.plugins import experts as routed
+from archc.plugins.tokenwise.split import owned, renumbered, unit_of
+
+BY_EXPERT = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias", "order", "hidden_order")
+
+
+@rule("x", "ids", "shares", "gate", "up", "gate_bias", "up_bias", "down_bias", "order")
+def experts(
+    _: Split | None, ranks: int, down: Value, activation: Any, weigh_input: bool, hidden_order: Value | None
+) -> Plan | None:
+    """Each rank takes a slice of every expert's width, so that all have the same work whichever experts are chosen.
+
+    Where that would cut through a group of a packed matrix, each rank takes whole experts.
+    """
+    count, _width, hidden = down.shape
+    elementwise = all(node.target in (ops.unary, ops.binary) for node in activation.nodes if node.op == "call_function")
+    if elementwise and hidden_order is None and hidden % (ranks * unit_of(down)) == 0:
+        return _by_width(Split.evenly(-1, hidden, ranks))
+    # With `weigh_input`, a share of 0 would not silence an expert.
+    return None if weigh_input else _by_expert(Split.evenly(-1, count, ranks))
+
+
+def _by_width(hidden: Split | None) -> Plan | None:
+    if not hidden:
+        return None
+
+    def record(rank: int, /, activation: Any, down_bias: Value | None, **arguments: Any) -> Value:
+        activation = deepcopy(activation)
+        for node in activation.nodes:
+            if "type" in node.meta:
+                node.meta["type"] = node.meta["type"].shaped(hidden.count)
+        return routed.experts(activation=activation, down_bias=down_bias if rank == 0 else None, **arguments)
+
+    rows = hidden.on(-2)
+    operands = {"gate": rows, "up": rows, "down": hidden, "gate_bias": hidden, "up_bias": hidden}
+    return Plan(operands=operands, partial=True, record=record)
+
+
+def _by_expert(held: Split | None) -> Plan | None:
+    if not held:
+        return None
+
+    def record(rank: int, /, ids: Value, shares: Value, **arguments: Any) -> Value:
+        shares = shares * ops.take(owned(held, rank, ids), ids)
+        return routed.experts(ids=renumbered(ids, held, rank).flatten(), shares=shares, **arguments)
+
+    operands = {name: held.on(-3 if name in ("gate", "up", "down") else -2) for name in BY_EXPERT}
+    return Plan(operands=operands, partial=True, record=record)
+
+
+@rule("x", "ids", "weight", "order")
+def expert_linear(wanted: Split | None) -> Plan | None:
+    return Plan(wanted, {"weight": wanted.on(-2)}) if wanted and wanted.axis == -1 else None
+
+
+@rule("x", "ids")
+def expert_linear_summed(inputs: Split, weight: Value) -> Plan | None:
+    return Plan(operands={"x": inputs, "weight": inputs}, partial=True) if inputs.is_aligned(unit_of(weight)) else None

@@ -1,0 +1,151 @@
+"""Tensor-parallel graphs, run on the operators' definitions with a thread for each rank."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from archc import blocks as b
+from archc.backends.torch.runner import CpuRunner
+from archc.compiler.ranks import joined_ranks
+from archc.compiler.summary import weight_bytes
+from archc.graph.eager import Eager
+from archc.graph.lower import lower, signature
+from archc.ir.split import Split, rule_of
+from archc.options import Options
+from archc.passes import run_passes
+from archc.passes.context import Context
+from archc.plugins.attend import attend
+from archc.plugins.collective import COLLECTIVE_OPS
+from archc.runtime.model import Model
+from archc.runtime.runners.tensor_parallel import Meeting, Team
+from archc.weights.formats import FORMATS
+from archc.weights.recipes import Part, Recipe
+from archc.weights.source import Seeded
+from tests import zoo
+
+SOURCE = Seeded(0)
+GQA = b.Gqa(heads=8, kv_heads=2, head_dim=16, rope=b.Rope())
+
+
+def split(spec, ranks, **flags):
+    options = Options(max_context=256, tensor_parallel=ranks, quantize=flags.pop("quantize", None))
+    return run_passes(lower(spec, options), Context(options, SOURCE, **flags))
+
+
+class AsStored(Recipe):
+    """What a bundle would hold."""
+
+    def __init__(self, node):
+        recipe = node.meta["recipe"]
+        super().__init__(recipe.name, recipe.shape, recipe.role)
+        stored = recipe.stored(SOURCE, node.meta["storage"], 0, recipe.shape[0])
+        object.__setattr__(self, "values", stored.dequantize() if node.meta["storage"] in FORMATS else stored)
+
+    def read(self, source, start, stop):
+        return self.values[start:stop]
+
+
+def running(graphs):
+    for node in (node for graph in graphs for node in graph.find_nodes(op="get_attr")):
+        node.meta["recipe"] = AsStored(node)
+    if len(graphs) == 1:
+        return Model(Eager(graphs[0], SOURCE), 256)
+    meeting = Meeting(len(graphs))
+    ranks = [CpuRunner(graph, taps=True, exchange=seat) for graph, seat in zip(graphs, meeting.exchanges, strict=True)]
+    return Model(Team(ranks, meeting, joined_ranks(graphs), taps=True), 256)
+
+
+def collectives(graph):
+    return [node.target.name for node in graph.nodes if node.target in COLLECTIVE_OPS]
+
+
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(count, marks=pytest.mark.sweep) for count in (3, 4, 7))])
+@pytest.mark.parametrize("name", zoo.ZOO)
+def test_any_model_keeps_its_logits(name, ranks):
+    spec, ids = zoo.ZOO[name], zoo.prompts(length=45)
+    graphs = split(spec, ranks, fuses_tokenwise=True, expands_latents=ranks == 3)
+    assert len({tuple(collectives(graph)) for graph in graphs}) == 1
+    assert list(signature(graphs[0]).taps) == list(signature(lower(spec, Options())).taps)
+    assert_allclose(zoo.logits(running(graphs), ids, "ragged"), zoo.logits(zoo.eager(spec), ids), atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        (GQA, b.Mlp(width=64)),
+        (
+            b.GatedDeltaNet(key_heads=4, value_heads=8, head_dim=16),
+            b.Moe(experts=4, active=2, width=64, shared=1, shared_gate=True),
+        ),
+        (b.Mla(heads=8, head_dim=16, rope_dim=4, kv_rank=8, q_rank=8), b.Moe(experts=4, active=2, width=64)),
+        (b.Mamba2(heads=8, head_dim=16, state=4, groups=4), b.Mlp(width=64)),
+    ],
+    ids=["gqa", "gdn", "mla", "mamba2"],
+)
+def test_a_block_takes_one_collective_and_little_is_repeated(layer):
+    spec = replace(zoo.model(layer, layer), vocab=128)
+    graphs = split(spec, 4)
+    assert collectives(graphs[0]) == ["all_reduce"] * 5 + ["all_gather"]
+    matrices = [
+        sum(node.meta["type"].size for node in graph.find_nodes(op="get_attr") if node.meta["recipe"].role == "matrix")
+        for graph in (*split(spec, 1), graphs[0])
+    ]
+    assert matrices[1] < 0.32 * matrices[0]
+
+
+def test_a_key_head_is_on_each_rank_that_it_serves():
+    graphs = split(zoo.model((GQA,)), 4)
+    assert {state.shape[0] for state in signature(graphs[0]).state.values()} == {1}
+    assert joined_ranks(graphs).state == signature(split(zoo.model((GQA,)), 1)[0]).state
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_packed_weights_keep_their_codes(quantize, ranks):
+    """96 inputs are three groups, which two ranks can share only by overlapping, or by taking whole experts."""
+    spec = replace(zoo.model((GQA, b.Mlp(width=96)), (None, b.Moe(experts=5, active=2, width=96, bias=True))), width=64)
+    (whole,), graphs, ids = (
+        split(spec, 1, quantize=quantize),
+        split(spec, ranks, quantize=quantize),
+        zoo.prompts(length=45),
+    )
+    assert weight_bytes(graphs[0]) < 0.75 * weight_bytes(whole)
+    parts = [node for node in graphs[-1].find_nodes(op="get_attr") if isinstance(node.meta["recipe"], Part)]
+    packed = [node for node in parts if node.meta["storage"] in FORMATS]
+    assert len(packed) >= 7
+    for node in packed:
+        part, storage = node.meta["recipe"], node.meta["storage"]
+        codes = part.of_whole.stored(SOURCE, storage, 0, part.of_whole.shape[0]).codes
+        expected = codes.index_select(part.axis, torch.tensor(part.indices))
+        assert torch.equal(part.stored(SOURCE, storage, 0, part.shape[0]).codes, expected)
+    assert_allclose(zoo.logits(running(graphs), ids), zoo.logits(running([whole]), ids), atol=2e-4)
+
+
+def test_an_argument_that_a_rule_does_not_know_keeps_its_node_whole(monkeypatch):
+    rule = rule_of(attend)
+    monkeypatch.setitem(vars(rule), "repeated", tuple(set(rule.repeated) - {"sinks"}))
+    spec, ids = zoo.model((GQA,), (replace(GQA, sinks=True),)), zoo.prompts(length=45)
+    graphs = split(spec, 2)
+    assert [node.meta["type"].shape[0] for node in graphs[0].find_nodes(op="call_function", target=attend)] == [4, 8]
+    assert_allclose(zoo.logits(running(graphs), ids, "ragged"), zoo.logits(zoo.eager(spec), ids), atol=2e-4)
+
+
+def test_layers_that_would_split_a_shared_cache_differently_keep_it_whole():
+    first = b.Gqa(heads=12, kv_heads=3, head_dim=8, window=9)
+    spec = zoo.model(
+        (first,), (replace(first, heads=3, shared_kv=True, gate="sigmoid"),), (replace(first, heads=6, shared_kv=True),)
+    )
+    ids = zoo.prompts(length=45)
+    for ranks in (2, 4):
+        assert_allclose(
+            zoo.logits(running(split(spec, ranks)), ids, "ragged"), zoo.logits(zoo.eager(spec), ids), atol=2e-4
+        )
+
+
+def test_even_splits_cover_the_axis():
+    for size in range(2, 20):
+        for ranks in range(2, 9):
+            parts = Split.evenly(-1, size, ranks)
+            assert parts.is_complete and parts.count == -(-size // ranks) and parts.indices.max() == size - 1
