@@ -19,6 +19,10 @@ class UnavailableError(ArchcError):
     exit_status = 3
 
 
+class LostRankError(UnavailableError):
+    """A rank of the torchrun job has died, gone silent or failed. Every rank has already printed the message."""
+
+
 def describe(error: OSError) -> str:
     """What the system refused, without its error number."""
     reason = (error.strerror or str(error)).lower()

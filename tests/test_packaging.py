@@ -25,7 +25,8 @@ FILES = {path.relative_to(ROOT) for pattern in LISTED["files"] for path in (ROOT
 FILES -= {Path("archc", name) for name in LISTED["without"]}
 MODULES = {".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in FILES}
 # Loading imports these only if PyTorch is there, or under its torchrun.
-WITH_TORCH = {"archc.runtime.cuda.choosing", "archc.runtime.cuda.torch_placement", "archc.runtime.runners.distributed"}
+WITH_TORCH = {"archc.runtime.cuda.choosing", "archc.runtime.cuda.torch_placement"}
+WITH_TORCH |= {module for module in MODULES if module.startswith("archc.runtime.distributed")}
 HEAVY = ("torch", "numba", "llvmlite", "onnx", "triton", "lark", "matplotlib")
 
 

@@ -13,7 +13,7 @@ from archc.cli.bench import bench
 from archc.cli.common import Command, complain
 from archc.cli.run import run
 from archc.cli.serve import serve
-from archc.errors import ArchcError, UnavailableError, describe
+from archc.errors import ArchcError, LostRankError, UnavailableError, describe
 from archc.install import compiler_module, has_compiler, no_compiler, not_installed
 from archc.version import __version__
 
@@ -71,6 +71,8 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="archc")
     except KeyboardInterrupt:
         _fail("interrupted", INTERRUPTED)
+    except LostRankError as error:
+        sys.exit(error.exit_status)
     except ArchcError as error:
         _fail(str(error), error.exit_status)
     except OSError as error:

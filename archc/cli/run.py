@@ -14,7 +14,7 @@ from typer import Option
 
 from archc.cli.common import BundleArgument, ChatTemplateFile, Device, Threads, complain, counted
 from archc.cli.generating import DraftBundle, Guesses, NoSpeculation, open_session
-from archc.errors import ArchcError
+from archc.errors import ArchcError, LostRankError
 
 if TYPE_CHECKING:
     from archc.runtime.generation.text_model import Answer
@@ -124,6 +124,8 @@ def _chat(codec: "Codec", generate: Callable[..., "Answer[str]"], messages: list
         turn = [*messages, {"role": "user", "content": line}]
         try:
             text = _print(answer := generate(turn))
+        except LostRankError:
+            raise
         except ArchcError as error:  # the conversation stays as it was
             complain(str(error))
             continue

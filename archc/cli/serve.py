@@ -55,4 +55,4 @@ def serve(
             print("warning: without --api-key, anyone who can reach this address can use the model", file=sys.stderr)
         listener.listen()
         print(f"serving {model.bundle.name} at {listen.url_of(listener)}/v1", file=sys.stderr, flush=True)
-        listen.run(app, listener)
+        listen.run(app, listener, model.runner.ended)

@@ -27,8 +27,7 @@ def load(path: str | PathLike[str], threads: int | None = None, device: str | No
     """A bundle, ready to run. It may hold native code, so load only one that you would run as a program."""
     threads = None if threads is None else arguments.integer("threads", threads)
     device = None if device is None else arguments.text("device", device)
-    bundle = Bundle.open(arguments.path("path", path))
-    bundle.require_whole()
+    bundle = _open_whole(arguments.path("path", path))
     runner, head = open_runner(bundle, threads=threads, device=device), None
     if head_bundle := bundle.head():
         head = Head(open_runner(head_bundle, threads=threads, device=device), head_bundle)
@@ -41,10 +40,10 @@ def open_runner(bundle: Bundle, *, taps: bool = False, threads: int | None = Non
         raise ArchcError(f"threads must be at least 1 and at most {MOST_THREADS:,}, not {threads}")
     if bundle.options.graph_only:
         raise UnavailableError(f"{bundle.path} was built with --graph-only, so it has no weights to run")
-    if _under_torchrun() and bundle.stages:
-        from archc.runtime.runners.distributed import join
+    if _under_torchrun() and bundle.parts:
+        from archc.runtime.distributed import job
 
-        return join(bundle, open_runner).open(taps=taps, threads=threads, device=device)
+        return job.open_runner(bundle, _open_graph, taps=taps, threads=threads, device=device)
     if bundle.stages:
         stages = map(bundle.stage, range(len(bundle.stages)))
         return Chain([open_runner(stage, taps=taps, threads=threads, device=device) for stage in stages])
@@ -80,11 +79,24 @@ def _open_graph(
 
 
 def follow(path: Path) -> None:
-    """Under torchrun, every rank but the first stays here to serve its stage, and then exits."""
-    if _under_torchrun() and path.is_dir() and (bundle := Bundle.open(path)).stages:
-        from archc.runtime.runners.distributed import join
+    """Under torchrun, every rank but the first stays here to serve its part of the bundle, and then exits."""
+    if _under_torchrun() and (bundle := _open_whole(path)).parts:
+        from archc.runtime.distributed import job
 
-        join(bundle, open_runner)
+        job.join(bundle, _open_graph)
+
+
+def _open_whole(path: str | Path) -> Bundle:
+    try:
+        bundle = Bundle.open(path)
+        bundle.require_whole()
+    except (ArchcError, OSError) as error:
+        if _under_torchrun():
+            from archc.runtime.distributed import job
+
+            job.withdraw(error)
+        raise
+    return bundle
 
 
 def _opener(bundle: Bundle, taps: bool) -> Callable[..., Runner]:

@@ -4,6 +4,7 @@ import logging
 import signal
 import socket
 import sys
+from concurrent.futures import Future
 from functools import partial
 from ipaddress import ip_address
 from typing import Any
@@ -11,11 +12,12 @@ from typing import Any
 import uvicorn
 from fastapi import FastAPI
 
-from archc.errors import ArchcError, describe
+from archc.errors import ArchcError, LostRankError, describe
 from archc.server.activity import LOG
 from archc.server.connections import WatchedConnection
 
 DRAIN_SECONDS = 300
+LOST_DRAIN_SECONDS = 3  # once a rank is lost, there are only errors left to send
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -48,11 +50,22 @@ def server_for(app: FastAPI) -> uvicorn.Server:
     )
 
 
-def run(app: FastAPI, listener: socket.socket) -> None:
-    """On SIGTERM or SIGINT, take no more connections, finish the requests that are in, and return."""
+def run(app: FastAPI, listener: socket.socket, ended: Future[str] | None = None) -> None:
+    """On SIGTERM or SIGINT, take no more connections, finish the requests that are in, and return.
+
+    The same happens when a torchrun job has `ended`, which is then an error.
+    """
     server, handler = server_for(app), logging.StreamHandler(sys.stdout)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
     LOG.addHandler(handler)
     LOG.setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises the signal again once it has drained
+
+    def stop(_: Future[str]) -> None:
+        server.config.timeout_graceful_shutdown, server.should_exit = LOST_DRAIN_SECONDS, True
+
+    if ended:
+        ended.add_done_callback(stop)
     server.run([listener])
+    if ended and ended.done():
+        raise LostRankError(ended.result())

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from queue import SimpleQueue
 from threading import Thread
 
+from archc.errors import LostRankError
 from archc.runtime.generation.job import Job, Piece
 from archc.runtime.generation.scheduler import Scheduler
 from archc.server.schemas import RequestError
@@ -24,17 +25,23 @@ class Worker:
         self.scheduler, self.capacity = scheduler, capacity
         self._inbox = SimpleQueue[Job | None]()
         self._listeners: dict[Job, Pieces] = {}
+        self._lost = ""  # under torchrun, why the job has ended
 
     def start(self) -> None:
-        self._thread = Thread(target=self._run, args=[asyncio.get_running_loop()], name="scheduler", daemon=True)
+        loop = asyncio.get_running_loop()
+        self._thread = Thread(target=self._run, args=[loop], name="scheduler", daemon=True)
         self._thread.start()
+        if ended := self.scheduler.model.runner.ended:
+            ended.add_done_callback(
+                lambda _: ended.result() and loop.call_soon_threadsafe(self._give_up, ended.result())
+            )
 
     def stop(self) -> None:
         self._inbox.put(None)
         self._thread.join()
 
     def is_alive(self) -> bool:
-        return self._thread.is_alive()
+        return self._thread.is_alive() and not self._lost
 
     def held(self) -> int:
         """The number of jobs that are running or waiting."""
@@ -44,6 +51,8 @@ class Worker:
         return job in self._listeners
 
     def submit(self, jobs: Sequence[Job]) -> Pieces:
+        if self._lost:
+            raise self._unavailable()
         if self.held() + len(jobs) > self.capacity:
             raise busy()
         pieces = Pieces()
@@ -59,11 +68,21 @@ class Worker:
                 job.cancelled = True
                 pieces.put_nowait(None)
 
+    def _give_up(self, cause: str) -> None:
+        """A rank is lost. Every client is told at once, though the scheduler may still be in the middle of a step."""
+        self._lost = cause
+        self._deliver([Piece(job, finish="error", error=self._unavailable()) for job in self._listeners])
+
+    def _unavailable(self) -> RequestError:
+        return RequestError(f"the server is stopping: {self._lost}", status=503)
+
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         while self._receive():
             before = self.scheduler.jobs()
             try:
                 pieces = self.scheduler.step()
+            except LostRankError:  # `_give_up` tells the clients
+                return
             except Exception as error:
                 logging.getLogger(__name__).exception("a step of the model failed")
                 pieces = [

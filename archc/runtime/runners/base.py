@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ class Runner(ABC):
     most_wanted: int | None = None  # of those, how many get logits before the step has to be cut
     fresh_outputs = False  # whether no later step writes to the arrays that a step returned
     chooser: Chooser | None = None  # of tokens from `resident_steps`, for a runner that has those
+    depth = 1  # calls that it works on at the same time, each in another stage
+    lookahead = 0  # calls that `steps` has begun beyond those whose results it has given, even before the first
+    ended: Future[str] | None = None  # under torchrun, it gets the cause when the job ends, or "" if there is no fault
 
     def cut_calls_as(self, other: "Runner") -> None:
         """Take the limits of a runner that this one passes its calls on to."""

@@ -21,8 +21,11 @@ def joined(stages: Sequence[Signature]) -> Signature:
     )
 
 
-def through(stage: Runner, values: Arrays, memory: Memory) -> Arrays:
-    """`values`, with what the stage makes of them."""
+def through(stage: Runner, values: Arrays, memory: Memory, *, resident: bool = False) -> Arrays:
+    """`values`, with what the stage makes of them. With `resident`, that stays on the stage's GPU."""
+    if resident:
+        (outputs,) = stage.resident_steps([_inputs(stage, values)], memory)
+        return values | outputs
     return values | stage.step(_inputs(stage, values), memory)
 
 

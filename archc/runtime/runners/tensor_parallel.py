@@ -34,8 +34,15 @@ class SplitMemory(Memory):
         return type(self)([rank.empty() for rank in self.ranks], self.tensors)
 
     def read(self, name: str, row: int, entries: slice = slice(None)) -> np.ndarray:
-        holders = self.ranks[:: len(self.ranks) // self._parts[name]]
-        return np.concatenate([rank.read(name, row, entries) for rank in holders])
+        return self.read_spans(row, [self.span_read(name, entries)])[name]
+
+    def read_spans(self, row: int, spans: Sequence[Span]) -> Arrays:
+        """Each part comes from the first rank that holds it."""
+        held = [
+            rank.read_spans(row, [span for span in spans if index * self._parts[span.name] % len(self.ranks) == 0])
+            for index, rank in enumerate(self.ranks)
+        ]
+        return {name: np.concatenate([parts[name] for parts in held if name in parts]) for name, _, _ in spans}
 
     def write(self, name: str, row: int, start: int, values: np.ndarray) -> None:
         parts = np.split(values, self._parts[name])

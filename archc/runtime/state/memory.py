@@ -92,6 +92,10 @@ class Memory(ABC):
     def erase(self, row: int, spans: Sequence[Span]) -> None:
         """Set spans to zero, and give their memory back."""
 
+    def read_spans(self, row: int, spans: Sequence[Span]) -> dict[str, np.ndarray]:
+        """`read` for spans of different tensors. Memory in other processes is asked once for them all."""
+        return {name: self.read(name, row, slice(start, stop)) for name, start, stop in spans}
+
     def clear(self, row: int) -> None:
         """Empty one row."""
         self.erase(row, [Span(name, 0, layout.capacity) for name, layout in self.layouts.items()])

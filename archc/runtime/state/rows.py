@@ -103,8 +103,7 @@ class State:
         tokens, journaled = self._rows[row].ids(), self._rows[row].journaled
         tokens.flags.writeable = False
         spans = self.memory.held(len(tokens), OVERWRITTEN) + self._entries(journaled)
-        tensors = {name: self.memory.read(name, row, slice(stop)) for name, _, stop in spans}
-        return Snapshot(self.model.runner, tokens, tensors, journaled)
+        return Snapshot(self.model.runner, tokens, self.memory.read_spans(row, spans), journaled)
 
     def restore(self, row: int, snapshot: Snapshot) -> None:
         """Go back to a snapshot. The row's tokens must begin with the snapshot's, since its caches are kept."""
