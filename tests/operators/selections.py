@@ -5,7 +5,7 @@ from operator import add
 
 import torch
 
-from archc.ir.types import Type
+from archc.ir.tracing import trace_elementwise
 from archc.ir.value import where
 from archc.plugins.select import select
 
@@ -18,9 +18,7 @@ def selection(case, heads, key_heads=1, weights=False, width=12, slots=300, cand
 
     entries = slots // options.get("rate", 1)
     keys = case.state(key_heads, entries, width, dtype=case.options.dtype, then=whole)
-    for name, operands in {"score": 1 + weights, "pool": 2}.items():
-        if name in options:
-            options[name] = case.recorder.trace(options[name], *[Type((1,))] * operands)
+    options |= {name: trace_elementwise(case.recorder, options[name]) for name in ("score", "pool") if name in options}
     if candidates:
         options["among"] = case.given(_shuffled_runs(case, -(-entries // options["among_block"]), candidates))
     weights = case.activation(heads, then=whole) if weights else None

@@ -4,13 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from archc.ir import ops
 from archc.ir.builder import Recorder
-from archc.ir.types import Type
+from archc.ir.tracing import trace_elementwise
 from archc.ir.value import Value
 
 SCORE, DISTANCE, POSITION, HEAD, TERMS = range(5)  # the places of a graph's inputs; the query's terms precede the key's
-FOREIGN = "a score function can read only its pair; pass any other value in `query_terms` or `key_terms`"
 
 
 @dataclass(frozen=True)
@@ -32,17 +30,10 @@ def traced(recorder: Recorder, function: ScoreFunction, query_terms: int = 0, ke
     """The graph that `attend` takes as its `score`."""
 
     def of_inputs(score: Value, distance: Value, position: Value, head: Value, *terms: Value) -> Value:
-        result = function(Pair(score, distance, position, head, terms[:query_terms], terms[query_terms:]))
-        assert result.builder is score.builder, FOREIGN
-        return result
+        return function(Pair(score, distance, position, head, terms[:query_terms], terms[query_terms:]))
 
-    graph = recorder.trace(of_inputs, *[Type(())] * (TERMS + query_terms + key_terms))
-    for node in graph.nodes if graph else ():
-        assert all(operand.graph is graph for operand in node.all_input_nodes), FOREIGN
-        assert node.op != "call_function" or node.target in (ops.unary, ops.binary), (
-            f"a score function works on single numbers, so it cannot use `{node.target}`"
-        )
-    return graph
+    advice = "; pass any other value in `query_terms` or `key_terms`"
+    return trace_elementwise(recorder, of_inputs, TERMS + query_terms + key_terms, advice)
 
 
 def capped(cap: float) -> ScoreFunction:

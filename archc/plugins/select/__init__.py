@@ -40,7 +40,7 @@ def select(
     An entry scores the sum of score(product, weight) over the list's heads. By default that function is
     weight * relu(product); without `weights` it takes the product alone, and by default returns it. A run's score
     starts as its first entry's, and pool(so far, next) adds each further visible one; by default it is the maximum.
-    Both functions are traced graphs of element-wise primitives.
+    Both functions are graphs from `trace_elementwise`.
 
     The first `initial` and the last `local` visible runs always win. With `unfinished`, the last run is the one that
     holds position p, even if it has no entry yet. Ties go to the lower index.
@@ -55,6 +55,9 @@ def select(
     assert q.shape[1] == keys.shape[2], f"the queries {q.shape} and the keys {keys.shape} differ in width"
     assert heads % lists == lists % key_heads == 0, f"{heads} heads cannot make {lists} lists of {key_heads} key heads"
     assert weights is None or weights.shape == (heads,), f"`weights` must have one number for each of {heads} heads"
+    for name, function, operands in ("score", score, 1 + bool(weights)), ("pool", pool, 2):
+        taken = len(function.find_nodes(op="placeholder")) if function else operands
+        assert taken == operands, f"`{name}` takes {taken} operands, and must take {operands} here"
     assert local or not unfinished, "an `unfinished` run has no score, so `local` must force it"
     if among is not None:
         assert among.shape[0] == 1, "`among` must be one list"
