@@ -89,3 +89,11 @@ def pooled(g: Builder, values: Value, gates: Value, bias: Value, *, overlap: boo
     entries = compress(token, ring.old, bias, g.past, g.lengths, rate=rate, overlap=overlap)
     ring.advance(g, entries)
     return entries.reshape(1, -1)
+
+
+def block_means(g: Builder, name: str, new: Value, rate: int) -> Value:
+    """A cache with the mean of `new` [heads, width] over each finished group of `rate` tokens."""
+    ring = Ring.of(g, f"{name}_tokens", new.reshape(1, -1), rate)
+    entries = compress(ring.new, ring.old, None, g.past, g.lengths, rate=rate, overlap=False)
+    ring.advance(g, entries)
+    return cached(g, name, entries.reshape(*new.shape), rate)

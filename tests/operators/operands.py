@@ -199,6 +199,11 @@ def compressor(case, rate, width, overlap):
     return compress(case.activation(1, 2 * wide), ring, bias, case.past, case.lengths, rate=rate, overlap=overlap)
 
 
+def averager(case, rate, width):
+    new, ring = case.activation(1, width), case.state(1, rate, width)
+    return compress(new, ring, None, case.past, case.lengths, rate=rate, overlap=False)
+
+
 def convolution(case, width, bias=False, dilation=1):
     weight, bias = case.weight(case.randn(4, width)), case.weight(case.randn(width)) if bias else None
     new, ring = case.activation(1, width), case.state(1, 3 * dilation, width)

@@ -24,6 +24,7 @@ from archc.plugins.select import select
 from archc.plugins.tokenwise import embed, pick, positions, tokenwise
 from tests.operators import operands as given
 from tests.operators.operands import QUANTIZED
+from tests.operators.selections import SELECTIONS
 
 DTYPES = ("float32", "float16", "bfloat16")
 HALF = ("float16", "bfloat16")
@@ -104,6 +105,9 @@ def attention():
     }
     for kind, sizes in scored.items():
         yield Entry(attend, kind, partial(given.attention, **sizes), ((2, 3), (259, 2)), dtypes=("bfloat16",))
+    for step, rows in {"decode": ((3, 1), (2900, 1)), "prefill": ((0, 13), (2, 4))}.items():
+        build = partial(given.attention, key_heads=2, rate=10, slots=3000)
+        yield Entry(attend, f"no entry yet {step}", build, rows, dtypes=("bfloat16",))
     for past, splits in (500, 8), (600, 10), (2200, 35):
         build = partial(given.attention, heads=2, slots=64 * splits)
         yield Small(attend, f"{splits} splits", build, ((past, 1),), dtypes=HALF, launches=("flash", "merge"))
@@ -150,6 +154,12 @@ def selection():
     yield exact("more runs than a lane has flags", build, ((31000, 1),))
     patches = {"archc.plugins.select.gpu.SLAB": 200}
     yield exact("in turns when scratch is full", partial(weighted, slots=30, top=4), ((20, 7), (3, 4)), patches=patches)
+    yield exact("confined, in turns", SELECTIONS["confined"], ((90, 3), (3, 2)), patches=patches)
+    for kind, build in SELECTIONS.items():
+        yield exact(f"{kind} decode", build, DECODE)
+        yield exact(f"{kind} prefill", build, ((0, 4), (270, 5)))
+        for step, rows in LONG.items():
+            yield Large(select, f"{kind} long {step}", partial(build, slots=3000), rows, dtypes=("bfloat16",))
 
 
 def caches():
@@ -167,6 +177,8 @@ def rings():
         for rate, overlap in (10, False), (3, True):
             build = partial(given.compressor, rate=rate, width=11, overlap=overlap)
             yield Entry(compress, f"rate {rate} {step}", build, (*rows, (29, 1)), dtypes=FLOAT32)
+        build = partial(given.averager, rate=10, width=21)
+        yield Entry(compress, f"mean {step}", build, (*rows, (29, 1)), dtypes=FLOAT32)
         for name, settings in {"plain": {}, "bias": {"bias": True}, "dilated": {"dilation": 7}}.items():
             build = partial(given.convolution, width=270, **settings)
             yield Entry(convolve, f"{name} {step}", build, (*rows, (1, 1)), dtypes=FLOAT32)

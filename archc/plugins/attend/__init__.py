@@ -45,6 +45,7 @@ def attend(
     """One softmax over up to two sources of keys: q [heads, width] gives [heads, value_dim].
 
     Consecutive query heads share a key head. Where values are absent they are the keys' first `value_dim` channels.
+    A query that sees no key gives zeros.
 
     The cache: `keys` and `values` [key heads, capacity, width], already holding this call's entries. Position p sees
     entries below (p + 1) // rate. `selection` [1 or key heads, top] narrows that to the listed runs of `block`

@@ -15,7 +15,7 @@ from archc.codegen.cpu.launch import Absent, Field, Launch, Machine, Packed, Res
 from archc.codegen.cpu.memory import LINE, address, cast, cdiv, copy, fetch, itemsize, load, round_up, store
 from archc.codegen.cpu.panels import PANEL
 from archc.codegen.cpu.processors import LANES
-from archc.codegen.cpu.vectors import LOG2E, exp2, full, lane_max
+from archc.codegen.cpu.vectors import LOG2E, exp2, full, lane_max, maximum
 from archc.ir.value import Value
 from archc.plugins.attend import cpu_score, rules
 from archc.plugins.attend import cpu_softmax as softmax
@@ -301,7 +301,7 @@ def _normalize(c: Call, query: int, peak: float, mass: float, sums: Ptr) -> None
     total = full(mass)
     if address(c.sinks):
         total += exp2(full(c.sinks[query if c.sinks_vary else query % c.heads] * LOG2E - peak))
-    factor = 1.0 / total
+    factor = 1.0 / maximum(1e-30, total)  # a query that sees no key has no mass, and gives zeros
     for i in range(0, c.value_dim, LANES):
         store(c.out + query * c.value_dim + i, load(sums + i, c.value_dim - i) * factor, c.value_dim - i)
 

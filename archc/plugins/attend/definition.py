@@ -9,6 +9,7 @@ from torch.nn import functional
 from archc.plugins.attend.rules import oldest_seen
 from archc.plugins.attend.score import count_terms
 from archc.plugins.cache.definition import recent, spans
+from archc.plugins.select.definition import listed
 from archc.plugins.tokenwise.definition import tokenwise
 
 QUERIES = 128  # of a row are scored at once
@@ -65,8 +66,8 @@ def attend(
                 places.append((entry + 1) * rate - 1)
                 masks.append(places[-1] <= position)
                 if selection is not None:
-                    listed = _listed(selection[rows, tokens], len(entry) // block + 1)
-                    masks[-1] = masks[-1] & listed[..., entry // block]
+                    chosen = listed(selection[rows, tokens], len(entry) // block + 1)
+                    masks[-1] = masks[-1] & chosen[..., entry // block]
             if window:
                 low = max(0, oldest_seen(at, window, chunked))
                 sources.append(_entries(latest, low - first, stop - first))
@@ -92,11 +93,13 @@ def attend(
                     _, count = count_terms(score, query_terms)
                     given += terms[..., 0].unflatten(1, (count, key_heads, 1, -1)).unbind(1)
                 scores = tokenwise(tuple(given), score)[0].expand_as(scores)
-            scores = scores.masked_fill(~visible.transpose(1, 2)[:, :, :, None], -torch.inf)
+            # A query that sees no key gives zeros. Masking all its scores would make its gradients NaN.
+            sees = visible.any(-1, keepdim=True)
+            scores = scores.masked_fill((sees & ~visible).transpose(1, 2)[:, :, :, None], -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, _grouped(sinks[rows, tokens, :, None], key_heads)], -1)
             weights, v = scores.softmax(-1)[..., : k.shape[2]], (k if v is None else v)[..., :value_dim]
-            out[rows, tokens] = torch.einsum("bgtqn,bgnd->btgqd", weights, v).flatten(2, 3)
+            out[rows, tokens] = torch.einsum("bgtqn,bgnd->btgqd", weights, v).where(sees[..., None], 0.0).flatten(2, 3)
     return out
 
 
@@ -111,12 +114,6 @@ def _joined(parts: tuple[Any, ...]) -> Any:
 def _grouped(x: Tensor, key_heads: int) -> Tensor:
     """[rows, tokens, heads, n] as [rows, key heads, tokens, heads that share them, n]."""
     return x.unflatten(2, (key_heads, -1)).transpose(1, 2)
-
-
-def _listed(selection: Tensor, runs: int) -> Tensor:
-    """[..., top] indices as a mask [..., runs]."""
-    mask = selection.new_zeros(*selection.shape[:-1], runs + 1, dtype=torch.bool)
-    return mask.scatter(-1, selection.long() + 1, True)[..., 1:]
 
 
 def attend_latent(

@@ -12,7 +12,15 @@ TILE = 2048
 
 
 def compress(
-    plan: Planner, new: Buffer, ring: Buffer, bias: Buffer, past: Buffer, lengths: Buffer, *, rate: int, overlap: bool
+    plan: Planner,
+    new: Buffer,
+    ring: Buffer,
+    bias: Buffer | None,
+    past: Buffer,
+    lengths: Buffer,
+    *,
+    rate: int,
+    overlap: bool,
 ) -> None:
     (out,) = plan.outputs
     members = padded(rate * (1 + overlap))
@@ -40,6 +48,7 @@ def _pool(
     channels: constexpr,
 ) -> None:
     wide: constexpr = width * (1 + overlap)
+    size: constexpr = wide if bias is None else 2 * wide  # of a token
     entry, row = tl.program_id(0), tl.program_id(2).to(tl.int64)
     channel = tl.program_id(1) * channels + tl.arange(0, channels)
     member = tl.arange(0, members)[:, None]
@@ -52,11 +61,14 @@ def _pool(
     live = counted & (channel[None, :] < used)
 
     column = member // rate * width + channel[None, :]
-    ring += state_row(state_rows, row) * capacity * 2 * wide + column
-    new += row * tokens * 2 * wide + column
-    values = recent(ring, new, start, position, live, capacity, 2 * wide)
-    gates = recent(ring + wide, new + wide, start, position, live, capacity, 2 * wide)
-    gates = tl.where(counted, gates + tl.load(bias + member % rate * wide + column, live, 0.0), -float("inf"))
-    shares = tl.exp(gates - tl.max(gates, 0)[None, :])
-    pooled = tl.sum(values * shares, 0) / tl.sum(shares, 0)
+    ring += state_row(state_rows, row) * capacity * size + column
+    new += row * tokens * size + column
+    values = recent(ring, new, start, position, live, capacity, size)
+    if bias is None:
+        pooled = tl.sum(values, 0) / rate
+    else:
+        gates = recent(ring + wide, new + wide, start, position, live, capacity, size)
+        gates = tl.where(counted, gates + tl.load(bias + member % rate * wide + column, live, 0.0), -float("inf"))
+        shares = tl.exp(gates - tl.max(gates, 0)[None, :])
+        pooled = tl.sum(values * shares, 0) / tl.sum(shares, 0)
     tl.store(out + (row * tl.num_programs(0) + entry) * width + channel, pooled, channel < width)
