@@ -65,7 +65,7 @@ class Checkpoint(Source):
         if self._names and config.exists():
             imported = import_config(config)
             refuse_shifted_norms(self._entries, model, imported.family)
-            self._names = COMMON | imported.family.names
+            self._names = imported.names
             quantization, prediction_layers = imported.quantization, imported.prediction_layers
 
         if misfit := model.prediction_head and self._try_head(quantization):

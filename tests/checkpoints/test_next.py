@@ -51,11 +51,13 @@ def saved(tmp_path_factory):
         if name not in written:
             reference = write_checkpoint(folder := tmp_path_factory.mktemp(name), name)
             text = reference.config.get_text_config()
-            ids = prompts(getattr(text, "unpadded_vocab_size", text.vocab_size), TOKENS)
+            ids = prompts(vocab := getattr(text, "unpadded_vocab_size", text.vocab_size), TOKENS)
             ids[0, 50] = ids[1, 90:92] = np.ravel(text.eos_token_id)[0]  # hashed n-grams start afresh here
             parts = {reference.get_decoder(), reference.get_output_embeddings()}
             learned = {tensor for part in parts for tensor in part.parameters() if tensor.requires_grad}
-            parameters = sum(tensor.numel() for tensor in learned)
+            tables = reference.get_input_embeddings(), reference.get_output_embeddings()
+            padding = sum(table.weight[vocab:].numel() for table in tables)
+            parameters = sum(tensor.numel() for tensor in learned) - padding
             written[name] = Saved(folder, ids, reference_logits(reference, ids), parameters)
         return written[name]
 

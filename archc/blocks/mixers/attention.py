@@ -17,6 +17,16 @@ from archc.ir.types import Role, Shape
 from archc.ir.value import Value
 from archc.plugins.attend.score import capped
 
+# Options that refine another, which must then be given too.
+REFINED = {
+    "relative_extent": "relative_rank",
+    "relative_clip": "relative_rank",
+    "qk_norm_across_heads": "qk_norm",
+    "gate_per_head": "gate",
+    "gate_bias": "gate",
+    "dynamic_sinks": "sinks",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Mixer):
@@ -29,6 +39,9 @@ class Attention(Mixer):
     index: Index | None = None
     scale: float | None = None  # of scores; head_dim^-0.5 by default
     score_cap: float | None = None  # a scaled score s becomes cap * tanh(s / cap)
+    relative_rank: Annotated[int | None, Mini(4)] = None  # of a bias on scores by query and distance
+    relative_extent: Annotated[int | None, Mini(36)] = None  # the distances that have one; the window by default
+    relative_clip: float | None = None  # as `qk_clip`, for the query's part of that bias
     temperature: QueryFactor | None = None
     qk_norm: bool = False
     qk_norm_weights: bool = True
@@ -43,6 +56,7 @@ class Attention(Mixer):
     gate_per_head: bool = False  # one factor for a head, and not for each channel
     gate_bias: bool = False  # one for each head, even if the gate is by channel
     sinks: bool = False
+    dynamic_sinks: bool = False  # a sink's logit is projected from the query's token
     qkv_bias: bool = False
     out_bias: bool = False
 
@@ -54,9 +68,13 @@ class Attention(Mixer):
         yield from misfit(self.rope, self.head_dim)
         if len(spans := [name for name in ("window", "chunk", "index") if getattr(self, name)]) > 1:
             yield Problem(spans[1], f"cannot be combined with `{spans[0]}`")
-        for option, needed in (("qk_norm_across_heads", "qk_norm"), ("gate_per_head", "gate"), ("gate_bias", "gate")):
+        for option, needed in REFINED.items():
             if getattr(self, option) and not getattr(self, needed):
                 yield Problem(option, f"needs `{needed}`")
+        if self.relative_rank and self.index:
+            yield Problem("relative_rank", "cannot be combined with `index`")
+        elif self.relative_rank and not (self.relative_extent or self.window):
+            yield Problem("relative_rank", "needs `relative_extent` or `window`")
         if self.k_eq_v and self.value_dim:
             yield Problem("value_dim", "cannot be combined with `k_eq_v`")
 
@@ -70,14 +88,17 @@ class Attention(Mixer):
         yield from super().boundaries()
         if span := self.window or self.chunk:
             yield Boundary("window" if self.window else "chunk", span)
+        if self.relative_extent:
+            yield Boundary("relative extent", self.relative_extent)
 
     def lower(self, g: Builder, x: Value, key_input: Value | None = None, value_input: Value | None = None) -> Value:
         q = project(g, "q", x, self.heads, self.head_dim, bias=self.qkv_bias)
         q = scaled_and_clipped(g, "q_scales", self._normed(g, "q_norm", q), self.qk_clip)
-        q = rotated(g, self.rope, q) * query_factor(g, self.temperature, self.heads)
+        factor = query_factor(g, self.temperature, self.heads)
+        q = rotated(g, self.rope, q) * factor
         if not self.shared_kv:
             g.shared[self.layout] = self._keys_and_values(g, key_input or x, value_input or x)
-        y = self._attend(g, x, q, *g.shared[self.layout])
+        y = self._attend(g, x, q, *g.shared[self.layout], **self._relative_bias(g, x, factor))
         if self.out_norm:
             y = ops.rms(y, g.eps)
         if self.gate:
@@ -117,12 +138,24 @@ class Attention(Mixer):
         k = rotated(g, self.rope, clipped(self._normed(g, "k_norm", k), self.qk_clip))
         return k, ops.rms(v, g.eps) if self.v_norm else v
 
+    def _relative_bias(self, g: Builder, x: Value, factor: Value | float) -> dict[str, Value]:
+        """The operands of `attend` for it. The temperature's `factor` scales it along with the query."""
+        if not (self.relative_rank and (extent := self.relative_extent or self.window)):
+            return {}
+        relative = project(g, "relative", x, self.heads, self.relative_rank, role="dense")
+        return {
+            "relative": scaled_and_clipped(g, "relative_scales", relative, self.relative_clip) * factor,
+            "profiles": g.matrix("profiles", extent, self.relative_rank, role="exact"),
+        }
+
     def _attend(self, g: Builder, x: Value, q: Value, k: Value, v: Value, **more: Any) -> Value:
         self.held(g, k, v)  # first, so that the keys and values precede an indexer's among the states
         if self.index:
             selection = self.index.select(g, x, x, self.key_heads)
             more |= {"selection": selection.runs, "block": selection.block, "reads": selection.entries}
-        if self.sinks:
+        if self.dynamic_sinks:
+            more["sinks"] = project(g, "sinks", x, self.heads, role="dense")
+        elif self.sinks:
             more["sinks"] = g.weight("sinks", self.heads, spread=1.0)
         if self.score_cap:
             more["score"] = capped(self.score_cap)

@@ -20,7 +20,7 @@ from archc.checkpoints.adapters.tensors import Adapter, Delta, TokenRows
 from archc.checkpoints.config.importer import CONFIG, import_config
 from archc.checkpoints.reader import Checkpoint, counted, refuse, weights_of
 from archc.checkpoints.tensors.layouts import Layout
-from archc.checkpoints.tensors.names import COMMON, layouts
+from archc.checkpoints.tensors.names import layouts
 from archc.checkpoints.tensors.placed import Placed
 from archc.checkpoints.tensors.stored import Stored
 from archc.errors import ArchcError
@@ -72,7 +72,7 @@ class Merged(Checkpoint):
         if not (config := (path if path.is_dir() else path.parent) / CONFIG).is_file():
             raise ArchcError(f"an adapter needs a base with a {CONFIG}, and {path} has none")
         self.adapter, imported = Adapter(adapter), import_config(config)
-        self._table, self._used = COMMON | imported.family.names, set[Stored]()
+        self._table, self._used = imported.names, set[Stored]()
         self._family = imported.family
         adapted = base = model
         if ends := self._ends(model):

@@ -16,6 +16,8 @@ from archc.checkpoints.families.parts import prediction_layers
 from archc.checkpoints.quantized.configs import read_quantization
 from archc.checkpoints.quantized.gptq_configs import with_side_file
 from archc.checkpoints.quantized.schemes import Quantization
+from archc.checkpoints.tensors.layouts import Names
+from archc.checkpoints.tensors.names import COMMON
 from archc.checkpoints.tensors.shards import entries
 from archc.errors import ArchcError
 from archc.grammar.limits import excesses
@@ -62,6 +64,7 @@ class Imported:
     dtype: str
     skipped: list[str]  # the parts that have no bearing on the logits of text
     family: Family
+    names: Names  # where its tensors are
     prediction_layers: range  # the numbers that prediction heads take where they are stored as layers
     quantization: Quantization
     notes: list[str]  # what a build should say, such as where archc departs from transformers
@@ -83,6 +86,7 @@ def _import(outer: Keys, path: Path) -> Imported:
         with suppress(ArchcError):  # a config may come without its weights
             text.defaults = family.defaults | {"num_mtp_layers": int("mtp.fc.weight" in entries(path.parent))}
     model = replace(family.build(text), label=name.removesuffix("_text"), tied=_tied(family, outer, text, path.parent))
+    names = COMMON | family.names | family.sized_names(text)
 
     dtype, quantization = "float32", Quantization()
     beside = path.name == CONFIG
@@ -97,6 +101,7 @@ def _import(outer: Keys, path: Path) -> Imported:
         _read_beside(path.parent, outer, quantization)
     heads = prediction_layers(text)
     text.ignore("mtp_*", "use_mtp", "*_for_mtp_*")
+    outer.ignore("mtp_config")
     skipped = [f"the {medium} tower" for medium in ("vision", "audio") if f"{medium}_config" in outer]
     if model.prediction_head and any(_problems(model.prediction_head)):
         model = replace(model, prediction_head=None)
@@ -104,8 +109,8 @@ def _import(outer: Keys, path: Path) -> Imported:
 
     dismiss_leftovers(outer, text)
     if unread := list(outer.unread()):
-        names = ", ".join(f"`{key}`" for key in unread[:20])
-        raise ArchcError(f"archc does not implement {names} for `{name}`; delete a key only if it cannot change logits")
+        which = ", ".join(f"`{key}`" for key in unread[:20])
+        raise ArchcError(f"archc does not implement {which} for `{name}`; delete a key only if it cannot change logits")
     if problems := list(dict.fromkeys(_problems(model))):
         raise ArchcError("; ".join(problems[:20]))
     if outer.departures:
@@ -116,7 +121,7 @@ def _import(outer: Keys, path: Path) -> Imported:
         except ArchcError as error:
             skipped.append(f"the assistant, since {error}")
     depth = len(model.layers)
-    return Imported(model, dtype, skipped, family, range(depth, depth + heads), quantization, list(outer.notes))
+    return Imported(model, dtype, skipped, family, names, range(depth, depth + heads), quantization, list(outer.notes))
 
 
 def _with_assistant(model: Model, build: Callable[[Keys, Model], Head], config: Path, notes: dict[str, None]) -> Model:

@@ -109,6 +109,11 @@ class Keys:
         if key in self.values and (value := self.lookup(key)[1]) not in supported:
             raise self._unsupported(key, value, supported)
 
+    def expect_each(self, settings: Mapping[str, Any]) -> None:
+        """Settings of which only one value is implemented."""
+        for key, value in settings.items():
+            self.expect(key, value)
+
     def indices(self, key: str) -> list[int] | None:
         def valid(value: Any) -> bool:
             return value is None or (isinstance(value, list) and all(_is_whole(item, 0) for item in value))

@@ -21,8 +21,7 @@ FIXED = {
 
 
 def cohere2(c: Keys) -> Model:
-    for key, value in FIXED.items():
-        c.expect(key, value)
+    c.expect_each(FIXED)
     c.expect("use_embedding_sharing", c.flag("tie_word_embeddings"))
     c.ignore("use_parallel_embedding")  # how training divided the table among devices
     full, period = gqa(c, **attention_bias(c)), c.count("sliding_window_pattern", default=4)

@@ -20,6 +20,7 @@ class Family:
     wrapper_has_head: bool = False  # so the wrapper's `tie_word_embeddings` overrides the text model's
     wrapper_ties: bool = False  # a wrapper that lacks that key ties them, unless the files hold a head
     assistant: Callable[[Keys, Model], Head] | None = None  # from the config of a checkpoint that guesses for it
+    sized_names: Callable[[Keys], Names] = lambda c: {}  # more `names`, whose layouts depend on the config
     undeclared_head: bool = False  # its configs do not mention the prediction head that its files may hold
     mlx_shifts_norms: bool = True  # mlx-lm's conversion adds the 1 of `norm_offset` to the stored weights
 

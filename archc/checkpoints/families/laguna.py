@@ -13,7 +13,7 @@ from archc.checkpoints.tensors.layouts import names
 
 
 def _attention(c: Keys, kind: str) -> Gqa:
-    c.expect("attention_bias", False)
+    c.expect_each({"attention_bias": False, "qkv_bias": False})
     per_head = c.choice("gating", {True: True, "per-head": True, "per-element": False}, True)
     label, window = ("local", c.count("sliding_window")) if kind == LOCAL else ("global", None)
     rope = by_layer_type(c, kind, ROTARY).partial(f"{label}_rotary")
@@ -25,8 +25,8 @@ def laguna(c: Keys) -> Model:
     mixers = [_attention(c, kind) for kind in kinds]
     if heads := c.each_layer("num_attention_heads_per_layer"):
         mixers = [replace(mixer, heads=count) for mixer, count in zip(mixers, heads, strict=True)]
-    c.expect("norm_topk_prob", True)
-    c.expect("moe_apply_router_weight_on_input", False)
+    c.expect("gating_types", ["per_head" if mixer.gate_per_head else "per_element" for mixer in mixers])
+    c.expect_each({"norm_topk_prob": True, "moe_apply_router_weight_on_input": False, "decoder_sparse_step": 1})
     experts = moe(
         c,
         c.count("moe_intermediate_size"),
@@ -37,7 +37,9 @@ def laguna(c: Keys) -> Model:
         logit_cap=c.amount("moe_router_logit_softcapping") or None,
         scale=c.number("moe_routed_scaling_factor", default=1.0),
     )
-    return model(c, mixers, dense_or_routed(c, mlp(c, activation(c)), experts, 1))
+    ffns = dense_or_routed(c, mlp(c, activation(c)), experts, 1)
+    c.expect("mlp_only_layers", [layer for layer, ffn in enumerate(ffns) if ffn != experts])
+    return model(c, mixers, ffns)
 
 
 NAMES = names(

@@ -35,7 +35,7 @@ def context(c: Keys) -> int:
 
 def model(c: Keys, mixers: Iterable[Mixer | None], ffns: Iterable[FeedForward | None], **options: Any) -> Model:
     return Model(
-        vocab=c.count("vocab_size"),
+        vocab=options.pop("vocab", None) or c.count("vocab_size"),
         width=c.count("hidden_size"),
         context=options.pop("context", None) or context(c),
         norm_eps=options.pop("norm_eps", None) or c.number("rms_norm_eps", default=1e-6),

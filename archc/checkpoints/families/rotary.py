@@ -90,8 +90,11 @@ def by_layer_type(c: Keys, kind: str, usual: Mapping[str, Mapping[str, Any]]) ->
         p.defaults = usual[kind]
     elif kind not in ropes:
         raise ropes.error(kind, "is missing")
-    c.expect("rope_theta", p.number("rope_theta"))
-    c.expect(FRACTION, p.number_or_none(FRACTION) or 1.0, None)
+    # A copy outside the sections is harmless if it repeats one of them, and this one does not fall back on it.
+    sections = [p.defaults, *(section for section in ropes.values.values() if isinstance(section, dict))]
+    c.expect("rope_theta", p.number("rope_theta"), *(section.get("rope_theta") for section in sections))
+    ropes.expect(ORIGINAL, *(section.get(ORIGINAL) for section in sections))
+    c.expect(FRACTION, None, 1.0, *(section.get(FRACTION) for section in sections if FRACTION in p))
     return rotary(c, p)
 
 

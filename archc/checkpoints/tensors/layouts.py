@@ -74,6 +74,15 @@ def padded(name: str, site: Site) -> Layout:
     return replace(whole(name, site), padded=True)
 
 
+def first_rows(stored: int) -> Arrange:
+    """The first of a matrix's `stored` rows."""
+
+    def arrange(name: str, site: Site) -> Layout:
+        return Layout((Run(name, (stored, *site.shape[1:]), 0, site.shape[0]),))
+
+    return arrange
+
+
 def sharded(name: str, site: Site) -> Layout:
     return replace(verbatim(name, site), sharded=True)
 
