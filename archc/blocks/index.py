@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from archc.blocks.base import Block, Boundary, HeadDim, Mini, Mixer, Problem
 from archc.blocks.parts import cached, layer_norm, pooled, project
@@ -24,6 +24,17 @@ class Selection:
     @property
     def entries(self) -> int:
         return self.runs.shape[1] * self.block - self.tail
+
+
+@dataclass(frozen=True)
+class Query:
+    q: Value  # [heads, head_dim], rotated
+    weights: Value  # [heads]
+
+    def best(self, g: Builder, keys: Value, rate: int, scored: int, **options: Any) -> Value:
+        """`select` with these options, of which `scored` entries take part at a full context."""
+        g.charge(2 * self.q.type.size * scored)
+        return select(self.q, keys, g.past, g.lengths, weights=self.weights, rate=rate, **options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +74,7 @@ class Scoring(Index):
         rate = self.pool or 1
         with g.scope("index"):
             keys = cached(g, "keys", rotated(g, self.rope, self._keys(g, x), rate=rate), rate)
-            selection = self.rank(g, x, query_source, keys, rate)
+            selection = self.rank(g, self.query(g, x, query_source), keys, rate)
         if self.pool:
             # Position p is in group (p + 1) // pool, unless it completes its own; that run then has nothing to see.
             tail = positions(g.ids, g.past, offset=1, step=rate).reshape(1, 1)
@@ -71,14 +82,16 @@ class Scoring(Index):
         g.shared[Reuse] = selection
         return selection
 
-    def rank(self, g: Builder, x: Value, query_source: Value, keys: Value, rate: int) -> Selection:
-        """Choose among `keys`, a cache with one entry for every `rate` tokens."""
+    def query(self, g: Builder, x: Value, query_source: Value) -> Query:
         q, weights = self._queries(g, x, query_source)
         q = q * query_factor(g, self.temperature, self.heads)
-        g.charge(2 * self.heads * self.head_dim * keys.shape[1])
-        top = min(self.top, keys.shape[1])
-        runs = select(rotated(g, self.rope, q), keys, g.past, g.lengths, top=top, weights=weights, rate=rate)
-        return Selection(g.tap("selection", runs), 1)
+        return Query(rotated(g, self.rope, q), weights)
+
+    def rank(self, g: Builder, query: Query, keys: Value, rate: int, among: Selection | None = None) -> Selection:
+        """Choose from `keys`, a cache with one entry for every `rate` tokens, or from only some of its entries."""
+        scored = min(keys.shape[1], among.entries) if among else keys.shape[1]
+        limits = {"among": among.runs, "among_block": among.block} if among else {}
+        return Selection(g.tap("selection", query.best(g, keys, rate, scored, top=min(self.top, scored), **limits)), 1)
 
     def _keys(self, g: Builder, x: Value) -> Value:
         """The key [1, head_dim] of each new entry, before its rotation."""

@@ -9,6 +9,7 @@ from archc.blocks.activation import GeGlu
 from archc.blocks.base import LARGEST, Block, Boundary, FeedForward, Mini, Mixer, Problem, Sublayer
 from archc.blocks.heads import Assistant, Head
 from archc.blocks.mixers.attention import Attention
+from archc.blocks.ngrams import Ngrams
 from archc.blocks.parts import project
 from archc.blocks.residual import Additive, Residual, Streams
 from archc.ir import ops
@@ -74,6 +75,8 @@ class Model(Block):
                 yield Problem("layers", f"has `{block.label or block.keyword}`, whose `{option}` {message}")
             if isinstance(block, Mixer):
                 earlier += block.parts()
+                if isinstance(block.lookup, Ngrams) and (block.lookup.pad or 0) >= self.vocab:
+                    yield Problem("vocab", f"must exceed the `pad` token of `{block.label or block.keyword}`")
         if not isinstance(self.residual, Additive) and (
             self.layer_inputs or self.layer_scalars or any(block.skip_gain != 1 for block in self.blocks())
         ):

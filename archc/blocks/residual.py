@@ -126,24 +126,30 @@ class HyperConnections(Streams):
     write_scale: float = 2.0  # a stream gains (write_scale * sigmoid(...) + write_eps) * f
     write_eps: float = 0.0
     merge: Literal["learned", "mean"] = "learned"  # how the head reads the streams
+    lagged: bool = False  # a sublayer, and the head, reads with the weights that the sublayer before it computed
 
     def conflicts(self) -> Iterator[Problem]:
         if not self.mixing and self.rounds != HyperConnections.rounds:
             yield Problem("rounds", "needs `mixing`")
 
     def step(self, g: Builder, stream: list[Value], block: Sublayer, first: bool) -> list[Value]:
-        (x,), n = stream, self.streams
+        (*earlier, x), n = stream, self.streams
         read, write, *mixing = self._coefficients(g, x, n, n, *[n * n] * self.mixing)
-        _, y = _branch(g, self._merge(x, read), block)
+        if self.lagged and not earlier:
+            merged = ops.narrow(x, -2, 0, 1).flatten()
+        else:
+            merged = self._merge(x, earlier[0] if self.lagged else read)
+        _, y = _branch(g, merged, block)
         write = (write.apply("sigmoid").reshape(n, 1) * self.write_scale + self.write_eps) * block.branch_gain
         if mixing:
             x = ops.mix(ops.sinkhorn(ops.softmax(mixing[0].reshape(n, n)) + self.eps, self.rounds, self.eps), x)
-        return [x + write * y.reshape(1, -1)]
+        return [*[read] * self.lagged, x + write * y.reshape(1, -1)]
 
     def finish(self, g: Builder, stream: list[Value]) -> Value:
-        (x,) = stream
-        merged = self._mean(x) if self.merge == "mean" else self._merge(x, *self._coefficients(g, x, self.streams))
-        return g.norm("norm", merged)
+        *earlier, x = stream
+        if self.merge == "mean":
+            return g.norm("norm", self._mean(x))
+        return g.norm("norm", self._merge(x, *(earlier or self._coefficients(g, x, self.streams))))
 
     def _coefficients(self, g: Builder, x: Value, *sizes: int) -> list[Value]:
         with g.scope("hyper"):

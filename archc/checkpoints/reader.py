@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from hashlib import sha256
 from math import prod
 from pathlib import Path
 
@@ -61,7 +62,9 @@ class Checkpoint(Source):
         self._entries = shards.entries(self.path)
         self._names: Names | None = None if any(name.startswith("final.") for name in self._entries) else COMMON
         quantization, prediction_layers = Quantization(), range(0)
-        config = (self.path if self.path.is_dir() else self.path.parent) / "config.json"
+        self._folder = self.path if self.path.is_dir() else self.path.parent
+        self._derived: dict[str, Tensor] = {}  # the weights that no tensor holds
+        config = self._folder / "config.json"
         if self._names and config.exists():
             imported = import_config(config)
             refuse_shifted_norms(self._entries, model, imported.family)
@@ -89,22 +92,26 @@ class Checkpoint(Source):
         self.dtype = str(FLOATS.get(stored, torch.bfloat16)).removeprefix("torch.")
 
     def read(self, weight: Weight, start: int, stop: int) -> Tensor:
+        if weight.name in self._derived:
+            return self._derived[weight.name][start:stop]
         rows = self._placed[weight.name].read(start, stop)
         return rows.int() if weight.role == "ids" else rows
 
     def format(self, weight: Weight) -> str | None:
-        return self._placed[weight.name].format
+        return None if weight.name in self._derived else self._placed[weight.name].format
 
     def order(self, weight: Weight) -> Tensor | None:
-        placed = self._placed[weight.name]
-        return placed.order() if placed.scattered else None
+        placed = None if weight.name in self._derived else self._placed[weight.name]
+        return placed.order() if placed and placed.scattered else None
 
     def read_quantized(self, weight: Weight, start: int, stop: int) -> Quantized:
         return self._placed[weight.name].read_quantized(start, stop)
 
     def fingerprint(self) -> str:
         """Without an assistant's tensors, which a build may leave out. `verify` reads those back instead."""
-        return shards.fingerprint(shards.entries(self.path))
+        stored = shards.fingerprint(shards.entries(self.path))
+        derived = b"".join(values.numpy().tobytes() for _, values in sorted(self._derived.items()))
+        return sha256(stored.encode() + derived).hexdigest() if derived else stored
 
     def _try_head(self, quantization: Quantization) -> str | None:
         """Why the files do not hold the model's prediction head, if they do not. An assistant's join the model's."""
@@ -135,6 +142,9 @@ class Checkpoint(Source):
         inventory = self._inventory
         if not (layout := self._layout(weight)):
             inventory.report(f"checkpoints of this family have nothing for `{weight.name}`")
+            return None
+        if layout.derive:
+            self._derived[weight.name] = torch.from_numpy(layout.derive(self._folder)).reshape(weight.shape)
             return None
         shapes = {run.tensor: None if layout.padded else run.shape for run in layout.runs}
         claims = [inventory.claim(name, shape, ids=weight.role == "ids") for name, shape in shapes.items()]

@@ -74,7 +74,9 @@ class Seeded(Source):
     def _run(self, weight: Weight, start: int, rows: int) -> Tensor:
         key = blake2b(f"{self.seed} {weight.name} {start}".encode(), digest_size=7).digest()
         generator = torch.Generator().manual_seed(int.from_bytes(key))
-        if weight.role == "ids":
+        if weight.role == "ids" and len(weight.shape) != 2:
+            return torch.randint(int(weight.spread), (rows, *weight.shape[1:]), generator=generator).int()
+        if weight.role == "ids":  # the ids in a row of a matrix all differ
             order = torch.rand(rows, int(weight.spread), generator=generator).argsort(-1)
             return order[:, : weight.shape[1]].int()
         return (torch.randn(rows, *weight.shape[1:], generator=generator) * weight.spread + weight.mean).bfloat16()

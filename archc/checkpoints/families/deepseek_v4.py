@@ -53,7 +53,8 @@ def _kinds(c: Keys) -> list[tuple[str, int]]:
     return [*kinds, (WINDOW, 0)][: c.depth + 1]
 
 
-def _mixers(c: Keys) -> list[Compressed]:
+def usual_mixers(c: Keys) -> tuple[Compressed, Compressed, Dsa]:
+    """A layer with only a window, the same with the rotation of a layer that compresses, and an indexer."""
     c.expect("num_key_value_heads", 1)
     c.expect("attention_bias", False)
     head_dim, index_dim = c.count("head_dim", default=512), c.count("index_head_dim", default=128)
@@ -78,15 +79,20 @@ def _mixers(c: Keys) -> list[Compressed]:
     )
     heads, top = c.count("index_n_heads", default=64), c.count("index_topk", default=512)
     index = Dsa(label="indexer", heads=heads, head_dim=index_dim, top=top, rope=index_rope)
+    return local, replace(local, rope=rope), index
+
+
+def _mixers(c: Keys) -> list[Compressed]:
+    local, compressing, index = usual_mixers(c)
     blocks = {
         WINDOW: local,
-        HCA: replace(local, label="hca", rope=rope),
-        CSA: replace(local, label="csa", rope=rope, overlap=True, index=index),
+        HCA: replace(compressing, label="hca"),
+        CSA: replace(compressing, label="csa", overlap=True, index=index),
     }
     return [replace(blocks[kind], rate=rate or None) for kind, rate in _kinds(c)]
 
 
-def _ffns(c: Keys) -> list[Moe]:
+def feed_forwards(c: Keys) -> list[Moe]:
     """Each layer's, and last the prediction head's."""
     silu(c)
     c.expect("norm_topk_prob", True)
@@ -118,7 +124,7 @@ def hyper_connections(c: Keys) -> HyperConnections:
 
 
 def deepseek_v4(c: Keys) -> Model:
-    (*mixers, head_mixer), (*ffns, head_ffn) = _mixers(c), _ffns(c)
+    (*mixers, head_mixer), (*ffns, head_ffn) = _mixers(c), feed_forwards(c)
     head = mtp(c, head_mixer, head_ffn, reads="stream", join="sum")
     return model(c, mixers, ffns, residual=hyper_connections(c), prediction_head=head)
 

@@ -17,7 +17,10 @@ from archc.checkpoints.tensors.inventory import Inventory, bare
 
 ROUNDING = 2**-7, 1e-6  # the relative and absolute error of a table that has been stored in 16 bits
 TOWERS = {
-    "the vision tower": r"(vision_\w+|visual|embed_vision|\w+_projector|patch_merge\w+|\w+_projector_norm)\.",
+    "the vision tower": (
+        r"(vision(_\w+)?|visual|embed_vision|aligner|\w+_projector|patch_merge\w+|\w+_projector_norm)\."
+        r"|image_(start|end|newline)$|.*\.gate\.bias_vl$"
+    ),
     "the audio tower": r"(audio|audio_tower|embed_audio)\.",
 }
 UNUSED_SCALES = {

@@ -9,7 +9,7 @@ from itertools import count, takewhile
 from math import prod
 
 from archc.checkpoints.quantized.companions import holds_codes, open_coded
-from archc.checkpoints.quantized.schemes import TENSOR, Quantization, Scheme
+from archc.checkpoints.quantized.schemes import FP8_BLOCKS, TENSOR, Quantization, Scheme
 from archc.checkpoints.tensors.layouts import Layout, Run
 from archc.checkpoints.tensors.shards import Entry
 from archc.checkpoints.tensors.stored import FLOATS, INTEGERS, Stored
@@ -18,6 +18,7 @@ from archc.ir.types import Shape
 
 WRAPPING = re.compile(r"^(?:(?:model|language_model|backbone|transformer|llm)\.)*")
 ONE_SCALE = Quantization({Scheme("fp8", TENSOR)})  # of all an n-gram table's shards, whatever the config declares
+ENGRAM_ROWS = Quantization({FP8_BLOCKS._replace(block=(1, 32))})  # where the config declares the matrices' blocks
 
 
 def bare(name: str) -> str:
@@ -112,7 +113,8 @@ class Inventory:
                 "ngram_embedding.weight"
             ) and f"{table}_scale" in self:
                 return open_coded(table, entry, shape, ONE_SCALE, self._take_any)
-            return open_coded(name, entry, shape, self.quantization, self._take_any)
+            declared = ENGRAM_ROWS if name.endswith("engram.embed.weight") else self.quantization
+            return open_coded(name, entry, shape, declared, self._take_any)
         except ArchcError as error:
             self.report(str(error))
             return None

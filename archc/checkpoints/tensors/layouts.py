@@ -4,7 +4,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from archc.ir.types import Shape
 
@@ -31,6 +34,7 @@ class Layout:
     padded: bool = False  # zeros may follow a vector
     sharded: bool = False  # its one run is cut into as many tensors as there are, numbered from 0 in place of `#`
     digits: bool = False  # each row is stored as one integer of 64 bits, whose digits it holds from the lowest up
+    derive: Callable[[Path], np.ndarray] | None = None  # no tensor holds it; this computes it from the model's folder
     only_if: tuple[str, Shape] | None = None  # this tensor has this shape, where names alone do not tell layouts apart
     kept: slice = field(default_factory=lambda: slice(None))  # of the rows that each index of the first axis has
 
@@ -43,6 +47,8 @@ class Site:
     block: Any  # the sublayer that has it
     layer: int
     depth: int
+    width: int = 0  # of the model
+    streams: int = 1  # of its residual
 
 
 Arrange = Callable[[str, Site], Layout]
@@ -89,6 +95,11 @@ def sharded(name: str, site: Site) -> Layout:
 
 def digits(name: str, site: Site) -> Layout:
     return Layout((_all(name, site.shape[:1]),), digits=True)
+
+
+def derived(compute: Callable[[Path, Site], np.ndarray]) -> Arrange:
+    """A weight that the model's own code computes when it loads."""
+    return lambda name, site: replace(verbatim(name, site), derive=lambda folder: compute(folder, site))
 
 
 def each_expert(name: str, site: Site) -> Layout:

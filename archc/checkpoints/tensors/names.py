@@ -100,9 +100,10 @@ def layouts(weight: Weight, model: Model, table: Names) -> Iterator[Layout]:
                 part, _, rest = rest.partition(".")
                 block = getattr(block, part)
             keys.insert(0, f"{'attention' if isinstance(block, Attention) else block.keyword}.{rest}")
+    site = Site(weight.shape, block, layer, len(model.layers), model.width, getattr(model.residual, "streams", 1))
     for pattern, arrange in _rules(keys, table):
         for spelling in spellings(pattern[1:] if pattern.startswith("/") else scope + pattern):
-            yield arrange(spelling, Site(weight.shape, block, layer, len(model.layers)))
+            yield arrange(spelling, site)
 
 
 def _rules(keys: list[str], table: Names) -> list[Rule]:

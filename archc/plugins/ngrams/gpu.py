@@ -22,9 +22,10 @@ def hash_ngrams(
     *,
     stop: int,
     sizes: tuple[int, ...],
+    pad: Buffer | None = None,
 ) -> None:
     fixed = ring.shape[1], multipliers.shape[0], DIGITS, DIGIT_BITS, stop, sizes, len(sizes), TILE
-    operands = new, ring, multipliers, past, lengths, plan.state_rows
+    operands = new, ring, multipliers, pad, past, lengths, plan.state_rows
     plan.launch(_hash, (TOKENS.blocks(TILE), BATCH), *plan.outputs, *operands, TOKENS, *fixed)
 
 
@@ -34,6 +35,7 @@ def _hash(
     new: tensor,
     ring: tensor,
     multipliers: tensor,
+    pad: tensor,
     past: tensor,
     lengths: tensor,
     state_rows: tensor,
@@ -52,13 +54,14 @@ def _hash(
     ring += state_row(state_rows, row) * capacity
     out += (row * tokens + token) * heads
     hashed, stopped, first = tl.zeros([tile], tl.int64), token < 0, 0
+    missing = stop if pad is None else tl.load(pad).to(tl.int64)
     for back in tl.static_range(order):
         position = start + token - back
         ids = recent(ring, new + row * tokens, start, position, live, capacity, 1).to(tl.int64)
         if back:
             stopped |= (ids == stop) | (position < 0)
         factor = tl.sum(tl.load(multipliers + back * digits + digit).to(tl.int64) << digit * digit_bits)
-        hashed ^= tl.where(stopped, stop, ids) * factor
+        hashed ^= tl.where(stopped, missing, ids) * factor
         if back:
             for head in tl.static_range((back - 1) * heads // (order - 1), back * heads // (order - 1)):
                 remainder = hashed % sizes[head]  # which has the hash's sign

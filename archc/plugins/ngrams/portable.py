@@ -10,16 +10,24 @@ PLACES = [2**bit for bit in range(63)] + [-(2**63)]  # what each bit of a signed
 
 
 def hash_ngrams(
-    new: Tensor, ring: Tensor, multipliers: Tensor, past: Tensor, lengths: Tensor, *, stop: int, sizes: tuple[int, ...]
+    new: Tensor,
+    ring: Tensor,
+    multipliers: Tensor,
+    past: Tensor,
+    lengths: Tensor,
+    *,
+    sizes: tuple[int, ...],
+    stop: int,
+    pad: Tensor | None,
 ) -> Tensor:
     order, factors = multipliers.shape[0], multipliers.to("int64")
     here = past[:, None] + new.scope.arange(new.dim(1))
     ones = _product_bits(new.reshape(0, 0, 1).to("int64"), factors.take(0))  # odd where the XOR has a 1
-    stopped, hashes = new.scope.constant(0), []
+    stopped, hashes, missing = new.scope.constant(0), [], float(stop) if pad is None else pad
     for back, own in enumerate(np.reshape(sizes, (order - 1, -1)).tolist(), 1):
         ids = recent(ring, new, past, here - back)
         stopped = maximum(stopped, maximum(ids.equals(stop).to("float32"), (here < back).to("float32")[..., None]))
-        ones += _product_bits(where(stopped > 0, float(stop), ids).to("int64"), factors.take(back))
+        ones += _product_bits(where(stopped > 0, missing, ids).to("int64"), factors.take(back))
         worth = np.array([[place % size for place in PLACES] for size in own])
         hashes.append(op("ReduceSum", (ones % 2)[:, :, None] * worth, [-1], keepdims=0) % np.array(own))
     live = here < (past + lengths)[:, None]
