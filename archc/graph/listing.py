@@ -22,7 +22,8 @@ def _lines(graph: fx.Graph, indent: str) -> Iterator[str]:
             yield f"{indent}return {_shown(node.args[0])}"
             continue
         type = node.meta["type"]
-        yield f"{indent}{node.name}: {_shown(type)} = {_source(node)}"
+        reach = f"  # reach {node.meta['reach']}" if "reach" in node.meta else ""
+        yield f"{indent}{node.name}: {_shown(type)} = {_source(node)}{reach}"
         for body in node.kwargs.values():
             if isinstance(body, fx.Graph):
                 yield from _lines(body, indent + "    ")

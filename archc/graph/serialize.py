@@ -17,7 +17,7 @@ from archc.ir.types import State, Type
 from archc.plugins.attend.score import capped, traced
 
 RECORDS = {kind.__name__: kind for kind in (Type, State, Place)}
-META = ("type", "place", "state", "storage")
+META = ("type", "place", "state", "storage", "reach")
 RENAMED = {"remember": "write_ring"}  # operators by their names in format 1
 
 

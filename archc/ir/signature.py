@@ -11,6 +11,9 @@ IDS, LENGTHS, PAST, LOGITS = "input_ids", "lengths", "past", "logits"
 HIDDEN, PREVIOUS = "hidden", "previous_hidden"
 NEXT = ".next"  # state NAME comes in as NAME and goes out as NAME.next
 SLOTS = "slots"  # the backends' own input: the row of the state for each row of the batch
+# An optional input, int32 [1]: the fewest tokens from a row's last in this call to its next observed one. A target that
+# takes it leaves out the nodes whose reach is no longer than that; `passes/reach.py` explains those terms.
+AHEAD = "ahead"
 CARRY = "carry."  # begins the name of a value that one pipeline stage makes and later ones read
 EXCHANGE = "exchange"  # an input of a rank's ONNX graph: the address of the host's function that runs a collective
 COLLECTIVES = ("all_reduce", "all_gather")  # that function is told which by its index here

@@ -17,6 +17,7 @@ from archc.passes.narrowing import narrow_activations
 from archc.passes.phases import tabulate_phases
 from archc.passes.projections import merge_projections
 from archc.passes.ranks import split_ranks
+from archc.passes.reach import limit_reach
 from archc.passes.scattered_groups import sort_groups
 from archc.passes.stages import cut_stages
 from archc.passes.storage import choose_storage
@@ -38,6 +39,7 @@ PASSES: tuple[Callable[[fx.Graph, Context], list[fx.Graph] | None], ...] = (
     merge_projections,  # needs to know the storage
     fuse_tokenwise,  # hides the primitives from later passes
     narrow_activations,  # of the fused nodes, whose results are what is stored
+    limit_reach,  # of the nodes that will run
 )
 
 

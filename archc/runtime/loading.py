@@ -70,6 +70,7 @@ def _open_graph(
         opener = partial(opener, exchange=exchange)
     runner = opener(bundle.path, bundle.signature, bundle.details, taps=taps, threads=threads, device=device)
     bundle.require_unchanged()
+    runner.reach = None if taps else bundle.details.get("reach")
     if isinstance(runner, PlacingRunner) and runner.gpu and not taps:
         with suppress(ImportError):  # without PyTorch, tokens are chosen on the host
             from archc.runtime.cuda.torch_placement import choose_on_gpu

@@ -85,15 +85,23 @@ class Model:
         rows: Sequence[int] | None = None,
         last: int | Sequence[int] = 1,
         rewindable: bool = False,
+        following: Sequence[int] = (),
     ) -> ByRow:
         """As a call with `last`, but with every input and output that the signature names.
 
         `given` has a value for each new token of each of `Signature.given`. An output has one for each new token, or
         for the `last` ones, as its type says. Each token's logits stay where `chooser` reads them, which may be a GPU.
+
+        `following` promises for each row that so many more tokens come before the next one whose logits are wanted,
+        that one included, or before the row is kept. That may spare some layers; `State.whole_from` then says so.
         """
         new, resident = self._token_rows(ids), self.runner.chooser is not None
         wanted = _wanted(new, False, last)
-        feeds = self._own(state).begin(new, rows, wanted, self._given(new, given), rewindable=rewindable)
+        following = [arguments.integer("following", count, 0, self.max_context) for count in arguments.several(following)]
+        if len(following) not in (0, len(new)):
+            raise ArchcError(f"`following` has {len(following)} numbers for {len(new)} rows")
+        values = self._given(new, given)
+        feeds = self._own(state).begin(new, rows, wanted, values, rewindable=rewindable, following=following)
         outputs: dict[str, list[Any]] = {}
         for name, type in self.signature.outputs.items():
             counts = [feed.values_of(type) for feed in feeds]
@@ -167,6 +175,8 @@ class Model:
     def calls(self, rows: Sequence[np.ndarray], past: np.ndarray) -> list[Arrays]:
         """The graph's inputs for feeding these tokens to the first rows of a state."""
         feeds = [Feed(row, int(past[row]), ids, 1) for row, ids in enumerate(rows)]
+        if self.runner.reach is not None:
+            feeds = [feed._replace(observed=feed.past + len(feed.ids) - 1) for feed in feeds]
         return list(map(self._inputs, self._plan(feeds)))
 
     def _inputs(self, call: Sequence[Feed]) -> Arrays:

@@ -14,6 +14,7 @@ from archc.errors import ArchcError, UnavailableError
 from archc.graph.lower import signature
 from archc.options import Options
 from archc.passes.context import Context
+from archc.passes.reach import longest_reach
 from archc.weights.source import Source
 
 
@@ -49,6 +50,7 @@ class OnnxRuntime(Backend):
             "in_place": list(signature(job.graph).state),
             "plugins": sorted(writer.plugins),
             "steps": writer.timed,
+            "reach": longest_reach(job.graph),
             **collective_library(job, linker(target)),
         }
 

@@ -91,25 +91,30 @@ class Step:
     inputs: list[gs.Tensor]
     outputs: list[gs.Tensor]
     matrices: list[tuple[int, int]]  # the panels of each packed input, and their bytes
+    reach: int = descriptor.UNLIMITED
 
     def typed(self) -> list[tuple[gs.Tensor, Type]]:
         types = [*(value.type for value, _ in self.call.inputs), *self.call.outputs]
         return list(zip([*self.inputs, *self.outputs], types, strict=True))
 
 
-def nodes_of(steps: Sequence[Step], kept: Sequence[gs.Tensor], context: int) -> Iterator[tuple[list[Step], gs.Node]]:
-    """Each node with its steps. `kept` are the tensors that the graph gives, taps or exchanges."""
+def nodes_of(
+    steps: Sequence[Step], kept: Sequence[gs.Tensor], context: int, ahead: gs.Tensor | None = None
+) -> Iterator[tuple[list[Step], gs.Node]]:
+    """Each node with its steps. `kept` are the tensors that the graph gives, taps or exchanges, and `ahead` is that input."""
     parts = accumulate(((step.collectives, step.layer // LAYERS_IN_NODE) for step in steps), max)
     groups = [[step for _, step in run] for _, run in groupby(zip(parts, steps, strict=True), lambda pair: pair[0])]
     last_group = {id(tensor): index for index, group in enumerate(groups) for step in group for tensor in step.inputs}
     last_group |= {id(tensor): len(groups) for tensor in kept}
     for index, group in enumerate(groups):
         leaving = {key for step in group for key in map(id, step.outputs) if last_group.get(key, index) > index}
-        yield group, _node(f"run.{index}", group, leaving, context)
+        yield group, _node(f"run.{index}", group, leaving, context, ahead)
 
 
-def _node(name: str, steps: list[Step], leaving: set[int], context: int) -> gs.Node:
+def _node(name: str, steps: list[Step], leaving: set[int], context: int, ahead: gs.Tensor | None) -> gs.Node:
     typed = {id(tensor): (tensor, type) for step in steps for tensor, type in step.typed()}
+    if ahead and any(step.reach < descriptor.UNLIMITED for step in steps):
+        typed[id(ahead)] = ahead, Type((), (), "int32")
     made = {id(tensor): (step, i) for step in steps for i, tensor in enumerate(step.outputs)}
     inputs = sorted((key for key in typed if key not in made), key=lambda key: typed[key][1].rate)
     outputs = [key for key in made if key in leaving or typed[key][1].is_state]
@@ -133,6 +138,7 @@ def _node(name: str, steps: list[Step], leaving: set[int], context: int) -> gs.N
         lengths=named("lengths"),
         past=named("checked past"),
         slots=named("state_rows"),
+        ahead=numbers.get(id(ahead), -1),
     )
     ticks = gs.Variable(f"{name}.ticks", TensorProto.INT64, (len(steps),))
     workspace = gs.Variable(f"{name}.workspace", TensorProto.UINT8, (f"{name}.bytes",))
@@ -154,7 +160,8 @@ def _step_words(steps: list[Step], numbers: dict[int, int]) -> list[list[int]]:
         elif len(step.matrices) > 1:
             coming = descriptor.Matrix()
         tensors = [(numbers[id(tensor)], type) for tensor, type in step.typed()]
-        words.append(descriptor.step_words(step.kernel, tensors, step.call.sources, step.call.extra, coming))
+        call = step.call
+        words.append(descriptor.step_words(step.kernel, tensors, call.sources, call.extra, coming, step.reach))
     return words[::-1]
 
 

@@ -17,6 +17,7 @@ from archc.backends.onnxruntime.journal import Journal
 from archc.backends.onnxruntime.registration import DOMAIN
 from archc.backends.onnxruntime.steps import BoundCall, Step, nodes_of
 from archc.codegen.cpu.calls import Variant
+from archc.codegen.cpu.descriptor import UNLIMITED
 from archc.codegen.cpu.launch import Launch, Machine
 from archc.codegen.cpu.packing import pack, panel_bytes
 from archc.codegen.cpu.processors import Processor
@@ -24,9 +25,11 @@ from archc.graph.lower import GraphRecorder, results
 from archc.ir import ops
 from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.ir.op import Op
+from archc.ir.signature import AHEAD
 from archc.ir.types import ROWS, Type
 from archc.ir.value import Value
 from archc.passes.hoist_pick import only_picked
+from archc.passes.reach import longest_reach
 from archc.plugins.cache import write_ring
 from archc.runtime.runners.onnx_format import TICKS_FILE
 
@@ -46,6 +49,8 @@ class OnnxRuntimeWriter(OnnxWriter):
         self._journal = Journal(self._recorder)
         self.optional += self._journal.inputs
         self.graph.nodes += self._journal.nodes
+        self._ahead = None if longest_reach(job.graph) is None else gs.Variable(AHEAD, TensorProto.INT32, (AHEAD,))
+        self.optional += filter(None, [self._ahead])
         self._written: dict[tuple[fx.Node, str | None], gs.Tensor] = {}
         self.graph.import_domains = [make_opsetid("", self.graph.opset), make_opsetid(DOMAIN, 1)]
 
@@ -84,13 +89,15 @@ class OnnxRuntimeWriter(OnnxWriter):
         self._name_kernel(operator.name, call.variant)
         panels = [self._panel_shapes[id(tensor)] for tensor in inputs if id(tensor) in self._panel_shapes]
         kernel, layer = list(self.kernels).index(call.variant), node.meta["place"].layer or 0
-        self._steps.append(Step(operator, layer, len(self._exchanged), kernel, call, inputs, outputs, panels))
+        # A step with no results brings a ring up to date from the journal, which must happen even if no reader runs.
+        reach = node.meta.get("reach", UNLIMITED) if types else UNLIMITED
+        self._steps.append(Step(operator, layer, len(self._exchanged), kernel, call, inputs, outputs, panels, reach))
         return outputs
 
     def _walk(self) -> None:
         super()._walk()
         kept = [self.tensors[node] for node in results(self.job.graph).values()] + self._exchanged
-        for steps, node in nodes_of(self._steps, kept, self.job.options.max_context):
+        for steps, node in nodes_of(self._steps, kept, self.job.options.max_context, self._ahead):
             self.graph.nodes.append(node)
             self.timed[node.outputs[-2].name] = [
                 f"{step.operator.name} {self.kernels[step.call.variant]}" for step in steps

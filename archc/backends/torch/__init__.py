@@ -13,6 +13,7 @@ from archc.backends.torch.runner import GRAPH_FILE
 from archc.errors import ArchcError
 from archc.graph.serialize import to_json
 from archc.options import Options
+from archc.passes.reach import longest_reach
 from archc.weights.packing import pack
 from archc.weights.quantize import Quantized
 
@@ -34,7 +35,8 @@ class Torch(GpuBackend):
         content = {"graph": to_json(job.graph), "weights": locations}
         (job.folder / GRAPH_FILE).write_text(json.dumps(content), encoding="utf-8")
         plugins = {node.target.plugin for node in job.graph.nodes if hasattr(node.target, "plugin")}
-        return {"plugins": sorted(plugins), "dtype": job.options.dtype, "narrowed": True}
+        details = {"plugins": sorted(plugins), "dtype": job.options.dtype, "narrowed": True}
+        return details | {"reach": longest_reach(job.graph)}
 
 
 BACKEND = Torch()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
+from math import inf
 from operator import getitem
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,7 +23,7 @@ from archc.errors import UnavailableError
 from archc.graph.lower import results, signature
 from archc.graph.memory import torch_dtype
 from archc.ir import ops
-from archc.ir.signature import SLOTS
+from archc.ir.signature import AHEAD, SLOTS
 from archc.ir.types import ROWS, Shape, Type
 from archc.options import Options
 from archc.plugins.collective import COLLECTIVE_OPS
@@ -43,6 +44,7 @@ class Call:
 
     def __init__(self, node: fx.Node, launcher: Launcher) -> None:
         self.launcher, self.product = launcher, LibraryProduct.of(node)
+        self.reach = node.meta.get("reach", inf)
         self.operands = [operand for _, operand in operands(node)]
         self.takes_slots = len(launcher.plan.inputs) > len(self.operands)
         self.results = [
@@ -51,7 +53,9 @@ class Call:
         ]
 
     def __call__(self, inputs: list[Tensor], sizes: dict[str, int], stream: int) -> list[Tensor]:
-        if self.product and self.product.serves(inputs[0]):
+        """If the call's tokens are out of its reach, its results are only allocated."""
+        needed = self.reach > sizes.get(AHEAD, 0)
+        if needed and self.product and self.product.serves(inputs[0]):
             return [self.product(*inputs)]
         batch, tokens = inputs[self.launcher.plan.sized_by].shape[:2]
         wanted, device = sizes.get("wanted", 0), inputs[self.launcher.plan.sized_by].device
@@ -61,6 +65,8 @@ class Call:
             else inputs[alias]
             for alias, type, dtype in self.results
         ]
+        if not needed:
+            return outputs
         room = self.launcher.workspace(batch, tokens, wanted)
         workspace = torch.empty(room, dtype=torch.uint8, device=device) if room else outputs[0]
         sources, targets = [tensor.data_ptr() for tensor in inputs], [tensor.data_ptr() for tensor in outputs]
@@ -165,7 +171,7 @@ class CudaRunner(Runner):
             replays = self.replays.setdefault(memory, GraphCache())
             with replays.using(sizes["batch"], lambda _: self._capture(inputs, memory, sizes["batch"])) as replay:
                 return replay(inputs)
-        return self.run(self._uploaded(inputs) | _state(memory), sizes)
+        return self.run(self._uploaded(inputs) | _state(memory), sizes | {AHEAD: int(inputs.get(AHEAD, [0])[0])})
 
     def _uploaded(self, inputs: Arrays) -> Tensors:
         given = {name: torch.tensor(inputs[name], dtype=torch_dtype(type.dtype)) for name, type in self.inputs.items()}

@@ -12,13 +12,15 @@ import numpy as np
 from archc.ir.types import WANTED, Type
 from archc.options import BITS
 
-# The header. LENGTHS, PAST and SLOTS are the numbers of those inputs, or -1.
-INPUTS, OUTPUTS, TENSORS, BUFFERS, STEPS, CONTEXT, LENGTHS, PAST, SLOTS, RECORDS = range(10)
+# The header. LENGTHS, PAST, SLOTS and AHEAD are the numbers of those inputs, or -1.
+INPUTS, OUTPUTS, TENSORS, BUFFERS, STEPS, CONTEXT, LENGTHS, PAST, SLOTS, AHEAD, RECORDS = range(11)
 # A tensor's record. HOME is the input that an output updates, or a temporary's buffer, or -1.
 AXES, RATE, ROW_BYTES, HOME, RANK, SHAPE, RECORD = 0, 1, 2, 3, 4, 5, 9
 STATIC, BATCH, BY_TOKEN, BY_WANTED, BY_ROW = range(5)  # leading axes; the last is the state's
 # A step: these words, its tensors' numbers, a (source, value) for each field of its call, and extra data.
-KERNEL, STEP_RATE, OPERANDS, FIELDS, WORDS, COMING, PANELS, PANEL_BYTES, STEP_HEADER = range(9)
+# It is left out if its REACH is at most the input AHEAD.
+KERNEL, STEP_RATE, OPERANDS, FIELDS, WORDS, REACH, COMING, PANELS, PANEL_BYTES, STEP_HEADER = range(10)
+UNLIMITED = 2**62  # a reach
 CONSTANT, TENSOR, EXTRA = range(3)  # sources
 
 
@@ -36,12 +38,13 @@ def step_words(
     fields: Sequence[tuple[int, int]],
     extra: Sequence[int],
     coming: Matrix,
+    reach: int = UNLIMITED,
 ) -> list[int]:
     """`coming` is the next matrix that a later step reads whole, or this one."""
     wanted = any(type.lead == WANTED for _, type in tensors)
     rate = 0 if wanted else max(type.rate for _, type in tensors)  # tokens for each of the call's `entries`
     body = [*(number for number, _ in tensors), *(word for field in fields for word in field), *extra]
-    return [kernel, rate, len(tensors), len(fields), STEP_HEADER + len(body), *coming, *body]
+    return [kernel, rate, len(tensors), len(fields), STEP_HEADER + len(body), reach, *coming, *body]
 
 
 def describe(
@@ -54,11 +57,12 @@ def describe(
     lengths: int,
     past: int,
     slots: int,
+    ahead: int = -1,
 ) -> np.ndarray:
     """Outputs and temporaries come with their HOME."""
     tensors = [*((type, -1) for type in inputs), *outputs, *temporaries]
     buffers = max((buffer + 1 for _, buffer in temporaries), default=0)
-    words = [len(inputs), len(outputs), len(tensors), buffers, len(steps), context, lengths, past, slots]
+    words = [len(inputs), len(outputs), len(tensors), buffers, len(steps), context, lengths, past, slots, ahead]
     for type, home in tensors:
         axes = BY_ROW if type.is_state else BY_WANTED if type.lead == WANTED else len(type.lead)
         shape = type.shape if type.lead else ()

@@ -29,7 +29,7 @@ GET_DATA, GET_RANK, GET_SHAPE, GET_INFO, RELEASE_INFO = 51, 61, 62, 65, 99
 GET_INPUT, GET_OUTPUT, PARALLEL_FOR = 90, 91, 274
 
 BATCH_SIZE, TOKEN_COUNT, WANTED_COUNT, STATE_ROWS, SIZES = range(5)  # of the leading axes in one call
-TEAM, DESCRIPTOR, KERNELS, ADDRESSES, CALL_SIZES, TICKS, FAILURE, RUN = range(8)  # what every thread is given
+TEAM, DESCRIPTOR, KERNELS, ADDRESSES, CALL_SIZES, TICKS, AHEAD, FAILURE, RUN = range(9)  # what every thread is given
 HEADER_WORDS = len(HEADER)
 MOST_TOKENS = 2**31 - 1
 GAP = 5 * LINE  # between buffers, so that the same token of each falls in a different cache set
@@ -144,6 +144,18 @@ def _take_inputs(api: Ptr, context: int, descriptor: Ptr, tensors: Ptr, sizes: P
     return failure
 
 
+@routine
+def _ahead(api: Ptr, context: int, descriptor: Ptr, tensors: Ptr) -> int:
+    """That input's one number, or 0 where the node lacks it or it is empty."""
+    if descriptor[d.AHEAD] < 0:
+        return 0
+    value, shape = on_stack(1), on_stack(2)
+    call_address(api[GET_INPUT], context, 1 + descriptor[d.AHEAD], value)
+    if _leading(api, value[0], shape) != 1 or shape[0] != 1:
+        return 0
+    return cast(tensors[descriptor[d.AHEAD]], "int32")[0]
+
+
 @inlined
 def _make_output(api: Ptr, context: int, index: int, shape: Ptr, rank: int, result: Ptr) -> int:
     """Leaves its address in `result`, and returns a status."""
@@ -231,7 +243,7 @@ def _arrive(run_address: int, _: int) -> int:
         return 0
     step, start = _record(descriptor, descriptor[d.TENSORS]), _ticks()
     for i in range(descriptor[d.STEPS]):
-        if not run[FAILURE]:
+        if not run[FAILURE] and step[d.REACH] > run[AHEAD]:
             _run_step(run, step)
         step, end = step + step[d.WORDS], _ticks()
         ticks[i], start = end - start, end
@@ -254,6 +266,7 @@ def compute(api: Ptr, context: int, kernels: int, processors: int) -> int:
     )
     if failure:
         return failure
+    run[AHEAD] = _ahead(api, context, descriptor, tensors)
     run[TEAM] = address(threads.new_team(on_stack(threads.team_words(size)), size))
     run[KERNELS], run[ADDRESSES], run[CALL_SIZES], run[FAILURE] = kernels, address(tensors), address(sizes), 0
     return call_address(api[PARALLEL_FOR], context, address_of(_arrive), size, 0, run) or run[FAILURE]

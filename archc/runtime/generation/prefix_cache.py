@@ -44,9 +44,10 @@ class PrefixCache:
         shared = {row: common_length(state.tokens(row), prefix) for row in held}
         # A prompt that continues a row's conversation takes that row. One that branches off copies the shared prefix.
         continues = {row: row in self._idle_bytes and 0 < self._turn_ends[row] <= shared[row] for row in held}
-        source = max(held, key=lambda row: (self._resumable(row, shared[row]), continues[row]))
+        resumable = {row: self._resumable(row, shared[row], len(prefix)) for row in held}
+        source = max(held, key=lambda row: (resumable[row], continues[row]))
         row = source if continues[source] else first_idle
-        self._resume(source, row, self._resumable(source, shared[source]))
+        self._resume(source, row, resumable[source])
         self.idle.remove(row)
         self._idle_bytes.pop(row, None)
         self._turn_ends[row] = turn_end
@@ -71,7 +72,8 @@ class PrefixCache:
             self.discard(row)
 
     def snapshot(self, row: int) -> None:
-        if self.takes_snapshots and (past := self.state.length(row)) and past not in self._snapshots[row]:
+        past = self.state.length(row)
+        if self.takes_snapshots and past >= max(self.state.whole_from(row), 1) and past not in self._snapshots[row]:
             snapshot = self._snapshots[row][past] = self.state.snapshot(row)
             self._by_age[id(snapshot)] = snapshot
             self._holders[id(snapshot)] = 1
@@ -80,9 +82,9 @@ class PrefixCache:
             self._keep(row, {length: self._snapshots[row][length] for length in (first, *later[-RECENT_SNAPSHOTS:])})
             self._trim()
 
-    def _resumable(self, row: int, shared: int) -> int:
-        """The longest prefix of at most `shared` tokens that this row can go on from."""
-        if self.state.can_truncate or shared == self.state.length(row):
+    def _resumable(self, row: int, shared: int, total: int) -> int:
+        """The longest prefix of at most `shared` tokens that this row can go on from, to `total` tokens."""
+        if self.state.can_truncate or (shared == self.state.length(row) and total >= self.state.whole_from(row)):
             return shared
         return max((length for length in self._snapshots[row] if length <= shared), default=0)
 

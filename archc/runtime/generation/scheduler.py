@@ -108,7 +108,8 @@ class Scheduler:
                     marks.add(mark)
             marks = marks if self.cache.takes_snapshots else set()
             acceptance = Acceptance(horizon=min(job.max_tokens, USUAL_ANSWER))
-            self.running.append(Running(job, row, prompt, marks, acceptance, self._head_from(job)))
+            head_from = max(self._head_from(job), self.cache.state.whole_from(row))
+            self.running.append(Running(job, row, prompt, marks, acceptance, head_from))
             if self.guesser:
                 self.guesser.resume(row, source, prompt, job.cached)
             self.cache.snapshot(row)
@@ -133,6 +134,8 @@ class Scheduler:
         """Whether a running job has yet to compute a long part of this prefix. It is told to keep that part."""
         for answer in self.running if self.cache.budget and len(prefix) >= WORTH_WAITING else ():
             if answer.last is None and (shared := common_length(answer.prompt, prefix)) >= WORTH_WAITING:
+                if shared < self.cache.state.whole_from(answer.row):  # too late to keep it
+                    continue
                 if self.cache.takes_snapshots:
                     answer.marks.add(shared)
                 if self._past(answer) < shared:
@@ -153,6 +156,7 @@ class Scheduler:
             rows=[answer.row for answer in feeds],
             last=[self._logits_wanted(answer, len(ids)) for answer, ids in feeds.items()],
             rewindable=any(guesses.values()),
+            following=[self._following(answer, len(ids)) for answer, ids in feeds.items()],
         )
         added = {answer: list[Piece]() for answer in feeds}
         due = {}  # the logits that each answer's next tokens are to be chosen from
@@ -251,6 +255,12 @@ class Scheduler:
             return fed
         end = self._past(answer) + fed
         return max(end - answer.head_from, int(end == len(answer.prompt)))
+
+    def _following(self, answer: Running, fed: int) -> int:
+        """The prompt's tokens after these, up to the next whose logits are wanted or after which a snapshot is taken."""
+        end = self._past(answer) + fed
+        stops = (len(answer.prompt), answer.head_from + 1, *(mark for mark in answer.marks if mark >= end))
+        return 0 if answer.job.score_prompt else max(min(stops) - end, 0)
 
     def _prefilled(self, answer: Running, logits: Sequence[Any]) -> None:
         job, past = answer.job, self._past(answer)

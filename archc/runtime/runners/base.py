@@ -28,6 +28,7 @@ class Runner(ABC):
     pads_past = False  # whether each row of a call attends over as many tokens as its longest row holds
     most_tokens: int | None = None  # of a row in one step, where the target has a limit
     most_wanted: int | None = None  # of those, how many get logits before the step has to be cut
+    reach: int | None = None  # if it takes `ahead`: the tokens after which rings are whole again, whatever it left out
     fresh_outputs = False  # whether no later step writes to the arrays that a step returned
     chooser: Chooser | None = None  # of tokens from `resident_steps`, for a runner that has those
     depth = 1  # calls that it works on at the same time, each in another stage

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from archc.ir.signature import CALL_INPUTS, IDS, LENGTHS, PAST, SLOTS, SLOTS_INPUT
+from archc.ir.signature import AHEAD, CALL_INPUTS, IDS, LENGTHS, PAST, SLOTS, SLOTS_INPUT
 from archc.ir.types import TOKENS, WANTED, Type
 from archc.runtime.cuda.placement import Placement
 from archc.runtime.runners.base import Arrays, Runner
@@ -27,6 +27,11 @@ class Feed(NamedTuple):
     given: Mapping[str, np.ndarray] = {}  # [tokens, ...] for each of `Signature.given`
     replayed: int = 0  # of the `past` tokens, the last ones, which the row's journal holds
     recorded: bool = False  # whether the new tokens go to the journal. The feeds of a call agree on this.
+    observed: int = 0  # no logits or state are read before the token at this position; see `AHEAD`
+
+    @property
+    def ahead(self) -> int:
+        return max(self.observed - (self.past + len(self.ids) - 1), 0)
 
     def values_of(self, output: Type) -> int:
         """How many of this output's values belong to these tokens."""
@@ -38,7 +43,7 @@ class Feed(NamedTuple):
         given = {name: values[start : start + size] for name, values in self.given.items()}
         wanted = min(max(self.wanted - later, 0), len(ids))
         past, replayed = self.past + min(start, len(self.ids)), 0 if start else self.replayed
-        return Feed(self.row, past, ids, wanted, given, replayed, self.recorded)
+        return Feed(self.row, past, ids, wanted, given, replayed, self.recorded, self.observed)
 
 
 def chunks(feeds: Sequence[Feed], size: int) -> list[list[Feed]]:
@@ -91,8 +96,8 @@ def _grouped(pieces: list[Feed], chunk: int, room: int) -> list[list[Feed]]:
 
 
 def inputs_of(feeds: Sequence[Feed], types: Mapping[str, Type]) -> Arrays:
-    """A graph's inputs of these `types`, with `slots` and any `replay`, for one call."""
-    rows, past, ids, wanted, given, replayed, recorded = zip(*feeds, strict=True)
+    """A graph's inputs of these `types`, with `slots` and any `replay` or `ahead`, for one call."""
+    rows, past, ids, wanted, given, replayed, recorded, _ = zip(*feeds, strict=True)
     lengths = list(map(len, ids))
     numbers, inputs = {LENGTHS: lengths, PAST: past, SLOTS: rows}, {}
     for name, type in {**types, **SLOTS_INPUT}.items():
@@ -105,6 +110,8 @@ def inputs_of(feeds: Sequence[Feed], types: Mapping[str, Type]) -> Arrays:
             inputs[name] = np.asarray(_last(wanted, lengths) if type.lead == WANTED else numbers[name], type.dtype)
     if any(replayed) or any(recorded):
         inputs[REPLAY] = np.array([any(recorded), *replayed], np.int32)
+    if ahead := min((feed.ahead for feed in feeds if len(feed.ids)), default=0):
+        inputs[AHEAD] = np.array([ahead], np.int32)
     return inputs
 
 

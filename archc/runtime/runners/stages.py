@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from archc.ir.signature import CARRY, SLOTS, Signature
+from archc.ir.signature import AHEAD, CARRY, SLOTS, Signature
 from archc.runtime.runners.base import Arrays, Memory, Profile, Runner
 from archc.runtime.state.journal import REPLAY
 from archc.runtime.state.memory import Span
@@ -30,7 +30,8 @@ def through(stage: Runner, values: Arrays, memory: Memory, *, resident: bool = F
 
 
 def _inputs(stage: Runner, values: Arrays) -> Arrays:
-    return {name: value for name, value in values.items() if name in stage.signature.inputs or name in (SLOTS, REPLAY)}
+    optional = (SLOTS, REPLAY) if stage.reach is None else (SLOTS, REPLAY, AHEAD)
+    return {name: value for name, value in values.items() if name in stage.signature.inputs or name in optional}
 
 
 def spans_in(memory: Memory, spans: Iterable[Sequence[Any]]) -> list[Span]:
@@ -74,6 +75,7 @@ class Chain(Runner):
         self.stages = stages
         self.cut_calls_as(stages[0])
         self.fresh_outputs, self.chooser = stages[-1].fresh_outputs, stages[-1].chooser
+        self.reach = max((stage.reach for stage in stages if stage.reach is not None), default=None)
         self.signature = joined([stage.signature for stage in stages])
 
     def allocate(self, batch: int) -> StagedMemory:

@@ -27,6 +27,7 @@ class History:
     tokens: array = field(default_factory=lambda: array("i"))
     settled: int = 0
     journaled: int = 0  # the last of the settled tokens, which its journal holds and its rings and recurrent state lack
+    whole_from: int = 0  # its rings are wrong until it has this many tokens, since calls left out what none would read
     undo: Undo | None = None
     given: Arrays = field(default_factory=dict)  # `Feed.given` of the last rewindable call, for its pending tokens
 
@@ -48,6 +49,15 @@ class History:
         """The pending tokens, as they were fed before the rewind."""
         given = {name: values[: self.pending] for name, values in self.given.items()}
         return Feed(row, self.settled, self.ids(self.settled), 0, given)
+
+    def next_observed(self, new: int, wanted: int, following: int, reach: int) -> int:
+        """`Feed.observed` for `new` tokens that are about to be added. `reach` is the runner's."""
+        end = len(self.tokens) + new
+        if wanted:
+            return end - wanted
+        if new and following and reach:
+            self.whole_from = max(self.whole_from, end + min(following, reach))
+        return end + following - 1
 
     def extend(self, new: Feed, *, rewindable: bool) -> Feed:
         """Add new tokens, and return what the graph must be fed for them: any pending tokens, and then these."""

@@ -56,6 +56,10 @@ class State:
         """`past[row]`, in time that does not grow with the number of rows."""
         return len(self._rows[self._row(row)].tokens)
 
+    def whole_from(self, row: int) -> int:
+        """The length below which a row has no logits and cannot be kept. See `following` of `Model.outputs`."""
+        return self._rows[self._row(row)].whole_from
+
     def tokens(self, row: int) -> np.ndarray:
         """The ids that a row holds."""
         return self._rows[self._row(row)].ids()
@@ -99,7 +103,8 @@ class State:
 
     def snapshot(self, row: int) -> Snapshot:
         """What `restore` needs to bring a row back to this length later."""
-        self.settle([row := self._sure(self._row(row))])
+        self._require_whole(row := self._sure(self._row(row)), self.length(row))
+        self.settle([row])
         tokens, journaled = self._rows[row].ids(), self._rows[row].journaled
         tokens.flags.writeable = False
         spans = self.memory.held(len(tokens), OVERWRITTEN) + self._entries(journaled)
@@ -133,6 +138,8 @@ class State:
         """Write every row to a file, for `Model.load_state`."""
         name = arguments.path("path", path)
         self._chosen(None, self.batch)  # refuses rows that are half advanced
+        for row, history in self._rows.items():
+            self._require_whole(row, len(history.tokens))
         self.settle()
         with self._journals_applied():
             save_state(self, name)
@@ -152,16 +159,25 @@ class State:
             self.finish(feeds)
 
     def begin(
-        self, new: list[np.ndarray], rows: Any, wanted: list[int], given: list[Arrays], *, rewindable: bool = False
+        self,
+        new: list[np.ndarray],
+        rows: Any,
+        wanted: list[int],
+        given: list[Arrays],
+        *,
+        rewindable: bool = False,
+        following: Sequence[int] = (),
     ) -> list[Feed]:
         """Check a call, and return what the graph must be fed. Its rows count as half advanced until `finish`."""
         chosen = self._chosen(rows, len(new))
-        for row, ids in zip(chosen, new, strict=True):
+        for row, ids, number in zip(chosen, new, wanted, strict=True):
             if (past := len(self._rows[row].tokens)) + len(ids) > self.model.max_context:
                 raise ArchcError(
                     f"the context is full: row {row} has {past:,} tokens and got {len(ids):,} more, "
                     f"but the limit is {self.model.max_context:,}; build with a larger --max-context"
                 )
+            if number:
+                self._require_whole(row, past + len(ids) - number + 1)
             if rewindable and len(ids) > MOST_REWOUND:
                 raise ArchcError(
                     f"a rewindable call takes at most {MOST_REWOUND} tokens a row, and row {row} got {len(ids):,}"
@@ -173,9 +189,11 @@ class State:
             self._backup = self._backup or self.memory.empty()
         self._unsure.update(chosen)
         feeds = []
-        for row, ids, number, values in zip(chosen, new, wanted, given, strict=True):
+        reach = None if rewindable else self.model.runner.reach  # a rewind may keep the state after any token
+        for row, ids, number, values, more in zip(chosen, new, wanted, given, following or [0] * len(new), strict=True):
             history = self._rows[row]
-            feed = Feed(row, history.settled, ids, number, values, recorded=recorded)
+            observed = 0 if reach is None else history.next_observed(len(ids), number, more, reach)
+            feed = Feed(row, history.settled, ids, number, values, recorded=recorded, observed=observed)
             feeds.append(history.extend(feed, rewindable=rewindable))
             if backed_up and (undo := history.undo):
                 assert self._backup
@@ -189,6 +207,13 @@ class State:
             if len(feed.ids):
                 history.journaled = len(feed.ids) * feed.recorded
             self._unsure.remove(feed.row)
+
+    def _require_whole(self, row: int, length: int) -> None:
+        if length < (needed := self._rows[row].whole_from):
+            raise ArchcError(
+                f"row {row} was fed with `following`, so it has no logits and cannot be kept "
+                f"until it holds {needed:,} tokens"
+            )
 
     def _rewind(self, history: History, row: int, number: int) -> None:
         """Take back a row's last tokens."""
