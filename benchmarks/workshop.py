@@ -19,7 +19,8 @@ from benchmarks.engines.base import Workload
 from benchmarks.worker import ROOT, BenchmarkError, Contender, environment, failure
 
 HERE = Path(__file__).parent
-SLICES = {path.stem: str(path) for path in sorted((HERE / "slices").glob("*.json"))}
+# The peers' checkpoints come from transformers, which lacks DeepSeek-V4.1. `benchmarks.reach` times that slice.
+SLICES = {path.stem: str(path) for path in sorted((HERE / "slices").glob("*.json")) if path.stem != "deepseek_v41"}
 WIDE = {path.stem: str(path) for path in sorted((HERE / "wide").glob("*.json"))}
 SMOL = "smollm2_360m"
 SOURCES = SLICES | WIDE | {SMOL: "HuggingFaceTB/SmolLM2-360M-Instruct"}

@@ -97,7 +97,9 @@ class Model:
         """
         new, resident = self._token_rows(ids), self.runner.chooser is not None
         wanted = _wanted(new, False, last)
-        following = [arguments.integer("following", count, 0, self.max_context) for count in arguments.several(following)]
+        following = [
+            arguments.integer("following", count, 0, self.max_context) for count in arguments.several(following)
+        ]
         if len(following) not in (0, len(new)):
             raise ArchcError(f"`following` has {len(following)} numbers for {len(new)} rows")
         values = self._given(new, given)

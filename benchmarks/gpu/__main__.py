@@ -17,6 +17,8 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.workshop import SLICES
+
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("torch", "triton", "transformers", "fla-core", "cuda-bindings")
 GRACE = 25  # seconds past the time to compile in, after which a worker that is not ready is ended
@@ -81,7 +83,7 @@ def main() -> int:
     versions = {it.name: it.version for it in distributions() if it.name in PACKAGES}
     results: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "versions": versions}
     results["compile_seconds"] = arguments.compile_seconds
-    models = [("models", "models", it.stem) for it in sorted((ROOT / "benchmarks/slices").glob("*.json"))]
+    models = [("models", "models", name) for name in SLICES]
     jobs = [("decode", "mixers", "decode"), ("sparse", "mixers", "sparse"), *models, ("delta", "mixers", "delta")]
 
     def save() -> None:

@@ -14,7 +14,7 @@ import archc
 from archc.bundle import Bundle
 from benchmarks.gpu.routes import EXAMPLES, FLAGSHIPS
 
-PUBLISHED = sorted((*FLAGSHIPS, "deepseek_v32", "llama3"))
+PUBLISHED = sorted((*FLAGSHIPS, "deepseek_v32", "deepseek_v41", "llama3"))
 
 
 def main(names: list[str]) -> None:

@@ -13,7 +13,7 @@ from archc.options import Options
 from tests.oracle import write_config
 
 UNKNOWN = """
-    bailing_moe chatglm cohere dbrx deepseek_v41 exaone internlm2 minicpm3 nemotron-nas phi3small phimoe
+    bailing_moe chatglm cohere dbrx exaone internlm2 minicpm3 nemotron-nas phi3small phimoe
 """.split()  # noqa: SIM905
 
 

@@ -101,7 +101,7 @@ class Step:
 def nodes_of(
     steps: Sequence[Step], kept: Sequence[gs.Tensor], context: int, ahead: gs.Tensor | None = None
 ) -> Iterator[tuple[list[Step], gs.Node]]:
-    """Each node with its steps. `kept` are the tensors that the graph gives, taps or exchanges, and `ahead` is that input."""
+    """Each node with its steps. `kept` are the tensors that the graph gives, taps or exchanges."""
     parts = accumulate(((step.collectives, step.layer // LAYERS_IN_NODE) for step in steps), max)
     groups = [[step for _, step in run] for _, run in groupby(zip(parts, steps, strict=True), lambda pair: pair[0])]
     last_group = {id(tensor): index for index, group in enumerate(groups) for step in group for tensor in step.inputs}

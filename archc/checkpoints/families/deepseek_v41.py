@@ -123,7 +123,9 @@ def _classes(folder: Path, site: Site) -> np.ndarray:
 def _multipliers(_: Path, site: Site) -> np.ndarray:
     """Odd numbers whose product with any class stays below 2^63, as digits."""
     ngrams = site.block.lookup
-    draws = np.random.default_rng(SEED_STEP * site.layer).integers((2**63 - 1) // (2 * ngrams.classes), size=ngrams.order)
+    draws = np.random.default_rng(SEED_STEP * site.layer).integers(
+        (2**63 - 1) // (2 * ngrams.classes), size=ngrams.order
+    )
     return (((2 * draws + 1)[:, None] >> DIGIT_BITS * np.arange(DIGITS)) % 2**DIGIT_BITS).astype(np.int32)
 
 
@@ -160,10 +162,7 @@ NAMES = {
         },
     ),
 }
-DEFAULTS = defaults(
-    *(129280, 5120, 40, 64, 1, 1048576),
-    **{"num_experts": 384, "num_experts_per_tok": 6, "moe_intermediate_size": 2304, "num_hash_layers": 0},
-    **{"q_lora_rank": 1280, "index_n_heads": 32, "rms_norm_eps": 1e-20},
-)
+EXPERTS = {"num_experts": 384, "num_experts_per_tok": 6, "moe_intermediate_size": 2304, "num_hash_layers": 0}
+DEFAULTS = defaults(129280, 5120, 40, 64, 1, 1048576, q_lora_rank=1280, index_n_heads=32, rms_norm_eps=1e-20) | EXPERTS
 
 FAMILIES = [Family(("deepseek_v41_text", "deepseek_v41"), deepseek_v41, DEFAULTS, NAMES, ("deepseek_v41",))]

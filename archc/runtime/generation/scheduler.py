@@ -257,7 +257,7 @@ class Scheduler:
         return max(end - answer.head_from, int(end == len(answer.prompt)))
 
     def _following(self, answer: Running, fed: int) -> int:
-        """The prompt's tokens after these, up to the next whose logits are wanted or after which a snapshot is taken."""
+        """The prompt's tokens after these, up to the next whose logits are wanted or that ends a snapshot."""
         end = self._past(answer) + fed
         stops = (len(answer.prompt), answer.head_from + 1, *(mark for mark in answer.marks if mark >= end))
         return 0 if answer.job.score_prompt else max(min(stops) - end, 0)

@@ -26,7 +26,7 @@ from archc.bundle.manifest import graph_path
 from archc.errors import ArchcError, UnavailableError
 from archc.install import how_to_install
 from archc.ir.onnx_types import ELEMENT_TYPES
-from archc.ir.signature import EXCHANGE, HIDDEN, NEXT, SLOTS, Signature
+from archc.ir.signature import AHEAD, EXCHANGE, HIDDEN, NEXT, SLOTS, Signature
 from archc.runtime.cuda.memory import EVERYTHING, DeviceMemory, window_block
 from archc.runtime.cuda.placement import HOST, Placement, PlacingRunner
 from archc.runtime.runners.base import Arrays, Memory, Profile
@@ -108,7 +108,7 @@ class OrtRunner(PlacingRunner):
         self._dtypes |= {SLOTS: "int32"} if self.takes_slots else {}
         optional = {value.name: tuple(value.shape[1:]) for value in session.get_overridable_initializers()}
         self._journals = {name: journal_of(name, shape) for name, shape in optional.items() if name.startswith(JOURNAL)}
-        self._defaults = {REPLAY: np.zeros(0, np.int32)} if self._journals else {}
+        self._defaults = {name: np.zeros(0, np.int32) for name in (REPLAY, AHEAD) if name in optional}
         self._dtypes |= dict.fromkeys(self._defaults, "int32")
         self._taps, self._reopen = signature.taps if taps else {}, reopen
         self._bindings: WeakKeyDictionary[Memory, Bound] = WeakKeyDictionary()

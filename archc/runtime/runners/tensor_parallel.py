@@ -122,7 +122,7 @@ class Team(Runner):
     def __init__(self, ranks: Sequence[Runner], meeting: Meeting, signature: Signature, *, taps: bool) -> None:
         self.ranks, self.signature, self._meeting, self._taps = ranks, signature, meeting, taps
         self.cut_calls_as(ranks[0])
-        self.fresh_outputs = ranks[0].fresh_outputs
+        self.fresh_outputs, self.reach = ranks[0].fresh_outputs, ranks[0].reach
         self._threads, self._lock = ThreadPoolExecutor(len(ranks), "rank"), Lock()
 
     def allocate(self, batch: int) -> SplitMemory:
