@@ -29,7 +29,8 @@ CHOICES = {
     ("window", "chunk", "every", "original"): (1, 2, 5, 9, 13, 17),
     ("top", "rate", "pool", "block", "rounds", "conv", "taps", "state", "step_rank"): (1, 2, 3, 5, 7),
     ("order",): (2, 3, 5),
-    ("stop",): (0, 1, 60),
+    ("stop", "pad"): (0, 1, 60),
+    ("candidates", "candidate_block"): (1, 2, 4),
     ("experts",): (1, 3, 4, 6, 9, 12),
     ("active",): (1, 2, 3),
     ("vocab",): (61, 97, 130),
@@ -109,9 +110,12 @@ class _Drawer:
         """Layers that share an earlier one's keys and values, or its selection. By chance they would be rare."""
         mixer = self.random.choice(layers).mixer
         changes = [{"shared_kv": True}] * hasattr(mixer, "shared_kv")
-        if getattr(mixer, "index", None) and mixer.index.keyword in ("dsa", "qsa") and not hasattr(mixer, "rate"):
+        if getattr(mixer, "index", None) and mixer.index.keyword in ("dsa", "qsa"):
             changes.append({"index": kinds_of(Block)["reuse"]()})
-        return [Layer(replace(mixer, **change), self.any(FeedForward)) for change in changes]
+        if getattr(mixer, "candidates", None):
+            changes.append({"candidates": None, "candidate_block": None, "confined": True})
+        borrowing = (replace(mixer, **change) for change in changes)
+        return [Layer(borrower, self.any(FeedForward)) for borrower in borrowing if not borrower.problems()]
 
     def any(self, base):
         return self.legal(self.random.choice(list(kinds_of(base).values())))

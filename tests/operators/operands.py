@@ -114,7 +114,7 @@ def random_quantized(stored, shape, generator):
     )
 
 
-def hashes(case, order=3, sizes=(20_000_003, 20_000_023, 53, 20_000_033)):
+def hashes(case, order=3, sizes=(20_000_003, 20_000_023, 53, 20_000_033), padded=False):
     """Ids and multipliers of every size, so that products wrap. About a third of the ids are the stop token."""
 
     def ids(x):
@@ -122,7 +122,8 @@ def hashes(case, order=3, sizes=(20_000_003, 20_000_023, 53, 20_000_033)):
 
     multipliers = case.weight(torch.randint(2**16, (order, 4), generator=case.random, dtype=torch.int32), "int32")
     new, ring = case.activation(1, 1, then=ids), case.state(1, order - 1, 1, then=ids)
-    return hash_ngrams(new, ring, multipliers, case.past, case.lengths, stop=5, sizes=sizes)
+    start = {"pad": case.weight(torch.tensor([5.0]), "float32")} if padded else {"stop": 5}
+    return hash_ngrams(new, ring, multipliers, case.past, case.lengths, sizes=sizes, **start)
 
 
 def matrix(case, stored, *shape):
