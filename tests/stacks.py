@@ -5,6 +5,7 @@ from dataclasses import replace
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
+from archc.blocks import Compressed, Dsa
 from archc.blocks.base import Block, FeedForward, Mixer, Sublayer
 from archc.blocks.heads import Assistant
 from archc.blocks.mixers.attention import Attention
@@ -132,6 +133,8 @@ class _Drawer:
             name for name, option in options.items() if option.required or self.random.random() < CHANCE.get(name, 0.45)
         ]
         values = {name: self.value(name, options[name]) for name in chosen if name not in (*given, *self.unused)}
+        if kind is Compressed and "index" in values:  # by chance, few indexers would suit it
+            values |= {"index": replace(self.legal(Dsa), pool=None, eps=Dsa.eps), "rate": self.random.choice((1, 2, 5))}
         while faults := (block := kind(**values, **given)).problems() or list(excesses(block)):
             name = faults[0].option
             if name not in values or options[name].required:
