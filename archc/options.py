@@ -9,6 +9,7 @@ DTYPES = ("float32", "bfloat16", "float16")
 CACHE_DTYPES = (*DTYPES, "float8")  # E4M3, saturating at 448 times the cache's scale
 QUANTIZATIONS = ("int8", "int4")
 ACTIVATIONS = ("int8", "float32")  # float32 becomes None in `Options`
+MOST_RANKS = 256  # of `--tensor-parallel`
 BITS = {
     "float32": 32,
     "int32": 32,

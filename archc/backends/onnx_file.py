@@ -29,6 +29,7 @@ COLLECTIVE_DOMAIN, COLLECTIVE = "archc.ranks", "Collective"  # as in collectives
 class OnnxWriter(ABC):
     """Walks a job's graph. A target says what each node becomes, and declares the weights that it reads."""
 
+    calls_host = True  # whether a rank's collectives are the host's to run
     takes_slots = True  # whether a call may work on any rows of the state
     slots_optional = True  # whether a host may leave that input out
 
@@ -101,7 +102,7 @@ class OnnxWriter(ABC):
         interface = signature(self.job.graph)
         self._names.update([*interface.inputs, *interface.state])
         self._walk()
-        if self.job.options.tensor_parallel > 1:
+        if self.calls_host and self.job.options.tensor_parallel > 1:
             self._admit_collectives()
         named = {id(tensor) for tensor in self.graph.inputs}
         for name, node in sorted(results(self.job.graph).items(), key=lambda item: item[0].startswith(TAP)):

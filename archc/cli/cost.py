@@ -9,7 +9,7 @@ from typer import Option
 
 from archc.cli.common import Overrides, SourceArguments, counted
 from archc.errors import ArchcError
-from archc.options import CACHE_DTYPES, DTYPES, QUANTIZATIONS, Options, one_of
+from archc.options import CACHE_DTYPES, DTYPES, MOST_RANKS, QUANTIZATIONS, Options, one_of
 
 
 def cost(
@@ -21,6 +21,7 @@ def cost(
     quantize: Annotated[str | None, Option(help="Price matrices as int8 or int4.")] = None,
     batch: Annotated[int, counted("Sequences held at once.")] = 1,
     fit: Annotated[str | None, Option(metavar="80G", help="Plan pipeline stages that each fit this memory.")] = None,
+    tensor_parallel: Annotated[int, Option(help="Also show what each of this many ranks holds and sends.")] = 1,
     by_kind: Annotated[bool, Option("--by-kind", help="Break each of several models down by kind of layer.")] = False,
     set: Overrides = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
@@ -28,6 +29,7 @@ def cost(
 ) -> None:
     """Count parameters, cache and state bytes, and the FLOPs to decode a token."""
     from archc.cost import Ledger, report, stages
+    from archc.cost.ranks import UNSPLIT
     from archc.sources import resolve
 
     one_of("dtype", dtype, DTYPES)
@@ -36,14 +38,23 @@ def cost(
     one_of("quantization", quantize, QUANTIZATIONS)
     if min(context, batch) < 1:
         raise ArchcError("--context and --batch must be at least 1")
+    if not 1 <= tensor_parallel <= MOST_RANKS:
+        raise ArchcError(f"--tensor-parallel must be from 1 to {MOST_RANKS}, not {tensor_parallel}")
     memory = None if fit is None else _memory(fit)
     options = Options(dtype=dtype, cache_dtype=cache_dtype or dtype, quantize=quantize, max_context=context)
-    options = replace(options, packed_lookups=bool(quantize), mixed_int4=quantize == "int4")
+    options = replace(
+        options, packed_lookups=bool(quantize), mixed_int4=quantize == "int4", tensor_parallel=tensor_parallel
+    )
     estimates = []
     for source in sources:
         model = resolve(source, set or ()).model
-        plan = None if memory is None else stages.fit(model, options, memory, batch, state_dtype)
-        estimates.append(report.Estimate(source, Ledger(model, options, state_dtype), batch, plan))
+        share, rank = UNSPLIT, None
+        if tensor_parallel > 1:
+            from archc.passes.rank_share import share_of  # which imports torch
+
+            rank = Ledger(model, options, state_dtype, share=(share := share_of(model, options)))
+        plan = None if memory is None else stages.fit(model, options, memory, batch, state_dtype, share)
+        estimates.append(report.Estimate(source, Ledger(model, options, state_dtype), batch, plan, rank))
     if plot:
         from archc.cost.plot import plot as save_plot
 

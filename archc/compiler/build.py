@@ -18,13 +18,13 @@ from archc.bundle.publish import Draft
 from archc.compiler.calibrate import calibrated, calibration_rows, check_calibration, probed
 from archc.compiler.head import rounds_head
 from archc.compiler.mend import Mender
-from archc.compiler.ranks import MOST_RANKS, check_ranks
+from archc.compiler.ranks import check_ranks
 from archc.compiler.subject import Subject, choose, context_for, count_of, default_cache_dtype
 from archc.compiler.summary import headline
 from archc.compiler.write import STEPS, Writer
 from archc.cost import balanced_cuts
 from archc.errors import MismatchError, UnavailableError
-from archc.options import ACTIVATIONS, CACHE_DTYPES, DTYPES, QUANTIZATIONS, Options, one_of
+from archc.options import ACTIVATIONS, CACHE_DTYPES, DTYPES, MOST_RANKS, QUANTIZATIONS, Options, one_of
 from archc.progress import Progress
 from archc.runtime.text.chat import read_template
 from archc.sources import Name

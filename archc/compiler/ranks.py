@@ -14,8 +14,6 @@ from archc.ir.signature import Signature
 from archc.options import Options
 from archc.plugins.collective import COLLECTIVE_OPS
 
-MOST_RANKS = 256
-
 
 def joined_ranks(graphs: Sequence[fx.Graph]) -> Signature:
     """Each state is the different parts that the ranks hold of it, joined along the first axis."""

@@ -7,6 +7,7 @@ from math import ceil, prod
 from typing import NamedTuple
 
 from archc.blocks.model import Model
+from archc.cost.ranks import UNSPLIT, RankShare
 from archc.ir.builder import Place, Recorder
 from archc.ir.types import State, Weight
 from archc.options import BITS, Options
@@ -47,13 +48,19 @@ class Entry(NamedTuple):
 class Ledger:
     """The costs of a model built with these options, and cut into stages before the layers in `cuts`.
 
-    A bundle keeps recurrent state in float32. `state_dtype` prices it as other runtimes keep it.
+    A bundle keeps recurrent state in float32. `state_dtype` prices it as other runtimes keep it. With a `share`,
+    the bytes are those of one tensor-parallel rank.
     """
 
     def __init__(
-        self, model: Model, options: Options, state_dtype: str = "float32", cuts: Collection[int] = ()
+        self,
+        model: Model,
+        options: Options,
+        state_dtype: str = "float32",
+        cuts: Collection[int] = (),
+        share: RankShare = UNSPLIT,
     ) -> None:
-        self.model, self.options, self.state_dtype = model, options, state_dtype
+        self.model, self.options, self.state_dtype, self.share = model, options, state_dtype, share
         self.entries: list[Entry] = []
         g, _ = model.lower(Recorder(), options, cuts)
         for weight, place in g.weights.items():
@@ -76,8 +83,8 @@ class Ledger:
 
     def prediction_head(self) -> Cost | None:
         """What the model's head adds to `total`. Its arithmetic is that of one guess."""
-        predictor = self.model.predictor
-        return Ledger(predictor, self.options, self.state_dtype).total() if predictor else None
+        predictor, share = self.model.predictor, self.share.of_head or UNSPLIT
+        return Ledger(predictor, self.options, self.state_dtype, share=share).total() if predictor else None
 
     def by_kind(self) -> dict[str, tuple[int, Cost]]:
         """For each block's name, in order of first use: how many layers have it, and what they cost together."""
@@ -110,8 +117,12 @@ class Ledger:
 
     def _bytes(self, weight: Weight, looked_up: bool) -> int:
         quantized = None if looked_up else quantized_as(weight.role, self.options.quantize)
-        return ceil(prod(weight.shape) * stored_bits(quantized or plain_storage(weight.role, self.options.dtype)) / 8)
+        return ceil(self._held(weight) * stored_bits(quantized or plain_storage(weight.role, self.options.dtype)) / 8)
+
+    def _held(self, tensor: Weight | State) -> int:
+        """Its elements on one rank."""
+        return round(prod(tensor.shape) * self.share.fractions.get(tensor.name, 1))
 
     def _state(self, state: State) -> Cost:
-        size = prod(state.shape) * BITS[self.state_dtype if state.kind == "recurrent" else state.dtype] // 8
+        size = self._held(state) * BITS[self.state_dtype if state.kind == "recurrent" else state.dtype] // 8
         return Cost(growing_bytes=size) if state.kind == "cache" else Cost(fixed_bytes=size)

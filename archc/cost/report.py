@@ -26,6 +26,7 @@ class Estimate:
     ledger: Ledger
     batch: int
     plan: list[Stage] | None  # if it has been fitted to a memory
+    rank: Ledger | None = None  # of one tensor-parallel rank, whose bytes the plan then has too
 
     def data(self) -> dict[str, Any]:
         ledger, total = self.ledger, self.ledger.total()
@@ -37,6 +38,16 @@ class Estimate:
         data["kinds"] = [{"kind": kind, "layers": n} | _data(cost) for kind, (n, cost) in ledger.by_kind().items()]
         if head := ledger.prediction_head():
             data["prediction_head"] = _data(head)
+        if self.rank:
+            own, share = self.rank.total(), self.rank.share
+            data["tensor_parallel"] = share.ranks
+            data["rank"] = {
+                **{name: size for name, size in _data(own).items() if name.endswith("_bytes")},
+                "memory_bytes": own.memory_bytes(self.batch),
+                "all_reduces": len(share.all_reduces),
+                "all_gathers": len(share.all_gathers),
+                "sent_bytes": share.sent_bytes,
+            }
         if self.plan:
             data["stages"] = len(self.plan)
             data["plan"] = [
@@ -75,9 +86,11 @@ def tables(estimates: Sequence[Estimate], by_kind: bool) -> Iterator[str]:
             if head := ledger.prediction_head():
                 rows.append(_row("+ prediction head", 1, head))
             yield _table(rows)
+        if estimate.rank:
+            yield _rank(name, ledger, estimate.rank, estimate.batch)
         if estimate.plan:
-            yield _plan(name, estimate.plan, estimate.batch)
-        elif estimate.batch > 1:
+            yield _plan(name, estimate.plan, estimate.batch, ledger.options.tensor_parallel)
+        elif estimate.batch > 1 and not estimate.rank:
             yield f"{name} takes {in_bytes(total.memory_bytes(estimate.batch))} with {estimate.batch:,} sequences"
 
 
@@ -89,12 +102,34 @@ def _settings(estimate: Estimate) -> str:
     )
 
 
-def _plan(name: str, plan: list[Stage], batch: int) -> str:
+def _rank(name: str, whole: Ledger, rank: Ledger, batch: int) -> str:
+    share, wholes = rank.share, {kind: cost for kind, (_, cost) in whole.by_kind().items()}
+    costs = [(kind, cost, wholes[kind]) for kind, (_, cost) in rank.by_kind().items()]
+    rows = [["kind", "weights", "of all", "cache", "of all", "memory"]]
+    costs.append(("total", rank.total(), whole.total()))
+    if (own_head := rank.prediction_head()) and (head := whole.prediction_head()):
+        costs.append(("+ prediction head", own_head, head))
+    for kind, own, of_all in costs:
+        weights = in_bytes(own.weight_bytes), _share(own.weight_bytes, of_all.weight_bytes)
+        cache = (
+            in_bytes(batch * own.cache_bytes) if own.cache_bytes else "-",
+            _share(own.cache_bytes, of_all.cache_bytes),
+        )
+        rows.append([kind, *weights, *cache, in_bytes(own.memory_bytes(batch))])
+    return (
+        f"each of the {share.ranks} ranks of {name} holds, at batch {batch:,}\n{_table(rows)}\n"
+        f"and sends {in_bytes(share.sent_bytes)} for each token; all-reduces: {len(share.all_reduces)}, "
+        f"all-gathers: {len(share.all_gathers)}"
+    )
+
+
+def _plan(name: str, plan: list[Stage], batch: int, ranks: int) -> str:
     rows = [["stage", "layers", "weights", "cache", "memory"]]
     for number, (layers, cost) in enumerate(plan):
         sizes = cost.weight_bytes, batch * cost.cache_bytes, cost.memory_bytes(batch)
         rows.append([str(number), f"{layers[0]}-{layers[-1]}", *map(in_bytes, sizes)])
-    return f"{name} needs {len(plan)} stage{'s' * (len(plan) > 1)} at batch {batch:,}\n{_table(rows)}"
+    stages = f"{len(plan)} stage{'s' * (len(plan) > 1)}" + f" of {ranks} ranks" * (ranks > 1)
+    return f"{name} needs {stages} at batch {batch:,}{', and each rank holds' * (ranks > 1)}\n{_table(rows)}"
 
 
 def _data(cost: Cost) -> dict[str, Any]:

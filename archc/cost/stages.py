@@ -1,11 +1,14 @@
 """Cutting a stack into pipeline stages by the bytes of their weights and state."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from archc.blocks.model import Model
 from archc.cost.ledger import Cost, Ledger
+from archc.cost.ranks import UNSPLIT, RankShare
 from archc.cost.units import in_bytes
 from archc.errors import ArchcError
 from archc.options import Options
@@ -20,25 +23,33 @@ def balanced_cuts(model: Model, options: Options, stages: int) -> list[int]:
     """The first layer of each stage after the first, such that the largest stage is as small as it can be."""
     if not 1 <= stages <= len(model.layers):
         raise ArchcError(f"cannot cut {len(model.layers)} layers into {stages} stages")
-    return partition(_sizes(model, options, "float32", 1), stages)
+    return partition(_sizes(partial(Ledger, model, options), 1), stages)
 
 
-def fit(model: Model, options: Options, memory: int, batch: int = 1, state_dtype: str = "float32") -> list[Stage]:
-    """The fewest balanced stages that each hold their weights and `batch` sequences' state in `memory` bytes."""
+def fit(
+    model: Model,
+    options: Options,
+    memory: int,
+    batch: int = 1,
+    state_dtype: str = "float32",
+    share: RankShare = UNSPLIT,
+) -> list[Stage]:
+    """The fewest balanced stages that each hold their weights and `batch` sequences' state in `memory` bytes a rank."""
     depth = len(model.layers)
-    whole = Ledger(model, options, state_dtype).total()
+    ledger = partial(Ledger, model, options, state_dtype, share=share)
+    whole = ledger().total()
     if whole.memory_bytes(batch) <= memory:
         return [Stage(range(depth), whole)]
     # A cut can add bytes: keys and values that layers on both sides of it share are cached on both.
-    alone = [cost.memory_bytes(batch) for cost in Ledger(model, options, state_dtype, range(1, depth)).by_layer()]
+    alone = [cost.memory_bytes(batch) for cost in ledger(range(1, depth)).by_layer()]
     if (largest := max(alone)) > memory:
         raise ArchcError(
             f"no number of stages fits {model.label} in {in_bytes(memory)}: layer {alone.index(largest)} alone takes "
             f"{in_bytes(largest)}; try --quantize, or a smaller --context or --batch"
         )
-    for sizes in (_sizes(model, options, state_dtype, batch), alone):
+    for sizes in (_sizes(ledger, batch), alone):
         cuts = partition(sizes, len(_starts(list(accumulate(sizes, initial=0)), memory)))
-        layers = Ledger(model, options, state_dtype, cuts).by_layer()
+        layers = ledger(cuts).by_layer()
         plan = [Stage(range(start, end), Cost.sum(layers[start:end])) for start, end in pairwise([0, *cuts, depth])]
         if all(stage.cost.memory_bytes(batch) <= memory for stage in plan):
             break
@@ -71,6 +82,6 @@ def _starts(ends: list[int], capacity: int) -> list[int]:
     return starts[1:]
 
 
-def _sizes(model: Model, options: Options, state_dtype: str, batch: int) -> list[int]:
+def _sizes(ledger: Callable[..., Ledger], batch: int) -> list[int]:
     # A cut at 0 separates nothing but the two uses of a tied table.
-    return [cost.memory_bytes(batch) for cost in Ledger(model, options, state_dtype, cuts=[0]).by_layer()]
+    return [cost.memory_bytes(batch) for cost in ledger(cuts=[0]).by_layer()]

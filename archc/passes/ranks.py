@@ -1,5 +1,6 @@
 """Splitting a graph among tensor-parallel ranks."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from operator import getitem
 from typing import Any
@@ -28,8 +29,12 @@ def split_ranks(graph: fx.Graph, context: Context) -> list[fx.Graph]:
     """
     if (ranks := context.options.tensor_parallel) == 1:
         return [graph]
+    return list(rank_graphs(graph, ranks))
+
+
+def rank_graphs(graph: fx.Graph, ranks: int) -> Iterator[fx.Graph]:
     plans, partial = plan_ranks(graph, ranks)
-    return [_Rank(rank, ranks, plans, partial).written(graph) for rank in range(ranks)]
+    return (_Rank(rank, ranks, plans, partial).written(graph) for rank in range(ranks))
 
 
 class _Rank:

@@ -11,7 +11,8 @@ from archc.graph.eager import Eager, torch_dtype
 from archc.graph.lower import lower
 from archc.ir.op import Op, traits_of
 from archc.ir.signature import NEXT
-from archc.passes import optimize
+from archc.passes import run_passes
+from archc.plugins.collective import COLLECTIVE_OPS, all_reduce
 from archc.weights.source import Seeded
 from tests.gpu.harness import check_node
 
@@ -20,6 +21,9 @@ class _Checking(Eager):
     options, lengths, unchecked = None, None, frozenset()
 
     def call(self, node, arguments):
+        if node.target in COLLECTIVE_OPS:  # as if the other ranks had the same
+            x = arguments["x"]
+            return x if node.target is all_reduce else torch.stack([x.flatten(2)] * arguments["ranks"], 2)
         if node in self.unchecked:
             pairs = zip(tree_leaves(node.kwargs), tree_leaves(arguments), strict=True)
             given = {key: x.to(torch_dtype(storage(key))) for key, x in pairs if isinstance(key, fx.Node)}
@@ -30,8 +34,9 @@ class _Checking(Eager):
 
 def check_plans(spec, options, tokens):
     """Check one node of each kind in a ragged call and in a step of decoding, which end at `tokens` in one row."""
-    graph = optimize(lower(spec, options), BACKEND.context(options, Seeded(0)))
+    graph = run_passes(lower(spec, options), BACKEND.context(options, Seeded(0)))[-1]  # of the last rank
     nodes = [node for node in graph.nodes if isinstance(node.target, Op) and not traits_of(node).primitive]
+    nodes = [node for node in nodes if node.target not in COLLECTIVE_OPS]
     examples = frozenset({name: node for node, name in plugin_names(nodes).items()}.values())
     runner, random = _Checking(graph, Seeded(0)), torch.Generator().manual_seed(0)
     state = {

@@ -1,21 +1,25 @@
 """Tensor-parallel graphs, run on the operators' definitions with a thread for each rank."""
 
 from dataclasses import replace
+from math import prod
 
 import pytest
 import torch
 from numpy.testing import assert_allclose
 
 from archc import blocks as b
+from archc import grammar
 from archc.backends.torch.runner import CpuRunner
 from archc.compiler.ranks import joined_ranks
 from archc.compiler.summary import weight_bytes
+from archc.cost import Ledger
 from archc.graph.eager import Eager
 from archc.graph.lower import lower, signature
 from archc.ir.split import Split, rule_of
 from archc.options import Options
 from archc.passes import run_passes
 from archc.passes.context import Context
+from archc.passes.rank_share import share_of
 from archc.plugins.attend import attend
 from archc.plugins.collective import COLLECTIVE_OPS
 from archc.runtime.model import Model
@@ -24,6 +28,8 @@ from archc.weights.formats import FORMATS
 from archc.weights.recipes import Part, Recipe
 from archc.weights.source import Seeded
 from tests import zoo
+from tests.gpu.whole_graphs import check_plans
+from tests.packages import GALLERY, installed_gallery
 
 SOURCE = Seeded(0)
 GQA = b.Gqa(heads=8, kv_heads=2, head_dim=16, rope=b.Rope())
@@ -114,7 +120,7 @@ def test_packed_weights_keep_their_codes(quantize, ranks):
     assert weight_bytes(graphs[0]) < 0.75 * weight_bytes(whole)
     parts = [node for node in graphs[-1].find_nodes(op="get_attr") if isinstance(node.meta["recipe"], Part)]
     packed = [node for node in parts if node.meta["storage"] in FORMATS]
-    assert len(packed) >= 7
+    assert len(packed) == 6  # the others are merged
     for node in packed:
         part, storage = node.meta["recipe"], node.meta["storage"]
         codes = part.of_whole.stored(SOURCE, storage, 0, part.of_whole.shape[0]).codes
@@ -142,6 +148,40 @@ def test_layers_that_would_split_a_shared_cache_differently_keep_it_whole():
         assert_allclose(
             zoo.logits(running(split(spec, ranks)), ids, "ragged"), zoo.logits(zoo.eager(spec), ids), atol=2e-4
         )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_gallery_keeps_its_logits(ranks, tmp_path):
+    with installed_gallery(tmp_path):
+        for path in sorted((GALLERY / "models").glob("*.arch")):
+            spec, ids = grammar.read(path).miniature(), zoo.prompts(length=45)
+            actual, expected = (
+                zoo.logits(model, ids, "ragged") for model in (running(split(spec, ranks)), zoo.eager(spec))
+            )
+            assert_allclose(actual, expected, atol=2e-4, err_msg=path.stem)
+
+
+@pytest.mark.sweep
+def test_the_gpu_plans_of_a_rank_match_their_definitions():
+    """A rank slices a selection, renumbers tokens and experts, and masks what another rank has too."""
+    sparse = replace(GQA, index=b.Msa(head_dim=16, block=4, top=3))
+    spec = zoo.model((sparse, b.Moe(experts=5, active=2, width=33)), (None, b.Mlp(width=33)), tied=True)
+    check_plans(spec, Options(target="torch", max_context=64, tensor_parallel=2), 40)
+
+
+def test_a_rank_costs_what_its_graph_holds():
+    spec = replace(zoo.model((GQA, b.Mlp(width=128)), (GQA, b.Moe(experts=4, active=2, width=128))), vocab=128)
+    options = Options(max_context=256, tensor_parallel=4)
+    share, graph = share_of(spec, options), split(spec, 4)[0]
+    cost = Ledger(spec, options, share=share).total()
+    own = [
+        node for node in graph.find_nodes(op="get_attr") if node.target.startswith(("layers", "final", "embed", "head"))
+    ]
+    assert cost.weight_bytes == 4 * sum(node.meta["type"].size for node in own)
+    assert cost.cache_bytes == 4 * sum(prod(state.shape) for state in signature(graph).state.values())
+    assert (share.all_reduces, share.all_gathers) == ((40,) * 5, (32,))
+    assert share.sent_bytes == 5 * 2 * 3 * 40 + 3 * 32 * 4
 
 
 def test_even_splits_cover_the_axis():

@@ -40,6 +40,8 @@ def main(request: dict[str, Any]) -> None:
             network.unmark_output(output)
     if library and not any(layer.type == trt.LayerType.PLUGIN_V3 for layer in network):
         sys.exit("its parser took the plugins' portable forms in their place")
+    if any(layer.type == trt.LayerType.DIST_COLLECTIVE for layer in network):
+        config.max_aux_streams = 0  # every rank must make its collectives in one order
     for tokens, wanted in ((request["tokens"], request["wanted"]), (1, 1)):  # prefill, then decode
         config.add_optimization_profile(_profile(builder, network, request, tokens, wanted))
     with Path(request["engine"]).open("wb") as file:

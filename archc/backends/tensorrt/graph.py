@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 from operator import getitem
 from typing import Any
@@ -22,6 +23,7 @@ from archc.ir import ops
 from archc.ir.op import traits_of
 from archc.ir.types import Type
 from archc.options import Options
+from archc.plugins.collective import COLLECTIVE_OPS, all_reduce
 from archc.plugins.linear import linear
 from archc.plugins.tokenwise import embed, pick, positions
 from archc.runtime.runners.tensorrt.settings import DOMAIN, Settings
@@ -44,10 +46,11 @@ def _needs_plugin(node: Any) -> bool:
         weight = node.kwargs[traits_of(node).matrix]
         tied = {user.target for user in weight.users} >= {linear, embed}
         return tied or weight.meta["storage"] in FORMATS or prod(weight.meta["type"].shape) > ELEMENTS
-    return node.op == "call_function" and node.target not in (getitem, ops.reshape, pick, positions)
+    return node.op == "call_function" and node.target not in (getitem, ops.reshape, pick, positions, *COLLECTIVE_OPS)
 
 
 class EngineWriter(StandardWriter):
+    calls_host = False
     slots_optional = False  # TensorRT has no optional inputs
 
     def __init__(self, job: Job, settings: Settings, version: str = "") -> None:
@@ -89,6 +92,16 @@ class EngineWriter(StandardWriter):
         else:
             results = _converted(super().apply(node, operands), dtypes)
         return results[0] if isinstance(node.meta["type"], Type) else results
+
+    def collective(self, node: Any, arguments: dict[str, Any]) -> gs.Tensor:
+        """The parser makes TensorRT's own collective layer of this node. It gathers along the first axis."""
+        self.scope.label = f"{node.meta['place'].block}/{node.target.name}"
+        x, name, ranks = self._tensor(node.kwargs["x"]), node.target.name, self.job.options.tensor_parallel
+        layer = partial(op, "DistCollective", collective_operation=name, root=-1, nb_rank=ranks)
+        if node.target is all_reduce:
+            return layer(x, reduce_op="sum").variable
+        flat = op("Reshape", x, self.scope.constant([0, 0, node.meta["type"].shape[1]], "int64"))
+        return layer(flat[None], reduce_op="none").transpose(1, 2, 0, 3).variable
 
     def _tensor(self, node: fx.Node) -> Tensor:
         return replace(super()._tensor(node), dtype=self.held_as(storage(node)))

@@ -50,12 +50,13 @@ def check_options(options: Options) -> None:
 
 
 def check_memory(weight_bytes: int) -> None:
-    """Of the largest stage. The builder holds all of an engine's weights, and the system would kill it."""
+    """Of the largest stage or rank. The builder holds all of an engine's weights, and the system would kill it."""
     needed, available = BUILDER_BYTES + BUILDER_COPIES * weight_bytes, _available_memory()
     if needed > available:
         raise UnavailableError(
             f"TensorRT needs about {needed / 1e9:,.1f} GB of memory to build an engine with {weight_bytes / 1e9:,.1f} "
-            f"GB of weights, and {available / 1e9:,.1f} GB is available; use more --stages, --quantize or --graph-only"
+            f"GB of weights, and {available / 1e9:,.1f} GB is available; use more --stages, "
+            "--tensor-parallel, --quantize or --graph-only"
         )
 
 

@@ -12,9 +12,9 @@ from archc.plugins.tokenwise.split import owned, renumbered, unit_of
 BY_EXPERT = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias", "order", "hidden_order")
 
 
-@rule("x", "ids", "shares", "gate", "up", "gate_bias", "up_bias", "down_bias", "order")
+@rule("x", "shares", "gate", "up", "gate_bias", "up_bias", "down_bias", "order")
 def experts(
-    _: Split | None, ranks: int, down: Value, activation: Any, weigh_input: bool, hidden_order: Value | None
+    _: Split | None, ranks: int, ids: Value, down: Value, activation: Any, weigh_input: bool, hidden_order: Value | None
 ) -> Plan | None:
     """Each rank takes a slice of every expert's width, so that all have the same work whichever experts are chosen.
 
@@ -24,8 +24,8 @@ def experts(
     elementwise = all(node.target in (ops.unary, ops.binary) for node in activation.nodes if node.op == "call_function")
     if elementwise and hidden_order is None and hidden % (ranks * unit_of(down)) == 0:
         return _by_width(Split.evenly(-1, hidden, ranks))
-    # With `weigh_input`, a share of 0 would not silence an expert.
-    return None if weigh_input else _by_expert(Split.evenly(-1, count, ranks))
+    # With `weigh_input`, a share of 0 would not silence an expert. If there is only one, its result can be masked.
+    return None if weigh_input and ids.shape != (1,) else _by_expert(Split.evenly(-1, count, ranks))
 
 
 def _by_width(hidden: Split | None) -> Plan | None:
@@ -49,8 +49,10 @@ def _by_expert(held: Split | None) -> Plan | None:
         return None
 
     def record(rank: int, /, ids: Value, shares: Value, **arguments: Any) -> Value:
-        shares = shares * ops.take(owned(held, rank, ids), ids)
-        return routed.experts(ids=renumbered(ids, held, rank).flatten(), shares=shares, **arguments)
+        local, mask = renumbered(ids, held, rank).flatten(), ops.take(owned(held, rank, ids), ids)
+        if arguments["weigh_input"]:
+            return routed.experts(ids=local, shares=shares, **arguments) * mask
+        return routed.experts(ids=local, shares=shares * mask, **arguments)
 
     operands = {name: held.on(-3 if name in ("gate", "up", "down") else -2) for name in BY_EXPERT}
     return Plan(operands=operands, partial=True, record=record)

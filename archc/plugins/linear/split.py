@@ -36,3 +36,10 @@ def adapted_linear_summed(inputs: Split, weight: Value) -> Plan | None:
     if not inputs.is_aligned(unit_of(weight)):
         return None
     return Plan(operands=dict.fromkeys(("x", "weight", "right"), inputs), partial=True)
+
+
+@rule("order")
+def reorder(wanted: Split | None, ranks: int, x: Value) -> Plan | None:
+    """Any input may go to any rank. Gathering them costs a collective, but keeps the matrices before it split."""
+    parts = wanted and Split.evenly(-1, x.shape[-1], ranks)
+    return Plan(gathered={"x": parts}) if parts else None
