@@ -1,11 +1,15 @@
 """What every block of a model has: typed options, checks, a miniature and boundaries."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields, replace
+from itertools import islice
 from math import isfinite
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, get_type_hints
 
 from archc.ir.builder import Builder
+from archc.ir.faults import BlockError, blaming
+from archc.ir.types import ROWS, Type
 from archc.ir.value import Value
 
 LARGEST = 2**24  # for any count or size
@@ -53,9 +57,14 @@ class Block:
     def options(self) -> dict[str, Any]:
         return {option.name: getattr(self, option.name) for option in fields(self) if option.compare}
 
+    def blamed(self) -> AbstractContextManager[None]:
+        """Within it, an exception is reported at its line in this block's Python."""
+        return blaming(self.label or self.keyword, self.origin)
+
     def problems(self) -> list[Problem]:
         """What is wrong with this block's own options. Blocks among them answer for themselves."""
-        return list(self.out_of_range()) or list(self.conflicts())
+        with self.blamed():
+            return list(self.out_of_range()) or list(self.conflicts())
 
     def conflicts(self) -> Iterator[Problem]:
         """Faults between options that are each in range."""
@@ -132,7 +141,17 @@ class Sublayer(Block):
 
     def branch(self, g: Builder, x: Value, unweighted: Value) -> Value:
         """What a residual scheme calls. `unweighted` is the normed stream before its gain, which few blocks read."""
-        return self.lower(g, x)
+        declared = len(g.states)
+        y = self.lower(g, x)
+        if not isinstance(y, Value) or y.type != x.type:
+            given = y.type if isinstance(y, Value) else f"a Python {type(y).__name__}"
+            raise BlockError.of(self.lower, f"`lower` must return {x.type}, like its input, and returned {given}")
+        for state in islice(reversed(g.states), len(g.states) - declared):
+            after = getattr(g.updates.get(state.name), "type", "nothing")
+            if after != (before := Type(state.shape, ROWS, state.dtype)):
+                message = f"`lower` must leave {before} in `g.updates` for the state `{state.name}`, and left {after}"
+                raise BlockError.of(self.lower, message)
+        return y
 
     def unmet(self, earlier: list["Mixer"]) -> Iterator[Problem]:
         """What this block borrows from the mixers before it and does not find there."""

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial, reduce
 from importlib import import_module
-from importlib.util import find_spec
 from pkgutil import iter_modules
 from typing import Any
 
@@ -160,8 +159,7 @@ def _fitted(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 @cache
 def _fastest(op: Op) -> Callable[..., Any]:
-    module = f"{op.package}.training"
-    return op.form("training" if find_spec(module) and hasattr(import_module(module), op.name) else "definition")
+    return op.form("definition" if op.lacks("training") else "training")
 
 
 @contextmanager

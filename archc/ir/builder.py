@@ -1,14 +1,16 @@
 """What blocks lower themselves to: a record of nodes, weights, state and work."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, Literal, TypeVar
 
 from archc.ir import ops
+from archc.ir.faults import UsageError, blaming
 from archc.ir.op import Op
 from archc.ir.signature import CALL_INPUTS
-from archc.ir.types import ROWS, Role, State, Type, Weight
+from archc.ir.types import ROWS, Role, Shape, State, Type, Weight
 from archc.ir.value import Value
 from archc.options import Options
 
@@ -70,14 +72,17 @@ class Builder:
         self.outputs: dict[str, Value] = {}  # besides the logits
         self.owner = ""  # begins each weight's name, so that a prediction head's differ from its model's
         self._prefix = ""
+        self._named: dict[Hashable, Weight | State] = {}
 
     @contextmanager
     def scope(self, name: str, place: Place | None = None) -> Iterator[None]:
+        """A `place` begins a block, whose faults are reported as its own."""
         outer = self._prefix, self.recorder.place
         if place:
             self.recorder.place = replace(place, block=self._prefix + name)
         self._prefix += f"{name}."
-        yield
+        with blaming(place.kind, place.origin) if place else nullcontext():
+            yield
         self._prefix, self.recorder.place = outer
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -88,15 +93,20 @@ class Builder:
 
     def weight(self, name: str, *shape: int, role: Role = "exact", **details: Any) -> Value:
         """Declare a weight. `details` are the other fields of `Weight`."""
-        weight = Weight(self.owner + self._prefix + name, shape, role, **details)
+        weight = Weight(self.owner + self._prefix + name, _sizes(name, shape), role, **details)
+        if self._named.setdefault(weight.name, weight) != weight:
+            raise UsageError(f"there is already another weight named `{weight.name}`")
         self.weights[weight] = self.recorder.place
-        return self.recorder.static(weight, Type(shape, (), "int32" if role == "ids" else "float32"))
+        type = Type(shape, (), "int32" if role == "ids" else "float32")
+        return replace(self.recorder.static(weight, type), role=role)
 
     def matrix(self, name: str, *shape: int, role: Role = "matrix", **details: Any) -> Value:
         """A weight [..., outputs, inputs] whose seeded values keep activations at unit scale."""
         return self.weight(name, *shape, role=role, spread=shape[-1] ** -0.5, **details)
 
     def constant(self, values: list[float], *shape: int) -> Value:
+        if len(values) != prod(_sizes("a constant", shape)):
+            raise UsageError(f"{len(values)} numbers do not make a constant of shape {list(shape)}")
         return self.recorder.static(tuple(values), Type(shape, ()))
 
     def norm(self, name: str, x: Value, *, eps: float | None = None, offset: bool | None = None) -> Value:
@@ -111,9 +121,15 @@ class Builder:
         self, name: str, *shape: int, kind: Literal["cache", "ring", "recurrent"], dtype: str = "float32"
     ) -> tuple[str, Value]:
         """Declare state. Returns its key in `updates`, and its value before this call."""
-        state = State(self._prefix + name, shape, kind, dtype)
+        state = State(self._prefix + name, _sizes(name, shape), kind, dtype)
+        if self._named.setdefault(("state", state.name), state) is not state:
+            raise UsageError(f"there is already a state named `{state.name}`")
+        if kind not in ("cache", "ring", "recurrent") or (kind == "recurrent" and dtype != "float32"):
+            raise UsageError("state is a cache, a ring, or recurrent and float32")
+        if not shape or (kind != "recurrent" and len(shape) != 3):
+            raise UsageError("a cache or a ring is [heads, capacity, width], and recurrent state has at least one axis")
         self.states[state] = self.recorder.place
-        return state.name, self.recorder.input(state.name, Type(shape, ROWS, dtype))
+        return state.name, replace(self.recorder.input(state.name, Type(shape, ROWS, dtype)), role=kind)
 
     def tap(self, name: str, value: Value) -> Value:
         """Let a verifier see this value. Integer taps are choices, which eager can replay."""
@@ -128,3 +144,9 @@ class Builder:
     def layer(self) -> int:
         assert self.recorder.place.layer is not None
         return self.recorder.place.layer
+
+
+def _sizes(name: str, shape: Shape) -> Shape:
+    if not all(isinstance(size, int) and size > 0 for size in shape):
+        raise UsageError(f"the sizes of `{name}` must be positive whole numbers, and not {list(shape)}")
+    return shape

@@ -1,12 +1,14 @@
 """How an operator is declared, and where its implementations are found."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from inspect import signature
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
+from archc.ir.faults import UsageError
 from archc.ir.types import Type
 
 Form = Literal["definition", "training", "portable", "cpu", "gpu"]
@@ -50,33 +52,60 @@ class Op:
     """An operator, declared by decorating the function that gives its result's type.
 
     Calling it on values adds a node to their graph, with every argument passed by name. Calling it on tensors
-    computes it. Each of its forms is the function of the same name in a module of its package:
+    computes it. Each of its forms is the function of the same name in a module of the package that declares it:
     `attend` is defined by `attend/definition.py`.
     """
+
+    _declared: ClassVar[list["Op"]] = []
 
     def __init__(self, infer: Infer, traits: Traits = NO_TRAITS) -> None:
         self.infer, self.traits = infer, traits
         self.name = self.__name__ = infer.__name__
         self.__doc__ = infer.__doc__
-        self.package = infer.__module__  # holds the forms; a plugin that implements another's operator sets it
+        # It holds the forms. A plugin that implements another's operator sets it.
+        self.package: str = infer.__globals__.get("__package__") or infer.__module__
+        self.external = self.package.partition(".")[0] != "archc"
         self._defaults = {name: parameter.default for name, parameter in signature(infer).parameters.items()}
+        self._forms: dict[str, Callable[..., Any]] = {}
+        self._declared.append(self)
+
+    @classmethod
+    def loaded(cls) -> list["Op"]:
+        """The operators of every module that is imported now."""
+        return [op for op in cls._declared if getattr(sys.modules.get(op.infer.__module__), op.name, None) is op]
 
     @property
     def plugin(self) -> str:
-        return self.package.rpartition(".")[2]
+        """What a report calls it. Each of a package's operators goes by its own name."""
+        return self.name if self.external else self.package.rpartition(".")[2]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         named = self.named(*args, **kwargs)
-        operands = (item for value in named.values() for item in (value if isinstance(value, tuple) else (value,)))
+        operands = (item for value in named.values() for item in (value if type(value) in (tuple, list) else (value,)))
         builder = next((operand.builder for operand in operands if hasattr(operand, "builder")), None)
-        return builder.call(self, named, self.infer(**named)) if builder else self.form("definition")(**named)
+        if not builder:
+            return self.form("definition")(**named)
+        from archc.ir.declarations import result_of  # which needs `Value`, whose arithmetic needs operators
+
+        return builder.call(self, named, result_of(self, named))
 
     def named(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Every argument by name, in the order of the declaration."""
+        if len(args) > len(self._defaults):
+            raise UsageError(f"`{self}` takes {len(self._defaults)} arguments, and got {len(args)}")
         return self._defaults | dict(zip(self._defaults, args, strict=False)) | kwargs
 
     def form(self, form: Form) -> Callable[..., Any]:
-        return _find(self.package, form, self.name)
+        if form not in self._forms:
+            self._forms[form] = getattr(import_module(f"{self.package}.{form}"), self.name)
+        return self._forms[form]
+
+    def lacks(self, form: str) -> bool:
+        """Whether its package has no such form."""
+        module = f"{self.package}.{form}"
+        if not hasattr(sys.modules.get(self.package), "__path__") or not find_spec(module):
+            return True
+        return isinstance(getattr(import_module(module), self.name, self), Op)  # a module may import the declaration
 
     def __repr__(self) -> str:
         return self.name
@@ -87,6 +116,6 @@ def traits_of(node: Any) -> Traits:
     return node.target.traits if isinstance(node.target, Op) else NO_TRAITS
 
 
-@cache
-def _find(package: str, form: str, name: str) -> Callable[..., Any]:
-    return getattr(import_module(f"{package}.{form}"), name)
+def is_external(node: Any) -> bool:
+    """Whether a graph node calls an operator that a package brought."""
+    return isinstance(node.target, Op) and node.target.external

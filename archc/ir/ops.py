@@ -10,7 +10,7 @@ from math import prod
 from typing import TYPE_CHECKING, Literal
 
 from archc.ir.op import Traits
-from archc.ir.types import Shape, Type
+from archc.ir.types import ROWS, Shape, Type
 
 if TYPE_CHECKING:
     from archc.ir.value import Value
@@ -23,7 +23,23 @@ Binary = Literal["add", "sub", "mul", "div", "min", "max", Comparison, "then", "
 PRIMITIVE = Traits(primitive=True, per_token=True, traced=True)
 
 
+def _check_floats(*operands: Value) -> None:
+    """What all the arithmetic needs. Weights may have more axes, since their arithmetic is done at build time."""
+    for x in operands:
+        assert x.type.lead != ROWS, "state, `past` and `lengths` have no value for each token; pass them to an operator"
+        assert not x.type.lead or len(x.shape) <= 2, "a token's operand has at most two axes, so reshape it first"
+        assert x.type.dtype == "float32", 'integers must be converted first, with `apply("float")`'
+
+
+def _along_rows(x: Value) -> Type:
+    _check_floats(x)
+    assert x.shape, "it needs an axis to work along"
+    return x.type
+
+
 def _resized(x: Value, axis: int, size: int) -> Type:
+    assert -len(x.shape) <= axis < 0, f"it has no axis {axis}; the last is -1, and the one before it is -2"
+    assert not x.type.lead or len(x.shape) <= 2, "a token's operand has at most two axes, so reshape it first"
     shape = list(x.shape)
     shape[axis] = size
     return x.type.shaped(*shape)
@@ -32,6 +48,8 @@ def _resized(x: Value, axis: int, size: int) -> Type:
 @PRIMITIVE
 def unary(x: Value, fn: Unary) -> Type:
     """A function of each element. `float` converts integers."""
+    assert fn != "float" or x.type.dtype == "int32", "only integers can be converted"
+    _check_floats(replace(x, type=replace(x.type, dtype="float32")) if fn == "float" else x)
     return replace(x.type, dtype="float32")
 
 
@@ -42,11 +60,13 @@ def binary(x: Value, y: Value | float, fn: Binary) -> Type:
     A comparison gives 1 or 0. `then` gives y where x is not 0, `otherwise` gives y where x is 0, and both give 0
     elsewhere, even if y is not finite there. Their sum is `where`.
     """
-    types = [operand.type for operand in (x, y) if not isinstance(operand, int | float)]
+    operands = [operand for operand in (x, y) if not isinstance(operand, int | float)]
+    _check_floats(*operands)
+    types = [operand.type for operand in operands]
     rank = max(len(type.shape) for type in types)
-    assert all(len(type.shape) == rank for type in types if type.lead), types
+    assert all(len(type.shape) == rank for type in types if type.lead), f"an activation needs all {rank} axes here"
     padded = [(1,) * (rank - len(type.shape)) + type.shape for type in types]
-    assert all(len(set(sizes) - {1}) <= 1 for sizes in zip(*padded, strict=True)), types
+    assert all(len(set(sizes) - {1}) <= 1 for sizes in zip(*padded, strict=True)), "each axis must be equal, or 1"
     shape = tuple(max(sizes) for sizes in zip(*padded, strict=True))
     return replace(max(types, key=lambda type: len(type.lead)), shape=shape, dtype="float32")
 
@@ -54,44 +74,50 @@ def binary(x: Value, y: Value | float, fn: Binary) -> Type:
 @replace(PRIMITIVE, view=True)
 def reshape(x: Value, shape: Shape, rank: int) -> Type:
     """Give x's `rank` static axes a new shape."""
-    assert prod(shape) == x.type.size, (x.type, shape)
+    assert prod(shape) == x.type.size, f"its {x.type.size} elements do not make {list(shape)}"
+    assert x.type.lead != ROWS, "state cannot be reshaped"
     return x.type.shaped(*shape)
 
 
 @replace(PRIMITIVE, view=True)
 def narrow(x: Value, axis: int, start: int, size: int) -> Type:
     """`size` consecutive elements of an axis."""
-    assert 0 <= start < start + size <= x.shape[axis]
-    return _resized(x, axis, size)
+    result = _resized(x, axis, size)
+    assert 0 <= start < start + size <= x.shape[axis], f"axis {axis} has no {size} elements from {start} on"
+    return result
 
 
 @PRIMITIVE
 def concat(parts: tuple[Value, ...], axis: int) -> Type:
+    assert len({_resized(part, axis, 1) for part in parts}) == 1, f"the parts may differ only along axis {axis}"
     return _resized(parts[0], axis, sum(part.shape[axis] for part in parts))
 
 
 @replace(PRIMITIVE, reduces=True)
 def total(x: Value) -> Type:
     """The sum over the last axis, which stays with size 1."""
-    return _resized(x, -1, 1)
+    return _along_rows(x).shaped(*x.shape[:-1], 1)
 
 
 @replace(PRIMITIVE, reduces=True)
 def rms(x: Value, eps: float) -> Type:
     """x / sqrt(mean(x^2) + eps) over the last axis."""
-    return x.type
+    return _along_rows(x)
 
 
 @replace(PRIMITIVE, reduces=True)
 def softmax(x: Value) -> Type:
     """Over the last axis."""
-    return x.type
+    return _along_rows(x)
 
 
 @PRIMITIVE
 def mix(weights: Value, rows: Value) -> Type:
     """Weighted sums of a token's rows: weights [n, m] and rows [n, width] give [m, width]."""
-    assert weights.shape[0] == rows.shape[0]
+    _check_floats(weights, rows)
+    assert len(weights.shape) == len(rows.shape) == 2 and weights.shape[0] == rows.shape[0], (
+        "it takes [n, m] and [n, width]"
+    )
     return rows.type.shaped(weights.shape[1], rows.shape[1])
 
 
@@ -99,6 +125,7 @@ def mix(weights: Value, rows: Value) -> Type:
 @replace(PRIMITIVE, traced=False)
 def sinkhorn(x: Value, rounds: int, eps: float) -> Type:
     """Divide the columns of x [n, n] by (sum + eps); then rows and columns in turn, `rounds` - 1 times."""
+    assert len(x.shape) == 2 and x.shape[0] == x.shape[1], "`x` must be square"
     return x.type
 
 
@@ -108,7 +135,12 @@ def rotate(x: Value, phases: Value, start: int, stride: int, gap: int, inverse: 
 
     Pair i is the channels (start + i * stride, start + i * stride + gap). The others pass through.
     """
-    return x.type
+    assert len(phases.shape) == 2 and phases.shape[0] == 2, "`phases` must be [2, pairs]"
+    assert stride == 1 or (stride, gap) == (2, 1), "pairs are either `gap` apart with a stride of 1, or adjacent"
+    assert start >= 0 and start + (phases.shape[1] - 1) * stride + gap < x.shape[-1], (
+        "the pairs reach past its channels"
+    )
+    return _along_rows(x)
 
 
 # Traced, its frequencies would be a constant tensor, which torch.export loses when it decomposes a program.
@@ -129,10 +161,13 @@ def choose(scores: Value, top: int, among: Value | None = None, groups: int = 1)
 
     With `among`, the axis is `groups` equal runs and only those that `among` lists take part.
     """
+    assert 0 < top <= _along_rows(scores).shape[-1], f"there are no {top} scores to choose"
     return replace(_resized(scores, -1, top), dtype="int32")
 
 
 @PRIMITIVE
 def take(x: Value, ids: Value) -> Type:
     """Elements of x's last axis: [..., n] and ids [..., k] give [..., k]. x may be a weight."""
+    assert ids.type.dtype == "int32", "`ids` must be integers"
+    assert _along_rows(x).shape[:-1] in ((), ids.shape[:-1]), "`x` and `ids` may differ only along the last axis"
     return replace(ids.type, dtype="float32")

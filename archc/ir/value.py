@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import log, prod
 from typing import TYPE_CHECKING, Any
 
 from archc.ir import ops
+from archc.ir.faults import UsageError
 from archc.ir.types import Shape, Type
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ class Value:
     builder: Recorder
     node: Any
     type: Type
+    role: str | None = None  # of a weight, or the kind of a state, as a block declared it
 
     @property
     def shape(self) -> Shape:
@@ -89,7 +91,7 @@ class Value:
 
     def _with(self, other: Value | float, fn: ops.Binary, neutral: float | None = None) -> Value:
         if isinstance(other, bool):
-            raise TypeError(f"an operand is {other}, and not a value or a number; for `x == y`, write `x.equals(y)`")
+            raise UsageError(f"an operand is {other}, and not a value or a number; for `x == y`, write `x.equals(y)`")
         x, y = self.apply("float"), other.apply("float") if isinstance(other, Value) else other
         return x if neutral is not None and y == neutral else ops.binary(x, y, fn)
 
@@ -103,14 +105,17 @@ class Value:
 
     def reshape(self, *shape: int) -> Value:
         """One size may be -1."""
+        if not all(isinstance(size, int) and (size > 0 or size == -1) for size in shape) or shape.count(-1) > 1:
+            raise UsageError(f"a shape is positive whole numbers, of which one may be -1, and not {list(shape)}")
         shape = tuple(self.type.size // -prod(shape) if size < 0 else size for size in shape)
-        return self if shape == self.shape else ops.reshape(self, shape, len(self.shape))
+        return self if shape == self.shape else replace(ops.reshape(self, shape, len(self.shape)), role=self.role)
 
     def flatten(self) -> Value:
         return self.reshape(-1)
 
     def split(self, *sizes: int, axis: int = -1) -> list[Value]:
-        assert sum(sizes) == self.shape[axis]
+        if not -len(self.shape) <= axis < 0 or sum(sizes) != self.shape[axis]:
+            raise UsageError(f"axis {axis} of {self.type} cannot be split into {list(sizes)}; the last axis is -1")
         return [ops.narrow(self, axis, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
@@ -131,13 +136,13 @@ class Mask(Value):
         return self.equals(0)
 
     def __bool__(self) -> bool:
-        raise TypeError("a comparison has no truth value until the model runs; use `where`, `&`, `|` and `~`")
+        raise UsageError("a comparison has no truth value until the model runs; use `where`, `&`, `|` and `~`")
 
 
 def where(condition: Value, yes: Value | float, no: Value | float) -> Value:
     """`yes` where the condition is not 0, and `no` elsewhere. The side that is not taken may be NaN or infinite."""
     if not isinstance(condition, Value):
-        raise TypeError(f"the condition is {condition!r}, and not a value; for `x == y`, write `x.equals(y)`")
+        raise UsageError(f"the condition is {condition!r}, and not a value; for `x == y`, write `x.equals(y)`")
     if yes == 0:
         return condition._with(no, "otherwise")
     return condition._with(yes, "then") + (0 if no == 0 else condition._with(no, "otherwise"))

@@ -125,8 +125,7 @@ def padding_in_state(graph):
     recorder = GraphRecorder(graph)
     with recorder.before(node):
         lengths = recorder.value(node.kwargs["lengths"])
-        padded = ops.binary(lengths, 1000, "max")
-    padded.node.meta["type"] = lengths.type
+        padded = recorder.call(ops.binary, {"x": lengths, "y": 1000, "fn": "max"}, lengths.type)
     node.update_kwarg("lengths", padded.node)
 
 

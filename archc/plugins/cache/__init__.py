@@ -12,7 +12,7 @@ def append(cache: Value, new: Value, past: Value, lengths: Value, rate: int = 1)
     A row's first (past + length) // rate - past // rate entries go to the places from past // rate on. Running
     past the last place is an error. Readers take the result, never `cache`, so the two can share a buffer.
     """
-    assert new.shape == (cache.shape[0], cache.shape[2])
+    assert new.shape == (cache.shape[0], cache.shape[2]), "`new` must be [heads, width], as the cache's entries are"
     return cache.type
 
 
@@ -23,5 +23,5 @@ def write_ring(ring: Value, new: Value, past: Value, lengths: Value, after: Valu
     Readers take `ring` and `new`, never the result. `after` is the last reader's result: it is not read, but
     it holds the write back, so that `ring` and the result can share a buffer.
     """
-    assert new.shape == (ring.shape[0], ring.shape[2])
+    assert new.shape == (ring.shape[0], ring.shape[2]), "`new` must be [heads, width], as the ring's entries are"
     return ring.type

@@ -32,6 +32,10 @@ def experts(
     [experts, outputs], and is added to its matrix's product. Where the columns of `gate` and `up` are shuffled,
     `order` [experts, width] gives the input of each, and `hidden_order` [experts, hidden] does the same for `down`.
     """
+    count, hidden, _ = up.shape
+    assert up.shape == (count, hidden, *x.shape) and (gate or up).shape == up.shape, "`gate` and `up` do not fit `x`"
+    assert down.shape == (count, *x.shape, hidden), "`down` must be [experts, width, hidden]"
+    assert ids.shape == shares.shape and ids.type.dtype == "int32", "`ids` must be integers, one for each share"
     return x.type
 
 
@@ -42,5 +46,5 @@ def expert_linear(x: Value, ids: Value, weight: Value, order: Value | None = Non
     `weight` is [experts, outputs, inputs]. x is [inputs], or [active, inputs] if each expert has an input of its own.
     `ids` and `order` are as in `experts`.
     """
-    assert x.shape in (weight.shape[2:], (*ids.shape, weight.shape[2])), (x.type, ids.type, weight.type)
+    assert x.shape in (weight.shape[2:], (*ids.shape, weight.shape[2])), "`x` must be [inputs] or [active, inputs]"
     return x.type.shaped(*ids.shape, weight.shape[1])

@@ -22,6 +22,7 @@ def tokenwise(operands: tuple[Value, ...], body: Any) -> tuple[Type, ...]:
 @Traits(per_token=True, matrix="table")
 def embed(ids: Value, table: Value) -> Type:
     """A row of a weight [rows, width] for each of a token's ids. An id out of range is an error."""
+    assert ids.type.dtype == "int32" and not table.type.lead, "`ids` must be integers, and `table` a weight"
     return replace(ids.type, shape=(*ids.shape, *table.shape[1:]), dtype=table.type.dtype)
 
 
