@@ -126,8 +126,8 @@ class Builder:
             raise UsageError(f"there is already a state named `{state.name}`")
         if kind not in ("cache", "ring", "recurrent") or (kind == "recurrent" and dtype != "float32"):
             raise UsageError("state is a cache, a ring, or recurrent and float32")
-        if not shape or (kind != "recurrent" and len(shape) != 3):
-            raise UsageError("a cache or a ring is [heads, capacity, width], and recurrent state has at least one axis")
+        if not 0 < len(shape) <= 4 or (kind != "recurrent" and len(shape) != 3):
+            raise UsageError("a cache or a ring is [heads, capacity, width], and recurrent state has one to four axes")
         self.states[state] = self.recorder.place
         return state.name, replace(self.recorder.input(state.name, Type(shape, ROWS, dtype)), role=kind)
 

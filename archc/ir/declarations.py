@@ -14,6 +14,7 @@ from archc.ir.types import Type
 from archc.ir.value import Value
 
 PLAIN = {Value: "a value", int: "a whole number", float: "a number", bool: "true or false", NoneType: "None"}
+MOST_AXES = 4  # after the leading ones
 NEEDED = {"definition": "its meaning in PyTorch", "portable": "its form in standard ONNX"}
 
 
@@ -29,6 +30,8 @@ def result_of(op: Op, arguments: dict[str, Any]) -> Type | tuple[Type, ...]:
             leads = {operand.type.lead for _, operand in operands} - {()}
             assert len(leads) < 2, "it works token by token, so its operands must have the same leading axes"
         result = op.infer(**arguments)
+        types = (type for type in (result if isinstance(result, tuple) else (result,)) if isinstance(type, Type))
+        assert all(len(type.shape) <= MOST_AXES for type in types), f"a result has at most {MOST_AXES} axes"
     except (AssertionError, IndexError, ValueError, ZeroDivisionError) as error:
         given = ", ".join(f"{name} = {operand.type}" for name, operand in operands)
         reason = str(error) if isinstance(error, AssertionError) else "an operand has the wrong number of axes or size"

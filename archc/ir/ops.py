@@ -24,10 +24,8 @@ PRIMITIVE = Traits(primitive=True, per_token=True, traced=True)
 
 
 def _check_floats(*operands: Value) -> None:
-    """What all the arithmetic needs. Weights may have more axes, since their arithmetic is done at build time."""
     for x in operands:
         assert x.type.lead != ROWS, "state, `past` and `lengths` have no value for each token; pass them to an operator"
-        assert not x.type.lead or len(x.shape) <= 2, "a token's operand has at most two axes, so reshape it first"
         assert x.type.dtype == "float32", 'integers must be converted first, with `apply("float")`'
 
 
@@ -39,7 +37,6 @@ def _along_rows(x: Value) -> Type:
 
 def _resized(x: Value, axis: int, size: int) -> Type:
     assert -len(x.shape) <= axis < 0, f"it has no axis {axis}; the last is -1, and the one before it is -2"
-    assert not x.type.lead or len(x.shape) <= 2, "a token's operand has at most two axes, so reshape it first"
     shape = list(x.shape)
     shape[axis] = size
     return x.type.shaped(*shape)

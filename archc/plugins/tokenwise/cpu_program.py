@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, get_args
 
+import numpy as np
 from torch import fx
 
 from archc.codegen.cpu.launch import float_bits
@@ -37,7 +38,7 @@ class View:
 
     @classmethod
     def whole(cls, base: int, offset: int, shape: Shape) -> "View":
-        assert len(shape) <= 2
+        """Every axis but the last counts towards the rows."""
         return cls(base, offset, prod(shape[:-1]), prod(shape[-1:]), prod(shape[-1:]))
 
     @property
@@ -49,6 +50,21 @@ class View:
             return replace(self, offset=self.offset + start, columns=size)
         return replace(self, offset=self.offset + start * self.stride, rows=size)
 
+    def parts(self, shape: Shape, axis: int, start: int, size: int) -> list["View"]:
+        """A range along an axis of a value of this shape. It takes several views if other axes come before that."""
+        if axis == -1:
+            return [self.part(-1, start, size)]
+        inner = prod(shape[axis + 1 : -1])
+        return [
+            self.part(-2, (outer * shape[axis] + start) * inner, size * inner) for outer in range(prod(shape[:axis]))
+        ]
+
+    def matrices(self, shape: Shape, result: Shape) -> list["View"]:
+        """The last two axes of a value of this shape, for each index of the other axes of a broadcast `result`."""
+        rows = prod(shape[-2:-1])
+        numbers = np.broadcast_to(np.arange(prod(shape[:-2])).reshape(shape[:-2]), result[:-2])
+        return [self.part(-2, number * rows, rows) for number in numbers.ravel().tolist()]
+
     def flat(self) -> "View":
         return View.whole(self.base, self.offset, (self.rows * self.columns,))
 
@@ -58,6 +74,10 @@ class View:
 
 
 NUMBER = View(IN_ARGUMENTS, 0, 1, 1, 1)
+
+
+def _shape(node: fx.Node) -> Shape:
+    return node.meta["type"].shape
 
 
 def assemble(body: fx.Graph) -> list[int]:
@@ -92,14 +112,14 @@ class _Assembler:
             case "unary":
                 self._elementwise(given["fn"], out, x)
             case "binary" if isinstance(given["y"], View):
-                self._elementwise(given["fn"], out, x, given["y"])
+                self._broadcast(node, out, x, given["y"])
             case "binary":
                 self._elementwise(given["fn"], out, x, NUMBER, float_bits(given["y"]))
             case "concat":
-                start = 0
-                for part in given["parts"]:
-                    size = part.columns if given["axis"] == -1 else part.rows
-                    self._elementwise("copy", out.part(given["axis"], start, size), part)
+                start, axis = 0, given["axis"]
+                for part, view in zip(node.kwargs["parts"], given["parts"], strict=True):
+                    size = _shape(part)[axis]
+                    self._copy(out.parts(_shape(node), axis, start, size), view.parts(_shape(part), axis, 0, size))
                     start += size
             case "total" | "softmax" | "rms" | "sinkhorn":
                 self._emit(name, x, out, x, NUMBER, float_bits(given.get("eps", 0.0)), given.get("rounds", 0))
@@ -120,9 +140,26 @@ class _Assembler:
                 raise NotImplementedError(name)
         return out
 
+    def _broadcast(self, node: Any, out: View, x: View, y: View) -> None:
+        """One instruction repeats a single row or column. Other repeats take one for each matrix."""
+        if all(view.rows in (1, out.rows) for view in (x, y)):
+            self._elementwise(node.kwargs["fn"], out, x, y)
+            return
+        pairs = zip((out, x, y), (node, node.kwargs["x"], node.kwargs["y"]), strict=True)
+        for views in zip(*(view.matrices(_shape(value), _shape(node)) for view, value in pairs), strict=True):
+            self._elementwise(node.kwargs["fn"], *views)
+
+    def _copy(self, targets: list[View], sources: list[View]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            self._elementwise("copy", target, source)
+
     def _view(self, node: Any, x: View, given: dict[str, Any]) -> View:
         if node.target is ops.narrow:
-            view = x.part(given["axis"], given["start"], given["size"])
+            axis, size = given["axis"], given["size"]
+            view, *others = parts = x.parts(_shape(node.kwargs["x"]), axis, given["start"], size)
+            if others:
+                view = self._temporary(_shape(node))
+                self._copy(view.parts(_shape(node), axis, 0, size), parts)
         else:
             if not x.contiguous:
                 x = self._elementwise("copy", self._temporary((x.rows, x.columns)), x)
