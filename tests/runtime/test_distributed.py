@@ -1,10 +1,6 @@
 """Stages under torchrun, with gloo on loopback."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,7 +8,8 @@ from numpy.testing import assert_allclose
 
 import archc
 from tests import zoo
-from tests.building import EXAMPLES, ROOT, tiny
+from tests.building import EXAMPLES, tiny
+from tests.runtime.torchrun import torchrun
 
 PROGRAM = """
 import sys, numpy, archc
@@ -25,22 +22,6 @@ numpy.save(sys.argv[2], zoo.logits(model, zoo.prompts(512), "ragged"))
 Walk(model, Path(sys.argv[2]).parent, seed=0).run(13)
 assert archc.verify(sys.argv[1], quick=True).passed
 """
-DYING = """
-import os, sys, archc
-from archc.runtime.runners.onnxruntime import OrtRunner
-if os.environ["RANK"] == "1":
-    OrtRunner.step = lambda *_: os._exit(0)  # with this status, torchrun does not end the other rank for us
-archc.cli.main(["run", sys.argv[1], "--ids", "1,2"])
-"""
-
-
-def torchrun(ranks, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = ["torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
-    command = [sys.executable, "-m", *launch, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment)
 
 
 @pytest.fixture(scope="module")
@@ -69,13 +50,6 @@ def test_only_the_first_rank_prints(halves):
     job = torchrun(2, "-m", "archc", "bench", halves, "--prefill", 16, "--decode", 2, "--threads", 1, "--json")
     assert job.returncode == 0, job.stderr
     assert json.loads(job.stdout)["decode_tokens_per_second"] > 0
-
-
-def test_a_rank_that_dies_ends_the_job(halves, tmp_path):
-    (tmp_path / "dying.py").write_text(f"import archc.cli\n{DYING}")
-    job = torchrun(2, tmp_path / "dying.py", halves)
-    assert job.returncode != 0
-    assert "error: lost stage 1" in job.stderr
 
 
 def test_ranks_must_match_stages(halves, monkeypatch):
