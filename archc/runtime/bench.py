@@ -1,16 +1,19 @@
 """Timing prefill and decode after a context has really been fed."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
 from archc.errors import ArchcError
+from archc.ir.signature import LOGITS
 from archc.runtime.generation.sampling import Sampler, Sampling
 from archc.runtime.generation.text_model import TextModel
-from archc.runtime.model import Model
+from archc.runtime.model import ByRow, Model
 from archc.runtime.runners.base import Arrays
 
 
@@ -86,8 +89,11 @@ class Bench:
     def speed(self, phase: list[np.ndarray]) -> float:
         """Feed it, and return the tokens a second over all rows."""
         start = perf_counter()
-        for ids in phase:
-            self._feed(ids)
+        if len(phase) > 1 and (groups := min(self.model.runner.depth, self.work.batch)) > 1:
+            self._feed_in_turns(phase, groups)
+        else:
+            for ids in phase:
+                self._feed(ids)
         return sum(ids.size for ids in phase) / (perf_counter() - start)
 
     def profile(self, phase: list[np.ndarray]) -> dict[str, dict[str, int]]:
@@ -108,8 +114,27 @@ class Bench:
         if not self.work.choose:
             self.model(ids, self.state)
             return
-        logits = [row[0] for row in self.model.advance(ids, self.state)]
-        for token in self.model.chooser.choose(self._samplers, logits):
+        self._choose(self.model.advance(ids, self.state))
+
+    def _feed_in_turns(self, phase: list[np.ndarray], groups: int) -> None:
+        """As generation keeps stages busy: each group of rows goes on as soon as its own logits are back."""
+        under_way = deque[Callable[[], ByRow]]()
+
+        def finish() -> None:
+            logits = under_way.popleft()()[LOGITS]
+            if self.work.choose:
+                self._choose(logits)
+
+        for ids in phase:
+            for rows in np.array_split(np.arange(self.work.batch), groups):
+                if len(under_way) == groups:
+                    finish()
+                under_way.append(self.model.begin(ids[rows], self.state, rows=rows.tolist(), alone=False))
+        while under_way:
+            finish()
+
+    def _choose(self, logits: Sequence[Sequence[Any]]) -> None:
+        for token in self.model.chooser.choose(self._samplers[: len(logits)], [row[0] for row in logits]):
             if isinstance(token, Exception):
                 raise token
 

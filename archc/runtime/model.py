@@ -1,6 +1,8 @@
 """Token ids in and logits out, with whatever else a graph's signature names, in front of any runner."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice, starmap
 from os import PathLike
 from typing import Any
 
@@ -11,7 +13,7 @@ from archc.errors import ArchcError
 from archc.ir.signature import LENGTHS, LOGITS
 from archc.ir.types import TOKENS, WANTED
 from archc.runtime.generation.choosing import HostChooser
-from archc.runtime.generation.step_costs import Reads
+from archc.runtime.generation.step_costs import Reads, micro_batch
 from archc.runtime.runners.base import Arrays, Memory, Runner
 from archc.runtime.runners.batching import Feed, chunks, feed, inputs_of, plan
 from archc.runtime.state.file import load_state
@@ -76,7 +78,11 @@ class Model:
         state.finish(feeds)
         return logits
 
-    def outputs(
+    def outputs(self, ids: Any, state: State, **options: Any) -> ByRow:
+        """As a call with `last`, but with every input and output that the signature names. See `begin`."""
+        return self.begin(ids, state, **options)()
+
+    def begin(
         self,
         ids: Any,
         state: State,
@@ -86,8 +92,12 @@ class Model:
         last: int | Sequence[int] = 1,
         rewindable: bool = False,
         following: Sequence[int] = (),
-    ) -> ByRow:
-        """As a call with `last`, but with every input and output that the signature names.
+        alone: bool = True,
+    ) -> Callable[[], ByRow]:
+        """Start a call, and return a function that waits for its outputs. The state already counts the new tokens.
+
+        Under torchrun, the later stages go on with it meanwhile. A call that is not `alone` shares the stages with
+        others that are under way, and so is not cut up to keep them busy.
 
         `given` has a value for each new token of each of `Signature.given`. An output has one for each new token, or
         for the `last` ones, as its type says. Each token's logits stay where `chooser` reads them, which may be a GPU.
@@ -109,27 +119,44 @@ class Model:
             counts = [feed.values_of(type) for feed in feeds]
             on_device = resident and name == LOGITS
             outputs[name] = [[None] * n if on_device else np.empty((n, *type.shape), type.dtype) for n in counts]
-        self.run(feeds, state.memory, outputs, resident=resident)
+        calls = self._plan(feeds, alone=alone)
+        filling = self._filling(feeds, calls, state.memory, outputs, resident=resident)
+        deque(islice(filling, max(len(calls) - self.runner.lookahead, 0)), 0)  # the runner has now begun them all
         state.finish(feeds)
-        for name, type in self.signature.outputs.items():
-            if type.lead == TOKENS:  # tokens that a rewind left pending were fed again, in front of the new ones
-                outputs[name] = [fed[len(fed) - len(row) :] for fed, row in zip(outputs[name], new, strict=True)]
-        return outputs
+
+        def wait() -> ByRow:
+            try:
+                deque(filling, 0)
+            except BaseException:
+                state.doubt(feeds)
+                raise
+            for name, type in self.signature.outputs.items():
+                if type.lead == TOKENS:  # tokens that a rewind left pending were fed again, in front of the new ones
+                    outputs[name] = [fed[len(fed) - len(row) :] for fed, row in zip(outputs[name], new, strict=True)]
+            return outputs
+
+        return wait
 
     def advance(self, ids: Any, state: State, **options: Any) -> Sequence[Sequence[Any]]:
         """The logits alone of `outputs`."""
         return self.outputs(ids, state, **options)[LOGITS]
 
-    def run(self, feeds: Sequence[Feed], memory: Memory, targets: ByRow, *, resident: bool = False) -> None:
-        """Advance rows of `memory`, and fill each feed's target for each output that `targets` names.
+    def run(self, feeds: Sequence[Feed], memory: Memory, targets: ByRow) -> None:
+        """Advance rows of `memory`, and fill each feed's target for each output that `targets` names."""
+        deque(self._filling(feeds, self._plan(feeds), memory, targets, resident=False), 0)
+
+    def _filling(
+        self, feeds: Sequence[Feed], calls: list[list[Feed]], memory: Memory, targets: ByRow, *, resident: bool
+    ) -> Iterator[None]:
+        """Hand the calls to the runner. Each item of the result copies one call's outputs to their targets.
 
         With `resident`, the logits stay on the runner's device, so their targets are lists.
         """
-        calls = self._plan(feeds)
         steps = (self.runner.resident_steps if resident else self.runner.steps)(list(map(self._inputs, calls)), memory)
         order = {feed.row: index for index, feed in enumerate(feeds)}
         filled = {name: [0] * len(feeds) for name in targets}
-        for call, outputs in zip(calls, steps, strict=True):
+
+        def fill(call: list[Feed], outputs: Arrays) -> None:
             for name, ends in filled.items():
                 values = self.chooser.on_host(outputs[name]) if resident and name != LOGITS else outputs[name]
                 type, arrays = self.signature.outputs[name], targets[name]
@@ -138,6 +165,8 @@ class Model:
                         start = ends[target := order[piece.row]]
                         arrays[target][start : start + count] = values[index, :count]
                         ends[target] = start + count
+
+        return starmap(fill, zip(calls, steps, strict=True))
 
     def apply_journals(self, feeds: Sequence[Feed], memory: Memory) -> None:
         """Call the graph on rows with no new tokens, in ascending order, so that it only replays their journals."""
@@ -197,8 +226,11 @@ class Model:
                 raise ArchcError(f"`{name}` needs, for each row, a value of shape {list(type.shape)} for each token")
         return [{name: np.asarray(given[name][row], types[name].dtype) for name in types} for row in range(len(new))]
 
-    def _plan(self, feeds: Sequence[Feed]) -> list[list[Feed]]:
-        return plan(feeds, self.chunk, self.runner)
+    def _plan(self, feeds: Sequence[Feed], *, alone: bool = True) -> list[list[Feed]]:
+        if not alone or self.runner.depth == 1:
+            return plan(feeds, self.chunk, self.runner)
+        tokens = sum(len(feed.ids) for feed in feeds)
+        return plan(feeds, self.chunk, self.runner, micro_batch(tokens, self.chunk, self.runner.depth, self.reads))
 
     def _token_rows(self, ids: Any) -> list[np.ndarray]:
         try:

@@ -1,4 +1,4 @@
-"""Stages under torchrun, with gloo on loopback."""
+"""Stages and tensor-parallel ranks under torchrun, with gloo on loopback."""
 
 import json
 
@@ -16,10 +16,12 @@ import sys, numpy, archc
 from pathlib import Path
 from tests import zoo
 from tests.runtime.state_walk import Walk
+from tests.runtime.test_busy_stages import check_a_crowd
 model = archc.load(sys.argv[1], threads=1)
 model.chunk = 8
 numpy.save(sys.argv[2], zoo.logits(model, zoo.prompts(512), "ragged"))
 Walk(model, Path(sys.argv[2]).parent, seed=0).run(13)
+check_a_crowd(model, jobs=5)
 assert archc.verify(sys.argv[1], quick=True).passed
 """
 
@@ -46,8 +48,40 @@ def test_each_rank_keeps_its_own_journal(tmp_path):
     assert job.returncode == 0, job.stderr
 
 
-def test_only_the_first_rank_prints(halves):
-    job = torchrun(2, "-m", "archc", "bench", halves, "--prefill", 16, "--decode", 2, "--threads", 1, "--json")
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        pytest.param("qwen3_6", {"tensor_parallel": 2}, marks=pytest.mark.sweep),  # with journals and a head
+        pytest.param("gemma4", {"tensor_parallel": 2, "target": "torch"}, marks=pytest.mark.sweep),
+        pytest.param("deepseek_v4", {"tensor_parallel": 2, "stages": 2, "target": "onnx"}, marks=pytest.mark.sweep),
+        pytest.param("llama3", {"tensor_parallel": 4, "target": "onnx"}, marks=pytest.mark.sweep),
+    ],
+)
+def test_tensor_parallel_ranks_give_the_whole_models_logits_and_verify(tmp_path, name, flags):
+    out = archc.build(source := EXAMPLES / f"{name}.arch", tmp_path / "out", max_context=256, verify=False, **flags)
+    (tmp_path / "program.py").write_text(PROGRAM)
+    job = torchrun(
+        flags["tensor_parallel"] * flags.get("stages", 1), tmp_path / "program.py", out, tmp_path / "logits.npy"
+    )
+    assert job.returncode == 0, job.stderr
+    assert_allclose(np.load(tmp_path / "logits.npy"), archc.module(source)(zoo.prompts(512)), atol=2e-4)
+
+
+def test_only_the_first_rank_prints(tmp_path):
+    job = torchrun(
+        2,
+        "-m",
+        "archc",
+        "bench",
+        tiny(tmp_path, tensor_parallel=2),
+        "--prefill",
+        16,
+        "--decode",
+        2,
+        "--threads",
+        1,
+        "--json",
+    )
     assert job.returncode == 0, job.stderr
     assert json.loads(job.stdout)["decode_tokens_per_second"] > 0
 

@@ -13,7 +13,7 @@ from archc.ir.signature import Signature
 from archc.ir.types import State
 from archc.runtime.distributed.lanes import Lane, Lanes, Reply
 from archc.runtime.distributed.links import Values
-from archc.runtime.distributed.share import ON_HOST, reason_of
+from archc.runtime.distributed.share import ON_HOST, REACH, reason_of
 from archc.runtime.runners.base import Arrays, Memory, Runner
 from archc.runtime.runners.tensor_parallel import SplitMemory, require_agreement
 from archc.runtime.state.journal import journal_of
@@ -78,6 +78,7 @@ class JobRunner(Runner):
         described = [reply.result() for reply in lanes.ask_all("describe", {}, reply=True, runner=number)]
         self.cut_calls_as(own := lanes.share.held[number])
         self.chooser = None if self._taps or any(ON_HOST in lane for lane in described) else own.chooser
+        self.reach = described[0][REACH].item() if REACH in described[0] else None
         self.depth, self.ended = lanes.share.grid.stages, lanes.watch.ended
         self.lookahead = 2 * self.depth
 

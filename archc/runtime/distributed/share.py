@@ -15,7 +15,8 @@ from archc.runtime.runners.base import Runner
 from archc.runtime.runners.exchange import Exchange
 from archc.runtime.runners.stages import results, spans_in, through
 
-ON_HOST = "on_host"  # in the reply to "describe", says that some rank cannot keep its results on a GPU
+# The reply to "describe" has the first if some rank cannot keep its results on a GPU, and the second if any has one.
+ON_HOST, REACH = "on_host", "reach"
 
 
 class Share:
@@ -58,7 +59,7 @@ class Share:
             case {"do": "describe", "runner": runner}:
                 if isinstance(held[runner], Exception):
                     raise held[runner]
-                return values | ({} if held[runner].chooser and has_own_gpu() else {ON_HOST: np.ones(1)})
+                return self._described(held[runner], values)
             case {"do": "allocate", "new": new, "runner": runner, "batch": batch}:
                 memory = held[new] = held[runner].allocate(batch)
                 return values | {name: np.array(tensor.shape) for name, tensor in memory.tensors.items()}
@@ -92,6 +93,13 @@ class Share:
         if options["taps"] and self.rank:  # only a verifier asks for them, and it cannot see this machine's files
             bundle.check_hashes()
         return self._open_graph(bundle, self.exchange, **options)
+
+    def _described(self, runner: Runner, values: Values) -> Values:
+        if not (runner.chooser and has_own_gpu()):
+            values = values | {ON_HOST: np.ones(1)}
+        if runner.reach is not None:
+            values = values | {REACH: np.maximum(values.get(REACH, 0), [runner.reach])}
+        return values
 
     def _step(self, runner: Runner, values: Values, memory: Any, *, resident: bool) -> Values:
         with self.exchange.reporting() if self.exchange else nullcontext():

@@ -1,6 +1,11 @@
-"""Continuous batching: each step decodes every answer under way, and reads some more of the new prompts."""
+"""Continuous batching: each step decodes every answer under way, and reads some more of the new prompts.
 
-from collections.abc import Sequence
+Where stages work at the same time, the answers are dealt into as many groups. Each group's call is in another stage,
+and a group begins its next call as soon as its tokens are chosen.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import median_high
 from typing import Any
@@ -16,7 +21,7 @@ from archc.runtime.generation.prefix_cache import PrefixCache, common_length
 from archc.runtime.generation.sampling import Token
 from archc.runtime.generation.speculation import STRONG_MATCH, Draft, Savings, guess, look_up
 from archc.runtime.generation.step_costs import Cost, StepCosts
-from archc.runtime.model import Model
+from archc.runtime.model import ByRow, Model
 
 PREFIX_MEMORY = 4 * 2**30  # the default budget of `PrefixCache`
 SHARED_PREFILL = 256  # prompt tokens in a step that answers are waiting for
@@ -39,11 +44,22 @@ class Running:
     head_from: int  # the prompt's first position whose hidden state the head reads
     last: int | None = None  # the newest token of the answer, which the row has yet to see
     savings: Savings = field(default_factory=Savings)
+    last_call: int = 0  # the number of the last call that it was in
 
     @property
     def room(self) -> int:
         """The most guesses that the answer could still use."""
         return self.job.max_tokens - self.job.generated - 1
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of the model that has begun."""
+
+    answers: list[Running]
+    guesses: dict[Running, list[int]]  # of each answer that is decoding; the others are reading their prompts
+    by_head: dict[Running, int]  # see `Scheduler._guesses`
+    outputs: Callable[[], ByRow]
 
 
 class Scheduler:
@@ -70,20 +86,24 @@ class Scheduler:
             self.guesser = AssistantGuesser(head, self.cache.state) if head.borrows else HeadGuesser(head, rows)
         self.waiting: list[Job] = []
         self.running: list[Running] = []
+        self._calls, self._calls_begun = deque[Call](), 0
 
     def jobs(self) -> list[Job]:
         return [*(answer.job for answer in self.running), *self.waiting]
 
     def step(self) -> list[Piece]:
         """Advance the jobs. A cancelled one is dropped without a last piece."""
-        for answer in [answer for answer in self.running if answer.job.cancelled]:
+        for answer in [answer for answer in self._ready() if answer.job.cancelled]:
             self._end(answer)
         self.waiting = [job for job in self.waiting if not job.cancelled]
         try:
             self._admit()
-            return self._advance()
+            while len(self._calls) < self.model.runner.depth and (call := self._begin()):
+                self._calls.append(call)
+            return self._finish(self._calls.popleft()) if self._calls else []
         except BaseException:  # any row may be half advanced
             self.running = []
+            self._calls.clear()
             self.cache.discard_all()
             self._forget_emptied()
             raise
@@ -142,25 +162,43 @@ class Scheduler:
                     return True
         return False
 
-    def _advance(self) -> list[Piece]:
-        decoding = [answer for answer in self.running if answer.last is not None]
-        chunks = self._chunks(SHARED_PREFILL if decoding else self.model.chunk)
+    def _ready(self) -> list[Running]:
+        """The answers that are in no call."""
+        busy = {answer for call in self._calls for answer in call.answers}
+        return [answer for answer in self.running if answer not in busy]
+
+    def _begin(self) -> Call | None:
+        ready, depth = self._ready(), self.model.runner.depth
+        decoding = [answer for answer in ready if answer.last is not None]
+        all_decoding = sum(answer.last is not None for answer in self.running)
+        if (share := -(-all_decoding // depth)) < len(decoding):  # those that have waited longest
+            decoding = sorted(decoding, key=lambda answer: answer.last_call)[:share]
+        # With nobody waiting for a token, stages get enough of the prompts to overlap their work on them.
+        chunks = self._chunks(ready, SHARED_PREFILL if all_decoding else self.model.chunk * (2 * depth - 1))
         guesses, by_head = self._guesses(decoding) if self.speculate and not chunks else ({}, {})
         guesses = {answer: guesses.get(answer, []) for answer in decoding}
         feeds = {answer: [answer.last, *ids] for answer, ids in guesses.items()} | chunks
         if not feeds:
-            return []
-        outputs = self.model.outputs(
+            return None
+        self._calls_begun += 1
+        for answer in feeds:
+            answer.last_call = self._calls_begun
+        outputs = self.model.begin(
             list(feeds.values()),
             self.cache.state,
             rows=[answer.row for answer in feeds],
             last=[self._logits_wanted(answer, len(ids)) for answer, ids in feeds.items()],
             rewindable=any(guesses.values()),
             following=[self._following(answer, len(ids)) for answer, ids in feeds.items()],
+            alone=len(feeds) == len(self.running),
         )
-        added = {answer: list[Piece]() for answer in feeds}
+        return Call(list(feeds), guesses, by_head, outputs)
+
+    def _finish(self, call: Call) -> list[Piece]:
+        answers, guesses, by_head, outputs = call.answers, call.guesses, call.by_head, call.outputs()
+        added = {answer: list[Piece]() for answer in answers}
         due = {}  # the logits that each answer's next tokens are to be chosen from
-        for answer, logits in zip(feeds, outputs[LOGITS], strict=True):
+        for answer, logits in zip(answers, outputs[LOGITS], strict=True):
             if answer in guesses:
                 due[answer] = logits
                 continue
@@ -177,27 +215,27 @@ class Scheduler:
         for answer, guessed in guesses.items():
             right = len(added[answer]) - 1
             if answer in by_head:
-                answer.acceptance.record(len(guessed), right, self._cost(answer, len(decoding))(len(guessed)))
+                answer.acceptance.record(len(guessed), right, self._cost(answer, len(guesses))(len(guessed)))
             looked_up = (0, 0) if answer in by_head else (len(guessed), right)
-            answer.savings.record(*looked_up, self._loss(answer, len(decoding)))
+            answer.savings.record(*looked_up, self._loss(answer, len(guesses)))
         pieces = [piece for new in added.values() for piece in new]
         wrong = {answer.row: len(due[answer]) - len(added[answer]) for answer in guesses}
         if wrong := {row: count for row, count in wrong.items() if count}:
             self.cache.state.rewind(list(wrong.values()), rows=list(wrong))
         if self.guesser:
-            for answer, hidden in zip(feeds, outputs[HIDDEN], strict=True):
+            for answer, hidden in zip(answers, outputs[HIDDEN], strict=True):
                 kept = hidden[: len(hidden) - wrong.get(answer.row, 0)]
                 self.guesser.note(answer.row, self._past(answer), kept, answer.prompt)
         finishes = {piece.job: piece.finish for piece in pieces}
-        for answer in feeds:
+        for answer in answers:
             if finish := finishes.get(answer.job):
                 self._end(answer, sound=finish != "error")
-        return pieces
+        return [piece for piece in pieces if not piece.job.cancelled]
 
-    def _chunks(self, budget: int) -> dict[Running, np.ndarray]:
+    def _chunks(self, ready: list[Running], budget: int) -> dict[Running, np.ndarray]:
         """The next tokens of the prompts. The oldest gets up to half the budget first, and then short ones go first."""
         wanted, most_scored = {}, max(MOST_LOGITS // self.model.vocab, 1)
-        for answer in self.running:
+        for answer in ready:
             if answer.last is None:
                 past = self._past(answer)
                 count = min([len(answer.prompt), *(mark for mark in answer.marks if mark > past)]) - past

@@ -1,4 +1,4 @@
-"""What guesses add to the time of a step.
+"""What guesses add to the time of a step, and what cutting it up among stages saves.
 
 A step is bound by the bytes that it reads, so time is counted in bytes, and arithmetic as the bytes that take as long.
 These are estimates and not timings: the same request then makes the same calls, and rounds the same way.
@@ -13,6 +13,8 @@ from archc.runtime.state.memory import Memory
 
 CALL_BYTES, TOKEN_BYTES = 2**22, 2**19  # the host's own work for a step, and for each token that it chooses
 PENDING = MOST_REWOUND // 2  # tokens that go through the model again, where a row has to do that after a rewind
+LEAST_SHARE = 32  # a call of under chunk / 32 tokens is bound by reading the weights, even on a GPU
+MOST_PARTS = 8  # for each stage, beyond which the stages are as good as always busy
 
 Cost = Callable[[int], float]  # of a step with this many guesses
 
@@ -37,6 +39,19 @@ class Reads:
         routed = sum(size * (1 - (1 - share) ** tokens) for size, share in self.routed)
         repacking = self.repacking[tokens > 2] if tokens > 1 else 0
         return self.shared + routed + repacking + tokens * self.arithmetic
+
+
+def micro_batch(tokens: int, chunk: int, stages: int, reads: Reads) -> int:
+    """The most tokens in a call, if these are to pass through stages that work at the same time in the least time.
+
+    More calls fill the stages sooner, but each reads the weights again.
+    """
+
+    def time(parts: int) -> float:
+        return (parts + stages - 1) * (stages * CALL_BYTES + reads.of(-(-tokens // parts)))
+
+    most = min(tokens * LEAST_SHARE // chunk, tokens, MOST_PARTS * stages)
+    return max(-(-tokens // min(range(1, most + 1), key=time, default=1)), 1)
 
 
 class StepCosts:

@@ -54,14 +54,15 @@ def chunks(feeds: Sequence[Feed], size: int) -> list[list[Feed]]:
     return [[feed.part(start, size) for feed in feeds] for start in range(0, longest, size)]
 
 
-def plan(feeds: Sequence[Feed], chunk: int, runner: Runner) -> list[list[Feed]]:
-    """The feeds of each call, in ascending order of row."""
+def plan(feeds: Sequence[Feed], chunk: int, runner: Runner, most: int = 2**62) -> list[list[Feed]]:
+    """The feeds of each call, in ascending order of row. A call has at `most` so many tokens, if it can be cut."""
+    size = min(chunk, most)
     if any(feed.recorded for feed in feeds):  # a second call would apply the first one's tokens for good
-        chunk = max(chunk, MOST_REWOUND)
-    parts = chunks(feeds, chunk)
+        chunk, size = max(chunk, MOST_REWOUND), max(size, MOST_REWOUND)
+    parts, room = chunks(feeds, size), min(runner.full_rows * chunk, most)
     if runner.pads_past and len(feeds) > 1:
         parts = [alike for pieces in parts for alike in _by_past(pieces)]
-    return [group for pieces in parts for group in _grouped(pieces, chunk, runner.full_rows * chunk)]
+    return [group for pieces in parts for group in _grouped(pieces, chunk, room)]
 
 
 def _by_past(pieces: list[Feed]) -> Iterable[list[Feed]]:

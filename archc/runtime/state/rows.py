@@ -208,6 +208,10 @@ class State:
                 history.journaled = len(feed.ids) * feed.recorded
             self._unsure.remove(feed.row)
 
+    def doubt(self, feeds: list[Feed]) -> None:
+        """For a call that failed in a later stage, after `finish`."""
+        self._unsure.update(feed.row for feed in feeds)
+
     def _require_whole(self, row: int, length: int) -> None:
         if length < (needed := self._rows[row].whole_from):
             raise ArchcError(
