@@ -1,6 +1,6 @@
 """Functions of single numbers that an operator takes as arguments, such as a score or a pooling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from inspect import signature
 from typing import Any
 
@@ -29,3 +29,14 @@ def trace_elementwise(recorder: Recorder, function: Callable[..., Value], operan
             f"a traced function works on single numbers, so it cannot use `{node.target}`"
         )
     return graph
+
+
+def inlined(function: Any, operands: Sequence[Value]) -> Value:
+    """Record a graph of element-wise primitives again, on these operands."""
+    values = dict(zip(function.find_nodes(op="placeholder"), operands, strict=True))
+    for node in function.nodes:
+        if node.op == "call_function":
+            values[node] = node.target(
+                **{name: values.get(argument, argument) for name, argument in node.kwargs.items()}
+            )
+    return values[function.output_node().all_input_nodes[0]]

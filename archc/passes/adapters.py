@@ -13,6 +13,7 @@ from archc.graph.lower import GraphRecorder
 from archc.graph.memory import torch_dtype
 from archc.ir import ops
 from archc.ir.op import traits_of
+from archc.ir.tracing import inlined
 from archc.ir.value import Value
 from archc.passes.context import Context
 from archc.plugins.experts import expert_linear, experts
@@ -160,17 +161,8 @@ def _branched_experts(recorder: GraphRecorder, node: fx.Node, branches: dict[fx.
 
     if given["weigh_input"]:
         x, shares = x.reshape(1, -1) * shares, shares * 0.0 + 1.0
-    hidden = _inlined(given["activation"], [project(x, name) for name in ("gate", "up") if given[name]])
+    hidden = inlined(given["activation"], [project(x, name) for name in ("gate", "up") if given[name]])
     return ops.mix(shares, project(hidden, "down")).flatten()
-
-
-def _inlined(function: fx.Graph, operands: list[Value]) -> Value:
-    """Record a graph of element-wise primitives again, on these operands."""
-    values: dict[fx.Node, Any] = dict(zip(function.find_nodes(op="placeholder"), operands, strict=True))
-    for node in function.nodes:
-        if node.op == "call_function":
-            values[node] = node.target(**fx.map_arg(node.kwargs, values.__getitem__))
-    return values[function.output_node().all_input_nodes[0]]
 
 
 def _left(branch: Branch, before: int = 0, after: int = 0) -> Recipe:

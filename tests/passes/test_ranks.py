@@ -29,6 +29,7 @@ from archc.weights.recipes import Part, Recipe
 from archc.weights.source import Seeded
 from tests import zoo
 from tests.gpu.whole_graphs import check_plans
+from tests.operators.test_forms import OPERATORS
 from tests.packages import GALLERY, installed_gallery
 
 SOURCE = Seeded(0)
@@ -136,6 +137,11 @@ def test_an_argument_that_a_rule_does_not_know_keeps_its_node_whole(monkeypatch)
     graphs = split(spec, 2)
     assert [node.meta["type"].shape[0] for node in graphs[0].find_nodes(op="call_function", target=attend)] == [4, 8]
     assert_allclose(zoo.logits(running(graphs), ids, "ragged"), zoo.logits(zoo.eager(spec), ids), atol=2e-4)
+
+
+def test_every_argument_of_a_split_operator_has_been_considered():
+    for op in (op for op in OPERATORS if rule_of(op)):
+        assert op.named().keys() <= {*rule_of(op).handled, *rule_of(op).repeated}, op
 
 
 def test_layers_that_would_split_a_shared_cache_differently_keep_it_whole():

@@ -1,10 +1,10 @@
 """How routed experts split among ranks. See `archc.ir.split`."""
 
-from copy import deepcopy
 from typing import Any
 
 from archc.ir import ops
 from archc.ir.split import Plan, Split, rule
+from archc.ir.tracing import inlined
 from archc.ir.value import Value
 from archc.plugins import experts as routed
 from archc.plugins.tokenwise.split import owned, renumbered, unit_of
@@ -33,11 +33,9 @@ def _by_width(hidden: Split | None) -> Plan | None:
         return None
 
     def record(rank: int, /, activation: Any, down_bias: Value | None, **arguments: Any) -> Value:
-        activation = deepcopy(activation)
-        for node in activation.nodes:
-            if "type" in node.meta:
-                node.meta["type"] = node.meta["type"].shaped(hidden.count)
-        return routed.experts(activation=activation, down_bias=down_bias if rank == 0 else None, **arguments)
+        types = [node.meta["type"].shaped(hidden.count) for node in activation.find_nodes(op="placeholder")]
+        narrower = arguments["x"].builder.trace(lambda *inputs: inlined(activation, inputs), *types)
+        return routed.experts(activation=narrower, down_bias=down_bias if rank == 0 else None, **arguments)
 
     rows = hidden.on(-2)
     operands = {"gate": rows, "up": rows, "down": hidden, "gate_bias": hidden, "up_bias": hidden}
