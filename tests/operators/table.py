@@ -217,6 +217,8 @@ def recurrences():
     for (strain, (keys, steep)), decays in product(strains.items(), (1, 20)):
         build = partial(given.recurrence, decays=decays, delta=True, keys=keys, steep=steep)
         yield entry(f"{strain}, {decays} decays", build, one_row(64), "small")
+    build = partial(given.recurrence, decays=20, delta=False, keys=torch.ones_like, steep=1e-4, erase=True, steps=2)
+    yield entry("equal keys, with an erase key", build, one_row(32), "small")
     yield Entry(scan, "ragged", partial(given.scanned, size=5, width=37), ((0, 9), (0, 4), (0, 0)), dtypes=FLOAT32)
     for name, wrap in {"plain": False, "wrapped far out": True}.items():
         build = partial(given.summed, width=83, wrap=wrap)

@@ -9,22 +9,24 @@ SMALL = constexpr(2**4)  # the side of the smallest product that tensor cores ta
 
 
 @triton.jit
-def _operand(x: tensor, t: constexpr) -> tensor:
+def _operand(x: tensor, dtype: constexpr, precision: constexpr) -> tensor:
     """Tensor cores cut float32 down to tf32, which would bias every sum unless it is rounded first."""
-    x = x.to(t.dtype)
-    if t.dtype == tl.float32 and t.precision == "tf32":
+    x = x.to(dtype)
+    if dtype == tl.float32 and precision == "tf32":
         x = (x.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
     return x
 
 
 @triton.jit
 def product(a: tensor, b: tensor, total: tensor, t: constexpr) -> tensor:
-    return tl.dot(_operand(a, t), _operand(b, t), total, input_precision=t.precision)
+    a, b = _operand(a, t.dtype, t.precision), _operand(b, t.dtype, t.precision)
+    return tl.dot(a, b, total, input_precision=t.precision)
 
 
 @triton.jit
 def fine_product(a: tensor, b: tensor, total: tensor, t: constexpr) -> tensor:
-    return tl.dot(a.to(t.fine_dtype), b.to(t.fine_dtype), total, input_precision=t.fine_precision)
+    a, b = _operand(a, t.fine_dtype, t.fine_precision), _operand(b, t.fine_dtype, t.fine_precision)
+    return tl.dot(a, b, total, input_precision=t.fine_precision)
 
 
 @triton.jit

@@ -85,7 +85,8 @@ def plan_chunks(
         plan.scratch(dtype, rows * (2 * p.padded_keys)) if p.decays > 1 else None,
     )
     grid: tuple[Size | int, Size] = chunks * p.heads, BATCH
-    plan.launch(_prepare, grid, *scratch, q, k, decay, beta, erase, lengths, TOKENS, p, tile, when=when, warps=2)
+    warps = 4 if erase else 2  # its finer operands need the registers of more warps
+    plan.launch(_prepare, grid, *scratch, q, k, decay, beta, erase, lengths, TOKENS, p, tile, when=when, warps=warps)
     grid = blocks(p.value_width, tile.columns) * p.heads, BATCH
     plan.launch(
         _carry,
@@ -110,9 +111,9 @@ def plan_chunks(
 def _tile(plan: Planner, p: Problem, unit_keys: bool) -> ChunkTile:
     """A state can outgrow float16, so those builds use tf32, which has the same digits and float32's range.
 
-    The delta rule's M and W need some bits more than the build has. Where the key that writes also erases, queries and
-    keys are normalised and the factors are at most about 1, so float16 serves bfloat16 builds. Three tf32 products
-    serve the other 16-bit cases.
+    The delta rule's M and W need some bits more than the build has. Three tf32 products serve float16 builds, and one
+    serves bfloat16 builds. Where the key that writes also erases, queries and keys are normalised, so the factors are
+    at most about 1 and float16 does as well as tf32.
     """
     dtype, itemsize = (tl.bfloat16, 2) if plan.dtype == "bfloat16" else (tl.float32, 4)
     room = plan.shared // ((3 * p.padded_keys + 192) * itemsize)  # in tokens
@@ -123,7 +124,7 @@ def _tile(plan: Planner, p: Problem, unit_keys: bool) -> ChunkTile:
         dtype=dtype,
         precision="ieee" if plan.dtype == "float32" else "tf32",
         fine_dtype=tl.float16 if halved else tl.float32,
-        fine_precision="ieee" if halved or plan.dtype == "float32" else "tf32x3",
+        fine_precision="ieee" if halved else {"float32": "ieee", "float16": "tf32x3", "bfloat16": "tf32"}[plan.dtype],
         levels=levels,
         chunk=2**levels,
         least_log_decay=-9.0 if coarse else -30.0,

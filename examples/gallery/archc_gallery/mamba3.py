@@ -14,12 +14,11 @@ from archc.ir.value import Value
 
 
 def turned(x: Value, angle: Value) -> Value:
-    """Turn the first adjacent pairs of x [heads, width] by angle [heads, pairs, 1]."""
-    (heads, width), pairs = x.shape, angle.shape[1]
-    first, second = ops.narrow(x, -1, 0, 2 * pairs).reshape(heads, pairs, 2).split(1, 1)
-    cos, sin = angle.apply("cos"), angle.apply("sin")
-    y = ops.concat((first * cos - second * sin, first * sin + second * cos), -1).reshape(heads, -1)
-    return y if 2 * pairs == width else ops.concat((y, x.split(2 * pairs, width - 2 * pairs)[1]), -1)
+    """Turn the first adjacent pairs of x [heads, width] by angle [heads, pairs]."""
+    (heads, width), turning = x.shape, 2 * angle.shape[1]
+    phases = ops.concat((angle.apply("cos").reshape(1, -1), angle.apply("sin").reshape(1, -1)), -2)
+    y = ops.rotate(ops.narrow(x, -1, 0, turning).flatten(), phases, start=0, stride=2, gap=1).reshape(heads, turning)
+    return y if turning == width else ops.concat((y, ops.narrow(x, -1, turning, width - turning)), -1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +45,7 @@ class Mamba3(Mixer):
         step, rate, blend = (project(g, name, x, heads, 1, role="dense") for name in ("step", "rate", "blend"))
         step, blend = (step + g.weight("step_bias", heads, 1, mean=-2.0)).apply("softplus"), blend.apply("sigmoid")
         decay = -step * rate.apply("softplus").clip(low=self.least_rate)
-        turns = (project(g, "turn", x, 1, pairs, role="dense").apply("tanh") * step / 2).reshape(heads, pairs, 1)
+        turns = project(g, "turn", x, 1, pairs, role="dense").apply("tanh") * step / 2
         angle = running_angle(g, "angle", turns)
 
         keys = turned(shifted(g, "previous_b", b) + b_bias, angle - turns * tau), turned(b + b_bias, angle)
