@@ -6,23 +6,30 @@ from typing import Any
 
 from torch import fx
 
-from archc.blocks.model import Model
 from archc.bundle import Bundle
 from archc.errors import ArchcError
 from archc.graph.lower import signature
-from archc.ir.signature import Signature
+from archc.ir.signature import Signature, SplitState
+from archc.ir.split import Split, runs
+from archc.ir.types import State
 from archc.options import Options
 from archc.plugins.collective import COLLECTIVE_OPS
 
 
 def joined_ranks(graphs: Sequence[fx.Graph]) -> Signature:
-    """Each state is the different parts that the ranks hold of it, joined along the first axis."""
+    """That of the graph before it was split, with the parts of each state that the ranks hold."""
     own = signature(graphs[0])
-    parts = {node.target: node.meta.get("parts", 1) for node in graphs[0].find_nodes(op="placeholder")}
-    state = {
-        name: replace(part, shape=(parts[name] * part.shape[0], *part.shape[1:])) for name, part in own.state.items()
-    }
-    return replace(own, state=state)
+    splits = {node.target: node.meta.get("split") for node in graphs[0].find_nodes(op="placeholder")}
+    return replace(own, state={name: _whole(part, splits[name]) for name, part in own.state.items()})
+
+
+def _whole(part: State, split: Split | None) -> State:
+    if not split:
+        return part
+    shape = list(part.shape)
+    shape[split.axis] = split.size
+    held = (tuple((int(row[first]), int(row[end - 1]) + 1) for first, end in runs(row[None])) for row in split.indices)
+    return SplitState(**vars(replace(part, shape=tuple(shape))), axis=split.axis % len(shape), runs=tuple(held))
 
 
 def rank_details(graph: fx.Graph, rank: int | None) -> dict[str, int]:
@@ -44,14 +51,3 @@ def check_ranks(options: Options, *, calibrates: bool) -> None:
     for flag, (given, reason) in refused.items():
         if given and options.tensor_parallel > 1:
             raise ArchcError(f"--tensor-parallel does not go with {flag}, since {reason}")
-
-
-def require_same_borrowed_state(model: Signature, head: Signature, spec: Model) -> None:
-    """A host fills a head's borrowed keys and values from its model's, so ranks must hold the same heads of both."""
-    borrows = spec.prediction_head and spec.prediction_head.borrowers()
-    for name, state in head.state.items() if borrows else ():
-        if state.shape[0] != model.state[name].shape[0]:
-            raise ArchcError(
-                f"--tensor-parallel would split `{name}` differently in the model and in its prediction head; "
-                "choose a number of ranks that divides the heads of both"
-            )

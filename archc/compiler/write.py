@@ -14,7 +14,7 @@ from archc.backends.weight_store import WeightStore
 from archc.bundle.manifest import ARCH, HEAD, IMPORTANCE, MANIFEST, Bundle, File, Text
 from archc.bundle.publish import Draft
 from archc.compiler.head import head_options
-from archc.compiler.ranks import joined_ranks, rank_details, require_same_borrowed_state, shared_details
+from archc.compiler.ranks import joined_ranks, rank_details, shared_details
 from archc.compiler.subject import Subject
 from archc.compiler.summary import plugins_by_kind, weight_bytes
 from archc.compiler.tokenizer import write_tokenizer
@@ -98,8 +98,6 @@ class Writer:
         if len(graphs) == 1:
             return self._emit(graphs[0], folder, text, heads[0] if heads else None)
         bundle = self._begin(folder, joined_ranks(graphs), text)
-        if heads:
-            require_same_borrowed_state(bundle.signature, joined_ranks(heads), self.subject.model)
         ranks = [
             self._emit(graph, folder / f"rank-{rank}", head=heads[rank] if heads else None, rank=rank)
             for rank, graph in enumerate(graphs)

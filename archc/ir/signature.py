@@ -29,6 +29,16 @@ CALL_INPUTS = {
 SLOTS_INPUT = {SLOTS: Type((), ROWS, "int32")}
 
 
+@dataclass(frozen=True, kw_only=True)
+class SplitState(State):
+    """A whole state of which each tensor-parallel rank holds a part. Ranks may have some of it in common."""
+
+    axis: int  # of `shape`; never that of a cache's or a ring's entries
+    runs: tuple[
+        tuple[tuple[int, int], ...], ...
+    ]  # for each rank, the start and stop of each run of indices that it has
+
+
 @dataclass(frozen=True)
 class Signature:
     """What a graph takes and gives.
@@ -57,8 +67,12 @@ class Signature:
 
         def section(name: str, kind: type) -> dict[str, Any]:
             return {
-                key: kind(**{field: tuple(x) if isinstance(x, list) else x for field, x in item.items()})
+                key: (SplitState if "runs" in item else kind)(**{field: _tuples(x) for field, x in item.items()})
                 for key, item in data[name].items()
             }
 
         return cls(section("inputs", Type), section("outputs", Type), section("state", State), section("taps", Type))
+
+
+def _tuples(x: Any) -> Any:
+    return tuple(map(_tuples, x)) if isinstance(x, list) else x

@@ -73,16 +73,6 @@ class Split:
         """Of a rank's indices."""
         return self.indices.shape[1]
 
-    @property
-    def parts(self) -> int:
-        """How many different parts there are, if equally many consecutive ranks hold each; else the ranks."""
-        parts = len({row.tobytes() for row in self.indices})
-        if self.ranks % parts == 0:
-            copies = self.indices.reshape(parts, -1, self.count)
-            if (copies == copies[:, :1]).all():
-                return parts
-        return self.ranks
-
     def __eq__(self, other: object) -> bool:
         return self is other or (
             isinstance(other, Split)

@@ -67,9 +67,7 @@ class _Rank:
         self.recorder.place = node.meta["place"]
         value = self.recorder.input(node.target, type.shaped(*split.shape(type.shape)) if split else type)
         if "state" in node.meta:
-            value.node.meta.update(
-                state=replace(node.meta["state"], shape=value.shape), parts=split.parts if split else 1
-            )
+            value.node.meta.update(state=replace(node.meta["state"], shape=value.shape), split=split)
         return value
 
     def _call(self, node: Any) -> Any:

@@ -78,7 +78,7 @@ class _Planner:
             user
             for node, plan in self.plans.items()
             for operand, split in operands_of(node, plan)
-            if _is_state(operand) and split != self.plans.get(operand, WHOLE).result
+            if _is_state(operand) and not _can_hold(split, self.plans.get(operand, WHOLE).result)
             for user in operand.users
         }
 
@@ -119,6 +119,11 @@ class _Planner:
 
 def _is_state(node: fx.Node) -> bool:
     return isinstance(type := node.meta["type"], Type) and type.is_state
+
+
+def _can_hold(read: Split | None, held: Split | None) -> bool:
+    """Whether a state is read in the very parts in which it is held, and those leave none of it out."""
+    return read == held and (held is None or held.is_complete)
 
 
 def _waits_for_readers(node: Any) -> bool:

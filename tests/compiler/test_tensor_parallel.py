@@ -27,6 +27,7 @@ from tests.zoo import logits
 
 sweep = pytest.mark.sweep
 EXACT = {"dtype": "float32", "max_context": 128, "verify": False}
+TWO_HEADS = ("local.heads = 4", "local.kv_heads = 2", "delta.key_heads = 2", "delta.value_heads = 2")
 IN_CI = {("kimi_k3", "onnxruntime", 2, 2), ("minimax_m3", "onnx", 4, 1)}
 CASES = [
     (name, target, *layout)
@@ -70,9 +71,16 @@ def test_a_quantised_checkpoint_stays_packed(name, shared, tmp_path):
     ],
 )
 def test_ranks_verify_and_every_weight_is_read_back(flags, tmp_path):
-    flags = {"tensor_parallel": 2} | flags | {"set": ["dense.width = 64", *flags.get("set", ())]}
+    flags = {"tensor_parallel": 2} | flags | {"set": ["dense.width = 64", *TWO_HEADS, *flags.get("set", ())]}
     report = archc.verify(tiny(tmp_path, **flags), quick=True, device="cpu")
     assert report.passed and report.audit.rows and not report.audit.unread, report.summary()
+
+
+@sweep
+@pytest.mark.parametrize("name", [*FLAGSHIPS, "deepseek_v41"])
+def test_a_miniature_verifies_in_bfloat16(name, tmp_path):
+    """The build verifies, and mends what it has to."""
+    archc.build(EXAMPLES / f"{name}.arch", tmp_path / "out", dtype="bfloat16", max_context=4096, tensor_parallel=2)
 
 
 def found_wrong(path):
@@ -118,7 +126,7 @@ def test_a_rank_with_another_part_of_a_matrix_is_found(tmp_path, monkeypatch):
     ("head", "target"), [(ASSISTANT, "onnx"), pytest.param(HEAD, "onnxruntime", marks=sweep)], ids=["assistant", "mtp"]
 )
 def test_a_prediction_head_is_split_too(head, target, tmp_path):
-    changes = [head, "local.heads = 4", "local.kv_heads = 2"]
+    changes = [head, *TWO_HEADS]
     model = archc.load(path := tiny(tmp_path, target=target, tensor_parallel=2, set=changes), threads=1)
     assert Bundle.open(path).head().rank(1).details["collectives"]
     answer = model.generate_ids([5, 6, 7], 12, session=model.new_session(guesses=2))

@@ -75,7 +75,13 @@ def test_any_model_keeps_its_logits(name, ranks):
     graphs = split(spec, ranks, fuses_tokenwise=True, expands_latents=ranks == 3)
     assert len({tuple(collectives(graph)) for graph in graphs}) == 1
     assert list(signature(graphs[0]).taps) == list(signature(lower(spec, Options())).taps)
-    assert_allclose(zoo.logits(running(graphs), ids, "ragged"), zoo.logits(zoo.eager(spec), ids), atol=2e-4)
+    models = running(graphs), zoo.eager(spec)
+    assert_allclose(zoo.logits(models[0], ids, "ragged"), zoo.logits(models[1], ids), atol=2e-4)
+    states = [model.new_state() for model in models]
+    for model, state in zip(models, states, strict=True):
+        model([ids[0]], state)
+    for tensor in models[1].runner.signature.state:
+        assert_allclose(*(state.memory.read(tensor, 0) for state in states), atol=2e-4, err_msg=tensor)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +111,7 @@ def test_a_block_takes_one_collective_and_little_is_repeated(layer):
 def test_a_key_head_is_on_each_rank_that_it_serves():
     graphs = split(zoo.model((GQA,)), 4)
     assert {state.shape[0] for state in signature(graphs[0]).state.values()} == {1}
-    assert joined_ranks(graphs).state == signature(split(zoo.model((GQA,)), 1)[0]).state
+    assert {state.runs for state in joined_ranks(graphs).state.values()} == {(((0, 1),),) * 2 + (((1, 2),),) * 2}
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from archc.errors import ArchcError, MismatchError
-from archc.ir.signature import Signature
+from archc.ir.signature import Signature, SplitState
 from archc.ir.types import WANTED, State, Type
 from archc.runtime.model import feed
 from archc.runtime.runners.base import Runner
@@ -14,7 +14,11 @@ from archc.runtime.runners.exchange import Callback
 from archc.runtime.runners.tensor_parallel import Meeting, Team
 
 WHOLE = {
-    name: State(name, (heads, 6, 3), "cache", "float32") for name, heads in {"own": 8, "pairs": 2, "all": 1}.items()
+    "own": SplitState("own", (8, 6, 3), "cache", "float32", axis=0, runs=tuple(((at, at + 2),) for at in (0, 2, 4, 6))),
+    "pairs": SplitState(
+        "pairs", (2, 6, 3), "cache", "float32", axis=0, runs=tuple(((at, at + 1),) for at in (0, 0, 1, 1))
+    ),
+    "all": State("all", (1, 6, 3), "cache", "float32"),
 }
 
 

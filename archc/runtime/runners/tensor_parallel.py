@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 import numpy as np
 
 from archc.errors import MismatchError
-from archc.ir.signature import COLLECTIVES, IDS, LENGTHS, Signature
+from archc.ir.signature import COLLECTIVES, IDS, LENGTHS, Signature, SplitState
 from archc.ir.types import WANTED, State
 from archc.runtime.runners.base import Arrays, Memory, Profile, Runner
 from archc.runtime.runners.exchange import ALL_REDUCE, Exchange
@@ -19,35 +19,30 @@ T = TypeVar("T")
 
 
 class SplitMemory(Memory):
-    """Each rank holds some heads of a tensor. Where there are fewer parts than ranks, neighbours hold the same one."""
+    """The whole of each tensor, from the ranks' parts of it. One that is no `SplitState` is the same on every rank."""
 
     def __init__(self, ranks: Sequence[Memory], whole: Mapping[str, State]) -> None:
         first = ranks[0]
-        # No signature has the journals. Each rank's is its own, so they are joined as heads are.
-        journals = {name: first.tensors[name] for name in first.journals}
-        journals = {name: replace(own, shape=(len(ranks), *own.shape[1:])) for name, own in journals.items()}
+        journals = {name: _joined(first.tensors[name], len(ranks)) for name in first.journals}
         super().__init__({**whole, **journals}, first.batch)
         self.ranks = ranks
-        self._parts = {name: tensor.shape[0] // first.tensors[name].shape[0] for name, tensor in self.tensors.items()}
 
     def empty(self) -> Self:
         return type(self)([rank.empty() for rank in self.ranks], self.tensors)
 
     def read(self, name: str, row: int, entries: slice = slice(None)) -> np.ndarray:
-        return self.read_spans(row, [self.span_read(name, entries)])[name]
-
-    def read_spans(self, row: int, spans: Sequence[Span]) -> Arrays:
-        """Each part comes from the first rank that holds it."""
-        held = [
-            rank.read_spans(row, [span for span in spans if index * self._parts[span.name] % len(self.ranks) == 0])
-            for index, rank in enumerate(self.ranks)
-        ]
-        return {name: np.concatenate([parts[name] for parts in held if name in parts]) for name, _, _ in spans}
+        if not isinstance(state := self.tensors[name], SplitState):
+            return self.ranks[0].read(name, row, entries)
+        holders = dict(zip(state.runs, self.ranks, strict=True))  # one of each different part
+        parts = np.concatenate([rank.read(name, row, entries) for rank in holders.values()], state.axis)
+        _, places = np.unique(np.concatenate(list(map(_indices, holders))), return_index=True)
+        return parts.take(places, state.axis)
 
     def write(self, name: str, row: int, start: int, values: np.ndarray) -> None:
-        parts = np.split(values, self._parts[name])
+        state = self.tensors[name]
         for index, rank in enumerate(self.ranks):
-            rank.write(name, row, start, parts[index * len(parts) // len(self.ranks)])
+            part = values.take(_indices(state.runs[index]), state.axis) if isinstance(state, SplitState) else values
+            rank.write(name, row, start, part)
 
     def copy_from(self, source: Self, source_row: int, row: int, spans: Sequence[Span]) -> None:
         for rank, origin in zip(self.ranks, source.ranks, strict=True):
@@ -60,6 +55,16 @@ class SplitMemory(Memory):
     def clear(self, row: int) -> None:
         for rank in self.ranks:
             rank.clear(row)
+
+
+def _joined(journal: State, ranks: int) -> SplitState:
+    """No signature has the journals. Each rank's is its own, so they are joined as heads are."""
+    runs = tuple(((rank, rank + 1),) for rank in range(ranks))
+    return SplitState(**vars(replace(journal, shape=(ranks, *journal.shape[1:]))), axis=0, runs=runs)
+
+
+def _indices(runs: Sequence[tuple[int, int]]) -> np.ndarray:
+    return np.concatenate([np.arange(*run) for run in runs])
 
 
 def require_agreement(results: Sequence[Arrays], inputs: Arrays, signature: Signature) -> None:
