@@ -12,14 +12,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 def randomise(config: Path, out: Path) -> None:
     """Matrices keep activations at unit scale; at the usual 0.02, routers and indexers would all choose alike."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(config), dtype=torch.float32)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(config), dtype=torch.bfloat16)
     for weight in model.state_dict().values():
         if weight.ndim > 1 and weight.is_floating_point():
-            weight.normal_(std=weight.size(-1) ** -0.5)
+            weight[:] = torch.randn(weight.shape) * weight.size(-1) ** -0.5
         elif weight.ndim > 1:  # a table from token to its distinct experts
             tokens, active = weight.shape
             weight[:] = torch.rand(tokens, model.config.n_routed_experts).argsort()[:, :active]
-    model.bfloat16().save_pretrained(out)
+    model.save_pretrained(out)
     shutil.copyfile(config, out / "config.json")  # as released, not as transformers rewrites it
 
 
