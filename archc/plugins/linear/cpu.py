@@ -22,7 +22,7 @@ from archc.codegen.cpu.vectors import add_each_product, lane_sums, zeros
 from archc.ir.value import Value
 
 ROWS_FOR_TASK = 32
-SMALL = 2**19  # multiplications that take less time than handing half of them to another core
+SMALL = 2**17  # multiplications that take less time than handing half of them to another core
 EARLY = 2**14  # elements of an adapter's A that are fetched ahead, until the processor does so by itself
 TILE = 4  # rows and outputs that a narrow product takes at once
 NARROW = TILE, 40  # outputs of a float32 matrix, such as a router, that would leave much of a panel empty
@@ -90,7 +90,7 @@ def narrow_kernel(c: Call) -> None:
 @inlined
 def _narrow_product(c: Call, out: Ptr, matrix: Ptr, outputs: int) -> None:
     rows = c.batch * c.entries
-    threaded = rows * outputs * c.inputs > SMALL // 8
+    threaded = rows * outputs * c.inputs > SMALL // 2
     parallel(_dot_products, cdiv(rows, TILE) * cdiv(outputs, TILE), threaded, (c, out, matrix, outputs))
 
 
