@@ -150,7 +150,7 @@ class Stacked(Recipe):
 
 @dataclass(frozen=True, eq=False)
 class Part(Recipe):
-    """Some indices of one axis of a weight. It is rounded first and cut afterwards, so it has the whole's codes."""
+    """Some indices of one axis of a weight. Each group of a row is rounded alone, so it has the whole's codes."""
 
     of_whole: Recipe
     axis: int
@@ -166,7 +166,15 @@ class Part(Recipe):
         return self._cut(partial(self.of_whole.read, source), start, stop)  # type: ignore[return-value]
 
     def stored(self, source: Source, storage: str, start: int, stop: int) -> Tensor | Quantized:
+        if storage in FORMATS and not isinstance(self.of_whole, AsStored) and self.name not in source.calibrated:
+            return self.rounded(source, storage, start, stop)
         return self._cut(partial(self.of_whole.stored, source, storage), start, stop)
+
+    def rounded(self, source: Source, format: str, start: int, stop: int) -> Quantized:
+        importance = source.importance.get(self.name)
+        if importance is not None and self.axis == len(self.shape) - 1:
+            importance = importance[torch.tensor(self.indices)]
+        return quantize(self.read(source, start, stop), format, importance)
 
     def _cut(self, read: Callable[[int, int], Tensor | Quantized], start: int, stop: int) -> Tensor | Quantized:
         rows, step = np.arange(start, stop) if self.axis else self.indices[start:stop], self.of_whole.piece_rows()

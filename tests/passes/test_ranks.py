@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from math import prod
+from random import Random
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ from tests import zoo
 from tests.gpu.whole_graphs import check_plans
 from tests.operators.test_forms import OPERATORS
 from tests.packages import GALLERY, installed_gallery
+from tests.stacks import random_model
 
 SOURCE = Seeded(0)
 GQA = b.Gqa(heads=8, kv_heads=2, head_dim=16, rope=b.Rope())
@@ -130,9 +132,10 @@ def test_packed_weights_keep_their_codes(quantize, ranks):
     assert len(packed) == 6  # the others are merged
     for node in packed:
         part, storage = node.meta["recipe"], node.meta["storage"]
-        codes = part.of_whole.stored(SOURCE, storage, 0, part.of_whole.shape[0]).codes
+        source = SOURCE.with_importance({part.name: torch.arange(part.of_whole.shape[-1]) % 7})
+        codes = part.of_whole.stored(source, storage, 0, part.of_whole.shape[0]).codes
         expected = codes.index_select(part.axis, torch.tensor(part.indices))
-        assert torch.equal(part.stored(SOURCE, storage, 0, part.shape[0]).codes, expected)
+        assert torch.equal(part.stored(source, storage, 0, part.shape[0]).codes, expected)
     assert_allclose(zoo.logits(running(graphs), ids), zoo.logits(running([whole]), ids), atol=2e-4)
 
 
@@ -160,6 +163,15 @@ def test_layers_that_would_split_a_shared_cache_differently_keep_it_whole():
         assert_allclose(
             zoo.logits(running(split(spec, ranks)), ids, "ragged"), zoo.logits(zoo.eager(spec), ids), atol=2e-4
         )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(24))
+def test_a_random_stack_keeps_its_logits(seed):
+    spec = random_model(Random(seed))
+    ids = zoo.prompts(spec.vocab, length=24)
+    actual = zoo.logits(running(split(spec, 2 + seed % 3, fuses_tokenwise=True)), ids)
+    assert_allclose(actual, zoo.logits(zoo.eager(spec), ids), atol=2e-4)
 
 
 @pytest.mark.sweep
