@@ -105,6 +105,8 @@ def inkling2(c: Keys) -> Model:
     c.aliases = SPELLINGS | {"moe_intermediate_size": "intermediate_size", "route_scale": "routed_scaling_factor"}
     silu(c)
     c.expect_each(FIXED | {"use_global_scale": False, "dense_mlp_idx": 0, "scoring_func": "sigmoid"})
+    if c.count("unpadded_vocab_size") > c.count("vocab_size"):
+        raise c.error("unpadded_vocab_size", "must be at most `vocab_size`")
     conv = _conv(c, normalize=True)
     local, full = _attention(
         c,
