@@ -23,6 +23,7 @@ from archc.plugins.select.cpu_top import keep_best
 
 QUERY_ROWS = 1024  # heads of all the tokens of a group: these stay in the second-level cache
 SCORES = 2**23  # held at once, unless one token has more
+PRODUCTS = 2**21  # the same, where functions read them again and so should find them in a cache
 SPAN = 512  # entries that a task scores
 PRODUCT_ROWS = 96  # multiplied at once, unless one token has more heads
 
@@ -67,12 +68,12 @@ def select(
 
 @routine
 def select_kernel(c: Call) -> None:
-    _select(c, _choose, LANES)
+    _select(c, _choose, LANES, SCORES)
 
 
 @routine
 def select_by_functions_kernel(c: Call) -> None:
-    _select(c, _choose_by_functions, CHUNK)
+    _select(c, _choose_by_functions, CHUNK, PRODUCTS)
 
 
 @inlined
@@ -96,12 +97,12 @@ def _most_places(c: Call, row: int, t: int) -> int:
 
 
 @routine
-def _select(c: Call, choose: Any, multiple: int) -> None:
+def _select(c: Call, choose: Any, multiple: int, room: int) -> None:
     """`choose` is the task that finishes one list. It needs rows of scores that are padded to `multiple`."""
     for row in range(c.batch):
         length = c.lengths[row]
         stride = round_up(cdiv(_most_places(c, row, length - 1), c.merged), multiple) + PANEL + LANES
-        most = min(c.tokens, max(1, min(QUERY_ROWS // c.heads, SCORES // (stride * c.score_rows))))
+        most = min(c.tokens, max(1, min(QUERY_ROWS // c.heads, room // (stride * c.score_rows))))
         staged = most * c.heads * left_stride(c.width) * itemsize(c.operand)
         listed_size = most * stride if c.candidates else 0
         memory = allocate(c, staged + 4 * (most * c.score_rows * stride + listed_size + most))
@@ -167,6 +168,7 @@ def _score(task: int, c: Call, group: Group, span: int) -> None:
         if group.places[low] <= c.top or not any_wanted(c, group.row, group.first + low, group.first + high):
             return
     sharing, stride = c.heads // c.key_heads, left_stride(c.width)
+    rows, summed = c.score_rows // c.key_heads, c.heads // c.score_rows
     together = min(high - low, max(1, PRODUCT_ROWS // sharing))
     panel_bytes = round_up(c.width, DEPTH) * PANEL * itemsize(c.operand)
     memory = allocate(c, panel_bytes + PANEL * (8 + 4 * together * sharing))
@@ -179,8 +181,12 @@ def _score(task: int, c: Call, group: Group, span: int) -> None:
     end, listed = min((part + 1) * span, group.places[high - 1]), group.listed + low * group.stride
     for start in range(part * span, end, PANEL):
         count = min(PANEL, end - start)
-        for i in range(count):
-            table[i] = address(keys + (listed[start + i] if c.candidates else start + i) * c.width)
+        if c.candidates:
+            for i in range(count):
+                table[i] = address(keys + listed[start + i] * c.width)
+        else:
+            for i in range(count):
+                table[i] = address(keys + (start + i) * c.width)
         ahead = table[count - 1] + c.width * itemsize(keys)
         panel_of_columns(panel, table, c.keys, count, c.width, ahead if (high - low) * sharing < ROWS else 0)
         if c.candidates:  # the next keys are scattered, so the product cannot fetch them
@@ -190,26 +196,15 @@ def _score(task: int, c: Call, group: Group, span: int) -> None:
         for t0 in range(low, high, together):
             block = queries + t0 * sharing * stride, stride, min(together, high - t0) * sharing
             multiply((products, PANEL, PANEL), block, panel, c.width, False, ahead)
-            _record_tokens(c, group, key_head, t0, min(t0 + together, high), products, start, count)
+            for t in range(t0, min(t0 + together, high)):
+                own, seen = products + (t - t0) * sharing * PANEL, min(count, group.places[t] - start)
+                weights = c.weights + (group.row * c.tokens + group.first + t) * c.heads
+                for i in range(key_head * rows, (key_head + 1) * rows):
+                    if c.weighs:
+                        _weigh_heads(own, weights + i * summed, summed)
+                    _record(group.scores + (t * c.score_rows + i) * group.stride, own, start, seen, c.merged)
+                    own = own + summed * PANEL
     release(memory)
-
-
-@inlined
-def _record_tokens(
-    c: Call, group: Group, key_head: int, low: int, high: int, products: Ptr, start: int, count: int
-) -> None:
-    """Take one key head's products with `count` places from `start` into the scores of some tokens."""
-    rows, summed = c.score_rows // c.key_heads, c.heads // c.score_rows
-    for t in range(low, high):
-        seen, weights = (
-            min(count, group.places[t] - start),
-            c.weights + (group.row * c.tokens + group.first + t) * c.heads,
-        )
-        for i in range(key_head * rows, (key_head + 1) * rows):
-            if c.weighs:
-                _weigh_heads(products, weights + i * summed, summed)
-            _record(group.scores + (t * c.score_rows + i) * group.stride, products, start, seen, c.merged)
-            products = products + summed * PANEL
 
 
 @inlined
