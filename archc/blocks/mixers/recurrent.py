@@ -90,5 +90,5 @@ def recurrence(
         q, k, v, state, g.lengths, decay=decay, beta=beta, erase=erase, erase_first=erase_first, steps=steps
     )
     # For each element of the state: the decay, a read, and in each step a write and the delta rule's read.
-    g.charge(state.type.size * (bool(decay) + 2 + steps * (4 if beta or erase else 2)))
+    g.charge(state.type.size * ((decay is not None) + 2 + steps * (2 if beta is None and erase is None else 4)))
     return y

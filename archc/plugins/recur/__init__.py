@@ -59,8 +59,8 @@ def recur(
         ("decay", decay, [(heads, 1), (heads, key_width)]),
     ):
         wanted = " or ".join(str(list(shape)) for shape in shapes)
-        assert not operand or operand.shape in shapes, f"`{name}` must be {wanted}, but is {list(operand.shape)}"
-    assert beta or erase or not erase_first, "`erase_first` needs `beta` or `erase`"
+        assert operand is None or operand.shape in shapes, f"`{name}` must be {wanted}, but is {list(operand.shape)}"
+    assert not (erase_first and beta is None and erase is None), "`erase_first` needs `beta` or `erase`"
     return v.type.shaped(heads, value_width), state.type
 
 
