@@ -14,16 +14,19 @@ from archc.backends.base import Backend, Job
 from archc.backends.collectives import collective_library
 from archc.backends.onnx_file import OnnxWriter
 from archc.backends.onnx_matrices import declare_integers, declare_matrix
+from archc.codegen.gpu.nodes import result_types, storage
 from archc.codegen.onnx.storage import Matrix
 from archc.codegen.onnx.tensor import Dialect, Scope, Tensor, concat, require, split
 from archc.errors import ArchcError
-from archc.graph.lower import signature
+from archc.graph.external import call_form, is_recurrent, updates
+from archc.graph.lower import leaves, signature
 from archc.ir import ops
 from archc.ir.op import traits_of
 from archc.ir.signature import SLOTS
 from archc.ir.types import TOKENS
 from archc.options import QUANTIZATIONS, Options
 from archc.passes.context import Context
+from archc.plugins.cache.portable import own_rows, with_rows
 from archc.plugins.experts import expert_linear, experts
 from archc.plugins.tokenwise.portable import rms
 from archc.weights.formats import FORMATS
@@ -37,6 +40,8 @@ BAD_SLOTS = "`slots` must name a different row of the state for each row of the 
 
 class StandardWriter(OnnxWriter):
     """Writes every node in its portable form."""
+
+    checks_inputs = True
 
     def __init__(self, job: Job, dialect: Dialect) -> None:
         super().__init__(job)
@@ -60,12 +65,34 @@ class StandardWriter(OnnxWriter):
     def apply(self, node: Any, operands: dict[str, Any]) -> Any:
         """A node's results from its operands, which may be in any scope."""
         counts = {name: operands[name].to("int64") for name in ("past", "lengths") if name in operands}
+        if node.target.external:
+            return self._apply_external(node, operands, counts)
         return node.target.form("portable")(**operands | counts)
+
+    def _apply_external(self, node: Any, operands: dict[str, Any], counts: dict[str, Tensor]) -> Any:
+        """Its form sees operands as its definition does, whatever shapes and types the kernels around it use."""
+        given: dict[fx.Node, Tensor] = dict(zip(leaves(node.kwargs, fx.Node), leaves(operands, Tensor), strict=True))
+
+        def meant(operand: fx.Node) -> Any:
+            x, type = given[operand], operand.meta["type"]
+            if type.is_row_copy:
+                return x.reshape(0, *type.shape).typed(type)
+            if len(type.lead) == 2:
+                return x.to(type.dtype).reshape(0, 0, *type.shape).typed(type)
+            return own_rows(x).typed(type) if is_recurrent(operand) else x
+
+        made = call_form(node, "portable", Tensor, dict(fx.map_arg(node.kwargs, meant)) | counts)  # type: ignore[arg-type]
+        replaced, results = updates(node), []
+        for index, (x, stored) in enumerate(zip(made, result_types(node), strict=True)):
+            lead = (0,) if stored.is_state else (0, 1) if stored.is_row_copy else (0, 0)
+            x = x.to(stored.dtype).reshape(*lead, *stored.shape)
+            results.append(with_rows(given[replaced[index]], x) if stored.is_state else x)
+        return results if isinstance(node.meta["type"], tuple) else results[0]
 
     def operand(self, operand: fx.Node, user: fx.Node) -> Any:
         """A Tensor, or a Matrix for the operators that read weights as they are stored."""
         type = operand.meta["type"]
-        if operand.op == "placeholder" and operand.target in ("lengths", "wanted"):
+        if operand.op == "placeholder" and operand.target in ("lengths", "wanted") and self.checks_inputs:
             return self._checked[operand.target]
         if type.is_state and self.slots:
             return replace(self._tensor(operand), rows=self._checked[SLOTS])
@@ -77,13 +104,13 @@ class StandardWriter(OnnxWriter):
 
     def _matrix(self, weight: fx.Node, *, indexed: bool = False) -> Matrix:
         if (weight, indexed) not in self._stored:
-            recipe, storage = weight.meta["recipe"], weight.meta["storage"]
-            self._stored[weight, indexed] = declare_matrix(self, self.scope, recipe, storage, indexed=indexed)
+            recipe = weight.meta["recipe"]
+            self._stored[weight, indexed] = declare_matrix(self, self.scope, recipe, storage(weight), indexed=indexed)
         return self._stored[weight, indexed]
 
     def _tensor(self, node: fx.Node) -> Tensor:
         type = node.meta["type"]
-        tensor = Tensor(self.scope, self.tensors[node], self.held_as(type.dtype)).typed(type)
+        tensor = Tensor(self.scope, self.tensors[node], self.held_as(storage(node))).typed(type)
         if len(type.lead) < 2 or self._dialect.fixed_shapes:
             return tensor
         # With their sizes from one tensor, all layers share the nodes that make masks, indices and shapes.

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from math import frexp, ldexp, prod
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 from archc.blocks.activation import GeGlu
 from archc.blocks.base import LARGEST, Block, Boundary, FeedForward, Mini, Mixer, Problem, Sublayer
@@ -21,6 +21,8 @@ from archc.options import Options
 from archc.plugins.linear import linear
 from archc.plugins.tokenwise import embed, pick, positions
 
+B = TypeVar("B", bound=Block)
+
 MOST_LAYERS = 1024
 PREDICTION = "prediction."  # begins the names of a prediction head's own weights
 SIGNIFICANT_BITS = {"float32": 24, "bfloat16": 8, "float16": 11}
@@ -33,6 +35,13 @@ class Layer:
 
     def sublayers(self) -> list[Sublayer]:
         return [block for block in (self.mixer, self.ffn) if block]
+
+
+def _miniature(block: B | None) -> B | None:
+    if not block:
+        return None
+    with block.blamed():
+        return block.miniature()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +129,11 @@ class Model(Block):
         return list(dict.fromkeys(block for layer in self.layers for block in layer.sublayers()))
 
     def boundaries(self) -> Iterator[Boundary]:
-        yield from dict.fromkeys(boundary for block in self.blocks() for boundary in block.boundaries())
+        found: list[Boundary] = []
+        for block in self.blocks():
+            with block.blamed():
+                found += block.boundaries()
+        yield from dict.fromkeys(found)
 
     def unchanged_up_to(self) -> int:
         return min([self.longest, super().unchanged_up_to(), *(block.unchanged_up_to() for block in self.blocks())])
@@ -135,9 +148,7 @@ class Model(Block):
         kept = {self.layers.index(layer) for layer in set(self.layers)}
         kept |= set([index for index in range(len(self.layers)) if index not in kept][: max(0, 4 - len(kept))])
         layers = (self.layers[index] for index in sorted(kept))
-        small = tuple(
-            Layer(layer.mixer and layer.mixer.miniature(), layer.ffn and layer.ffn.miniature()) for layer in layers
-        )
+        small = tuple(Layer(_miniature(layer.mixer), _miniature(layer.ffn)) for layer in layers)
         return replace(super().miniature(), layers=small)
 
     def lower(self, recorder: Recorder, options: Options, cuts: Collection[int] = ()) -> tuple[Builder, Value]:

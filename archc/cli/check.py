@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from typer import Exit
 
 from archc.cli.common import Overrides, SourceArguments, complain
 from archc.errors import ArchcError
+
+if TYPE_CHECKING:
+    from archc.blocks.model import Model
 
 
 def check(sources: SourceArguments, set: Overrides = None) -> None:
@@ -36,6 +40,17 @@ def _describe(source: str, overrides: Sequence[str]) -> str:
         model, skipped, notes = checkpoint.model, checkpoint.skipped, [*notes, *checkpoint.notes]
         checked.append("every tensor in place")
     facts = [f"{len(model.layers)} layers", f"{in_parameters(Ledger(model, Options()).total().parameters)} parameters"]
+    _rehearse(model)
     facts += [f"an adapter for {weights.base.name}"] if weights and weights.adapter else []
     remarks = [*(f"skipped: {part}" for part in skipped), *(f"note: {note}" for note in notes)]
     return "\n  ".join([", ".join(facts + checked), *remarks])
+
+
+def _rehearse(model: "Model") -> None:
+    """Meet the faults that a build would find in the code of installed packages."""
+    from archc.grammar.registry import registry
+
+    if registry().used_by(model):
+        from archc.compiler.rehearsal import rehearse
+
+        rehearse(model)

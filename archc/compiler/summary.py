@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from math import prod
+from typing import Any
 
 from torch import fx
 
 from archc.compiler.subject import Subject
+from archc.ir.op import is_external
 from archc.options import Options
 from archc.plugins.collective import COLLECTIVE_OPS
 from archc.weights.formats import stored_bits
@@ -35,7 +37,9 @@ def headline(subject: Subject, options: Options) -> str:
 def plugins_by_kind(graphs: Iterable[fx.Graph], kernels: Collection[str]) -> Iterator[str]:
     """One line for each kind of layer, which says which plugins are archc's own kernels."""
     kinds: dict[str, set[str]] = {}
+    external: list[Any] = []
     for graph in graphs:
+        external += [node.target for node in graph.nodes if is_external(node)]
         for node in graph.nodes:
             plugin = None if node.target in COLLECTIVE_OPS else getattr(node.target, "plugin", None)
             if plugin and node.meta["place"].kind:
@@ -44,6 +48,12 @@ def plugins_by_kind(graphs: Iterable[fx.Graph], kernels: Collection[str]) -> Ite
         forms = {"plugins": plugins & set(kernels), "standard operators": plugins - set(kernels)}
         parts = (f"{form}: {', '.join(sorted(names))}" for form, names in forms.items() if names)
         yield f"  {kind:<{max(map(len, kinds))}}  {'; '.join(parts)}"
+    for op in dict.fromkeys(external):
+        if kernels and op.plugin not in kernels:
+            yield (
+                f"note: `{op}` of the package `{op.package}` has no kernel for this target, "
+                "so it runs as standard operators between archc's kernels"
+            )
 
 
 def weight_bytes(graph: fx.Graph) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 
 from archc.blocks import BLOCKS
 from archc.blocks.base import Block, Sublayer
+from archc.blocks.model import Model
 from archc.grammar.schema import CATEGORIES, RESERVED, base_of, options_of
 
 GROUP = "archc.blocks"
@@ -25,6 +26,13 @@ class Registry:
     @property
     def blocks(self) -> list[type[Block]]:
         return [*BLOCKS, *self.packages]
+
+    def used_by(self, model: Model) -> bool:
+        """Whether any of the model's blocks is a package's."""
+        pending: list[Block] = [model, *model.blocks()]
+        for block in pending:
+            pending += [part for part in block.options().values() if isinstance(part, Block)]
+        return any(type(block) in self.packages for block in pending)
 
     def owners(self, block: type[Block]) -> list[str]:
         """Who defines this block's keyword in its category. More than one is a clash."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from archc.graph.external import call_form
 from archc.graph.lower import results, signature
 from archc.graph.memory import CallState, torch_dtype
 from archc.ir.signature import TAP
@@ -101,6 +102,9 @@ class Eager(Runner):
 
     def call(self, node: Any, arguments: dict[str, Any]) -> Any:
         """The value of an operator's node, from its evaluated arguments. Subclasses wrap this."""
+        if node.target.external:
+            made = call_form(node, "definition", Tensor, arguments)
+            return tuple(made) if isinstance(node.meta["type"], tuple) else made[0]
         return node.target.form("definition")(**arguments)
 
     def _evaluate(self, node: Any, values: dict[fx.Node, Any], observe: Observer | None) -> Any:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial, reduce
 from importlib import import_module
+from itertools import count
 from pkgutil import iter_modules
 from typing import Any
 
@@ -23,6 +24,7 @@ from torch.nn import functional
 
 from archc import plugins
 from archc.errors import ArchcError
+from archc.graph.lower import leaves
 from archc.graph.schema import Schema
 from archc.ir.builder import Recorder
 from archc.ir.op import Op
@@ -31,6 +33,7 @@ from archc.ir.value import Value
 from archc.plugins.tokenwise import PRIMITIVES
 
 LIBRARY = torch.library.Library("archc", "DEF")
+NAMES: dict[Op, str] = {}  # that each has in PyTorch
 SAVED = object()  # stands for a tensor among the arguments that a backward pass keeps
 
 
@@ -39,15 +42,18 @@ def as_torch_call(node: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     schema = register(node.target)
     arguments = schema.encoded(node.kwargs)
     if not node.target.traits.traced:
-        arguments["leading"] = [len(operand.meta["type"].lead) for operand in _leaves(node.kwargs, fx.Node)]
-    return getattr(getattr(torch.ops.archc, node.target.name), schema.overload(node.kwargs) or "default"), arguments
+        arguments["leading"] = [len(operand.meta["type"].lead) for operand in leaves(node.kwargs, fx.Node)]
+    return getattr(getattr(torch.ops.archc, NAMES[node.target]), schema.overload(node.kwargs) or "default"), arguments
 
 
 @cache
 def register(op: Op) -> Schema:
+    # A name can be registered only once, and a package that is imported again declares its operators again.
+    candidates = (op.name + f"_{number}" * (number > 1) for number in count(1))
+    NAMES[op] = next(name for name in candidates if name not in NAMES.values())
     schema = Schema(op)
     for overload, parameters in schema.overloads().items():
-        name, backward = (f"{stem}.{overload}".rstrip(".") for stem in (op.name, f"{op.name}_backward"))
+        name, backward = (f"{stem}.{overload}".rstrip(".") for stem in (NAMES[op], f"{NAMES[op]}_backward"))
         if op.traits.traced:
             LIBRARY.define(f"{name}({parameters}) -> {schema.returns}")
             LIBRARY.impl(name, lambda *args: op(**schema.decoded(args)), "CompositeImplicitAutograd")
@@ -72,7 +78,7 @@ class Opaque:
         self.op, self.schema, self.overload = op, schema, overload
 
     def compute(self, *args: Any) -> Any:
-        tensors, leading = _leaves(args, Tensor), args[-1]
+        tensors, leading = leaves(args, Tensor), args[-1]
         state = [rank == 1 and x.is_floating_point() for x, rank in zip(tensors, leading, strict=True)]
         dtypes = [x.dtype for x, held in zip(tensors, state, strict=True) if x.is_floating_point() and not held]
         # What is summed along a sequence is summed in float32 at least.
@@ -89,11 +95,11 @@ class Opaque:
         return self._packed([_fitted(x, shape, dtype) for x, (_, shape, dtype) in zip(results, likes, strict=True)])
 
     def fake(self, *args: Any) -> Any:
-        like = _leaves(args, Tensor)[0]
+        like = leaves(args, Tensor)[0]
         return self._packed([like.new_empty(shape, dtype=dtype) for _, shape, dtype in self._results(args)])
 
     def keep(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        tensors = _leaves(inputs, Tensor)
+        tensors = leaves(inputs, Tensor)
         ctx.save_for_backward(*tensors)
         ctx.args = _filled(inputs, Tensor, [SAVED] * len(tensors))
         ctx.needed = [index for index, x in enumerate(tensors) if x.requires_grad]
@@ -101,15 +107,15 @@ class Opaque:
     def backward(self, ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         tensors = iter(ctx.saved_tensors)
         args = fx.node.map_aggregate(ctx.args, lambda x: next(tensors) if x is SAVED else x)
-        kernel = getattr(getattr(torch.ops.archc, f"{self.op.name}_backward"), self.overload)
-        found = dict(zip(ctx.needed, kernel(_leaves(gradients, Tensor), ctx.needed, *args), strict=True))
+        kernel = getattr(getattr(torch.ops.archc, f"{NAMES[self.op]}_backward"), self.overload)
+        found = dict(zip(ctx.needed, kernel(leaves(gradients, Tensor), ctx.needed, *args), strict=True))
         each = (found.get(index) for index in range(len(args[-1])))
-        return tuple(_filled(arg, Tensor, each) if _leaves(arg, Tensor) else None for arg in args)
+        return tuple(_filled(arg, Tensor, each) if leaves(arg, Tensor) else None for arg in args)
 
     def compute_gradients(self, gradients: list[Tensor], needed: list[int], *args: Any) -> list[Tensor]:
         with _autograd():
-            tensors = [x.detach().requires_grad_(index in needed) for index, x in enumerate(_leaves(args, Tensor))]
-            results = _leaves(self.compute(*_filled(args, Tensor, tensors)), Tensor)
+            tensors = [x.detach().requires_grad_(index in needed) for index, x in enumerate(leaves(args, Tensor))]
+            results = leaves(self.compute(*_filled(args, Tensor, tensors)), Tensor)
             inputs = [tensors[index] for index in needed]
             reached = [pair for pair in zip(results, gradients, strict=True) if pair[0].requires_grad]
             if not reached:  # as when a row is too short to fill one compressed entry
@@ -119,12 +125,12 @@ class Opaque:
         return [_fitted(gradient, x.shape, x.dtype) for gradient, x in zip(found, inputs, strict=True)]
 
     def fake_gradients(self, gradients: list[Tensor], needed: list[int], *args: Any) -> list[Tensor]:
-        tensors = _leaves(args, Tensor)
+        tensors = leaves(args, Tensor)
         return [tensors[index].new_empty(tensors[index].shape) for index in needed]
 
     def _results(self, args: tuple[Any, ...]) -> list[tuple[Type, tuple[int, ...], torch.dtype]]:
         """The declared type, the shape and the dtype of each result."""
-        operands = list(zip(_leaves(args, Tensor), args[-1], strict=True))
+        operands = list(zip(leaves(args, Tensor), args[-1], strict=True))
         values = (Value(Recorder(), None, _type(x, rank)) for x, rank in operands)
         types = self.op.infer(**self.schema.decoded(_filled(args[:-1], Tensor, values)))
         sizes = next(x.shape[:2] for x, rank in operands if rank == 2)
@@ -175,12 +181,6 @@ def _autograd() -> Iterator[None]:
 
 def _twice(op: Op, *_: Any) -> None:
     raise ArchcError(f"the operator `{op.name}` has no second derivative")
-
-
-def _leaves(nested: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    fx.node.map_aggregate(nested, lambda x: found.append(x) if isinstance(x, kind) else None)
-    return found
 
 
 def _filled(nested: Any, kind: type, replacements: Iterable[Any]) -> Any:

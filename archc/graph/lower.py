@@ -89,6 +89,13 @@ def lower(model: Model, options: Options, cuts: Collection[int] = ()) -> fx.Grap
     return recorder.graph
 
 
+def leaves(nested: Any, kind: type) -> list[Any]:
+    """The items of a kind among a node's arguments, in order."""
+    found: list[Any] = []
+    fx.node.map_aggregate(nested, lambda x: found.append(x) if isinstance(x, kind) else None)
+    return found
+
+
 def prune(graph: fx.Graph) -> None:
     """Remove what no result needs. Inputs stay."""
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))

@@ -1,4 +1,4 @@
-"""A graph as JSON. Reading one runs nothing: it can name only archc's own operators."""
+"""A graph as JSON. Reading one runs nothing: it can name only the operators of archc and of installed blocks."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import fx
 
-from archc.errors import ArchcError
+from archc.errors import ArchcError, UnavailableError
+from archc.grammar.registry import registry
 from archc.graph.lower import GraphRecorder
 from archc.ir import ops
 from archc.ir.builder import Place
@@ -57,6 +58,8 @@ def _encoded(x: Any) -> Any:
             return {"node": x.name}
         case fx.Graph():
             return {"graph": to_json(x)}
+        case Op(external=True):
+            return {"operator": x.name, "package": x.package}
         case Op():
             return {"operator": x.name, "plugin": None if x.traits.primitive else x.plugin}
         case Type() | State() | Place():
@@ -76,6 +79,8 @@ def _decoded(x: Any, node: Callable[[str], fx.Node]) -> Any:
             return from_json(data)
         case {"operator": "getitem"}:
             return getitem
+        case {"operator": name, "package": package}:
+            return _installed(name, package)
         case {"operator": name, "plugin": plugin}:
             found = getattr(import_module(f"archc.plugins.{plugin}") if plugin else ops, RENAMED.get(name, name), None)
             if not isinstance(found, Op):
@@ -91,3 +96,16 @@ def _decoded(x: Any, node: Callable[[str], fx.Node]) -> Any:
         case list():
             return tuple(_decoded(item, node) for item in x)
     return x
+
+
+def _installed(name: str, package: str) -> Op:
+    """Packages are imported only through their entry points, and never because a file names them."""
+    faults = registry().faults
+    for op in Op.loaded():
+        if (op.package, op.name) == (package, name):
+            return op
+    reasons = "".join(f"\n  {entry} cannot be used: {fault}" for entry, fault in faults.items())
+    raise UnavailableError(
+        f"the bundle needs the operator `{name}` of the Python package `{package}`, and no installed package of "
+        f"blocks has it; install that package{reasons}"
+    )

@@ -118,8 +118,10 @@ def _check_external_call(op: Op, operands: dict[str, Value], result: Any) -> Non
         if not operand.type.lead and operand.role not in (None, "exact", "ids"):
             advice = "declare it with `g.weight`, or multiply by it with `project`"
             raise UsageError(f"`{op}` cannot take a matrix for `{name}`, since a build may quantise it; {advice}")
-    recurrent = [operand.type for operand in operands.values() if operand.role == "recurrent"]
+    recurrent = [operand.type for operand in operands.values() if operand.role not in ("cache", "ring")]
     for type in results:
-        if len(type.lead) < 2 and type not in recurrent:
+        if type.is_state and type in recurrent:
+            recurrent.remove(type)
+        elif len(type.lead) < 2:
             rule = "a result has a value for each token, or the type of an operand that is recurrent state"
             raise UsageError(f"`{op}` cannot give {type}: {rule}")

@@ -3,7 +3,7 @@
 import linecache
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from inspect import unwrap
 from traceback import walk_tb
 from typing import Any
@@ -50,6 +50,11 @@ def blaming(kind: str = "", origin: str = "") -> Iterator[None]:
         if kind and not fault.use:
             fault.use = f"in `{kind}`" + f", declared at {origin}" * bool(origin)
         raise fault from error if fault is not error else error.__cause__
+
+
+def blaming_form(node: Any) -> AbstractContextManager[None]:
+    """For calling a form of a graph node's operator. Only a package's are its author's to mend."""
+    return blaming(node.meta["place"].kind, node.meta["place"].origin) if node.target.external else nullcontext()
 
 
 def _located(error: Exception) -> BlockError | None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from importlib.util import find_spec
 from inspect import signature
@@ -87,7 +87,8 @@ class Op:
             return self.form("definition")(**named)
         from archc.ir.declarations import result_of  # which needs `Value`, whose arithmetic needs operators
 
-        return builder.call(self, named, result_of(self, named))
+        result = builder.call(self, named, result_of(self, named))
+        return replace(result, role=self.traits.writes) if self.traits.writes else result
 
     def named(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Every argument by name, in the order of the declaration."""

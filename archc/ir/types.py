@@ -9,6 +9,7 @@ Shape = tuple[int, ...]
 TOKENS = ("batch", "tokens")
 WANTED = ("batch", "wanted")
 ROWS = ("batch",)
+WHOLE_CALL = 2**24  # a rate at which any call has one entry
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,15 @@ class Type:
     def entries(cls, shape: Shape, rate: int, dtype: str = "float32") -> "Type":
         """One value for every `rate` tokens."""
         return cls(shape, TOKENS if rate == 1 else ("batch", f"entries{rate}"), dtype, rate)
+
+    @classmethod
+    def row_copy(cls, shape: Shape) -> "Type":
+        """The batch's rows of a state, as an activation [batch, 1, *shape]."""
+        return cls.entries(shape, WHOLE_CALL)
+
+    @property
+    def is_row_copy(self) -> bool:
+        return self.rate == WHOLE_CALL
 
     @property
     def is_state(self) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 from torch import fx
 
 from archc.graph.lower import results
-from archc.ir.op import traits_of
+from archc.ir.op import is_external, traits_of
 from archc.ir.signature import TAP
 from archc.ir.types import WANTED
 from archc.passes.context import Context
@@ -54,6 +54,8 @@ def _reaches(graph: fx.Graph) -> dict[fx.Node, float]:
             limited = name.startswith(TAP) or node.meta["type"].lead == WANTED
             reach[node] = max(reach[node], 1 if limited else inf)
     for node in reversed(graph.nodes):
+        if is_external(node):  # nothing says that it can take operands that were left out
+            reach[node] = inf
         for operand in _read_by(node):
             if (write := writes.get(operand)) and write is not node:
                 # The write comes after its readers, and so has had its turn. What it writes comes before them.

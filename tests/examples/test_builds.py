@@ -5,13 +5,15 @@ import pytest
 import archc
 from archc.grammar import render
 from tests.building import EXAMPLES
-from tests.packages import GALLERY
 from tests.stacks import MIXERS, random_model
 
-
-@pytest.mark.parametrize(
-    "example", sorted({*EXAMPLES.rglob("*.arch")} - {*GALLERY.rglob("*")}), ids=lambda path: path.stem
+# The examples that need no other package.
+STANDALONE = sorted(
+    path for path in EXAMPLES.rglob("*.arch") if not {"gallery", "operator"} & {*path.relative_to(EXAMPLES).parts}
 )
+
+
+@pytest.mark.parametrize("example", STANDALONE, ids=lambda path: path.stem)
 def test_every_example_builds_and_verifies(example, tmp_path):
     report = archc.verify(archc.build(example, tmp_path / "bundle", verify=False), quick=True)
     assert report.passed, report.summary()

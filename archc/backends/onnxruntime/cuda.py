@@ -11,9 +11,12 @@ from torch import fx
 from archc.backends.base import GpuBackend, Job
 from archc.backends.collectives import collective_library
 from archc.backends.gpu_plugins import DEFAULT_SM, check_tools, local_sm, packed_weight, plugin_names, write_library
-from archc.backends.onnx_file import OnnxWriter
+from archc.backends.onnx import StandardWriter
 from archc.backends.onnxruntime.registration import DOMAIN
+from archc.backends.row_copies import copy_rows
 from archc.codegen.gpu.nodes import operands, result_types, takes_state
+from archc.codegen.onnx.tensor import Dialect
+from archc.graph.external import lacks_kernel
 from archc.graph.lower import signature
 from archc.ir import ops
 from archc.ir.onnx_types import ELEMENT_TYPES
@@ -22,22 +25,24 @@ from archc.plugins.collective import COLLECTIVE_OPS
 from archc.weights.formats import FORMATS
 
 
-class CudaWriter(OnnxWriter):
+class CudaWriter(StandardWriter):
+    checks_inputs = False  # the host has, and a check would make it wait for the GPU
+
     def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        calls = (node for node in job.graph.nodes if node.op == "call_function")
+        copy_rows(job.graph)
+        super().__init__(job, Dialect())
+        calls = (node for node in job.graph.nodes if node.op == "call_function" and not lacks_kernel(node, "gpu"))
         self.operators = plugin_names(
             node for node in calls if node.target not in (getitem, ops.reshape, *COLLECTIVE_OPS)
         )
         self._written: dict[fx.Node, gs.Tensor] = {}
         self.graph.import_domains = [make_opsetid("", self.graph.opset), make_opsetid(DOMAIN, 1)]
 
-    def held_as(self, dtype: str) -> str:
-        return "uint8" if dtype == "float8" else dtype
-
     def translate(self, node: Any, arguments: dict[str, Any]) -> gs.Tensor | list[gs.Tensor]:
         if node.target is ops.reshape:
             return arguments["x"]  # kernels are compiled for their shapes
+        if node not in self.operators:
+            return super().translate(node, arguments)
         name = self.unique(f"layers.{node.meta['place'].layer}.{node.target.name}")
         outputs = [
             gs.Variable(f"{name}.{index}", ELEMENT_TYPES[self.held_as(type.dtype)], self.axes(type))

@@ -8,8 +8,10 @@ from onnx import TensorProto
 from torch import fx
 
 from archc.codegen.cpu.launch import Field, Launch
+from archc.codegen.gpu.nodes import takes_state
 from archc.graph.lower import GraphRecorder
 from archc.ir.onnx_types import ELEMENT_TYPES
+from archc.ir.op import is_external
 from archc.ir.types import Type
 from archc.ir.value import Value
 from archc.plugins.cache import write_ring
@@ -27,13 +29,17 @@ RECORDED = {
 
 
 class Journal:
-    """Lays out the entries, and adds what the kernels need. A graph that has only caches gets nothing."""
+    """Lays out the entries, and adds what the kernels need. A graph that has only caches gets nothing.
+
+    Nor does one in which a package's operator has state, since it knows no journal. The runtime then keeps copies.
+    """
 
     def __init__(self, recorder: GraphRecorder) -> None:
         self._recorder = recorder
         self._columns: dict[fx.Node, dict[str, Field]] = {}
         width = 0
-        for node in (node for node in recorder.graph.nodes if node.target in RECORDED):
+        possible = not any(is_external(node) and takes_state(node) for node in recorder.graph.nodes)
+        for node in (node for node in recorder.graph.nodes if possible and node.target in RECORDED):
             self._columns[node] = {}
             for name in RECORDED[node.target]:
                 self._columns[node][f"{name}_column"] = width

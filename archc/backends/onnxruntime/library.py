@@ -129,4 +129,7 @@ def _sources(module: str) -> bytes:
     for pattern in (*shared, *(f"plugins/{name}/{files}" for name in plugins for files in ("cpu*.py", "rules.py"))):
         for path in sorted(PACKAGE.glob(pattern)):
             digest.update(path.read_bytes())
+    if not module.startswith("archc."):  # a package's own kernels
+        for path in sorted(Path(str(sys.modules[module].__file__)).parent.rglob("*.py")):
+            digest.update(path.read_bytes())
     return digest.digest()

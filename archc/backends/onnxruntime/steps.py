@@ -85,7 +85,7 @@ class Step:
 
     operator: Op
     layer: int
-    collectives: int  # how many come before it; each ends a node
+    breaks: int  # the collectives and standard operators before it, each of which ends a node
     kernel: int  # its place in the library
     call: BoundCall
     inputs: list[gs.Tensor]
@@ -101,8 +101,8 @@ class Step:
 def nodes_of(
     steps: Sequence[Step], kept: Sequence[gs.Tensor], context: int, ahead: gs.Tensor | None = None
 ) -> Iterator[tuple[list[Step], gs.Node]]:
-    """Each node with its steps. `kept` are the tensors that the graph gives, taps or exchanges."""
-    parts = accumulate(((step.collectives, step.layer // LAYERS_IN_NODE) for step in steps), max)
+    """Each node with its steps. `kept` are the tensors that the graph gives, taps or reads elsewhere."""
+    parts = accumulate(((step.breaks, step.layer // LAYERS_IN_NODE) for step in steps), max)
     groups = [[step for _, step in run] for _, run in groupby(zip(parts, steps, strict=True), lambda pair: pair[0])]
     last_group = {id(tensor): index for index, group in enumerate(groups) for step in group for tensor in step.inputs}
     last_group |= {id(tensor): len(groups) for tensor in kept}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from math import prod
 from string import digits
 from typing import Any
@@ -12,7 +13,7 @@ from onnx.helper import make_opsetid, make_tensor_value_info
 from torch import Tensor, fx
 
 from archc.backends.base import Job
-from archc.backends.onnx_file import OnnxWriter
+from archc.backends.onnx import StandardWriter
 from archc.backends.onnxruntime.journal import Journal
 from archc.backends.onnxruntime.registration import DOMAIN
 from archc.backends.onnxruntime.steps import BoundCall, Step, nodes_of
@@ -21,8 +22,11 @@ from archc.codegen.cpu.descriptor import UNLIMITED
 from archc.codegen.cpu.launch import Launch, Machine
 from archc.codegen.cpu.packing import pack, panel_bytes
 from archc.codegen.cpu.processors import Processor
+from archc.codegen.onnx.tensor import Dialect
+from archc.graph.external import lacks_kernel
 from archc.graph.lower import GraphRecorder, results
 from archc.ir import ops
+from archc.ir.faults import blaming_form
 from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.ir.op import Op
 from archc.ir.signature import AHEAD
@@ -34,14 +38,14 @@ from archc.plugins.cache import write_ring
 from archc.runtime.runners.onnx_format import TICKS_FILE
 
 
-class OnnxRuntimeWriter(OnnxWriter):
+class OnnxRuntimeWriter(StandardWriter):
     def __init__(self, job: Job, processor: Processor) -> None:
-        super().__init__(job)
+        super().__init__(job, Dialect())
         self.processor = processor
         self.kernels: dict[Variant, str] = {}  # with the name that a profile gives each
         self.timed: dict[str, list[str]] = {}  # each node's output of ticks, and the operator and kernel of each step
         self._steps: list[Step] = []
-        self._exchanged: list[gs.Tensor] = []  # the operand of each collective so far
+        self._breaks: list[list[gs.Tensor]] = []  # the operands of each node so far that is not one of the steps
         self._panel_shapes: dict[int, tuple[int, int]] = {}  # by a packed tensor's id
         self.plugins: set[str] = set()
         self._recorder = GraphRecorder(job.graph)
@@ -54,17 +58,18 @@ class OnnxRuntimeWriter(OnnxWriter):
         self._written: dict[tuple[fx.Node, str | None], gs.Tensor] = {}
         self.graph.import_domains = [make_opsetid("", self.graph.opset), make_opsetid(DOMAIN, 1)]
 
-    def held_as(self, dtype: str) -> str:
-        return "uint8" if dtype == "float8" else dtype
-
     def translate(self, node: Any, arguments: dict[str, Any]) -> gs.Tensor | list[gs.Tensor]:
         if node.target is ops.reshape:
             return arguments["x"]  # kernels are told their shapes
+        if lacks_kernel(node, "cpu"):
+            self._breaks.append([self.tensors[operand] for operand in node.all_input_nodes])
+            return super().translate(node, arguments)
         self.plugins.add(node.target.plugin)
         wanted = only_picked(node)
         options = node.meta["place"].within(self.job.options)
         machine = Machine(self.processor, options, self._recorder.value(wanted) if wanted else None)
-        launch = node.target.form("cpu")(machine, **self._recorder.arguments(node))
+        with blaming_form(node):
+            launch = node.target.form("cpu")(machine, **self._recorder.arguments(node))
         types = node.meta["type"] if isinstance(node.meta["type"], tuple) else (node.meta["type"],)
         for replay in self._journal.before(node):
             self._add_step(write_ring, node, replay, ())
@@ -72,7 +77,7 @@ class OnnxRuntimeWriter(OnnxWriter):
         return outputs[: len(types)] if isinstance(node.meta["type"], tuple) else outputs[0]
 
     def collective(self, node: Any, arguments: dict[str, Any]) -> gs.Tensor:
-        self._exchanged.append(arguments["x"])
+        self._breaks.append([arguments["x"]])
         return super().collective(node, arguments)
 
     def _add_step(self, operator: Op, node: fx.Node, launch: Launch, types: tuple[Type, ...]) -> list[gs.Tensor]:
@@ -91,18 +96,18 @@ class OnnxRuntimeWriter(OnnxWriter):
         kernel, layer = list(self.kernels).index(call.variant), node.meta["place"].layer or 0
         # A step with no results brings a ring up to date from the journal, which must happen even if no reader runs.
         reach = node.meta.get("reach", UNLIMITED) if types else UNLIMITED
-        self._steps.append(Step(operator, layer, len(self._exchanged), kernel, call, inputs, outputs, panels, reach))
+        self._steps.append(Step(operator, layer, len(self._breaks), kernel, call, inputs, outputs, panels, reach))
         return outputs
 
     def _walk(self) -> None:
         super()._walk()
-        kept = [self.tensors[node] for node in results(self.job.graph).values()] + self._exchanged
+        kept = [self.tensors[node] for node in results(self.job.graph).values()] + [*chain(*self._breaks)]
         for steps, node in nodes_of(self._steps, kept, self.job.options.max_context, self._ahead):
             self.graph.nodes.append(node)
             self.timed[node.outputs[-2].name] = [
                 f"{step.operator.name} {self.kernels[step.call.variant]}" for step in steps
             ]
-        if self._exchanged:
+        if self._breaks:
             self.graph.toposort()
         ticks = GraphProto(output=[make_tensor_value_info(name, TensorProto.INT64, None) for name in self.timed])
         (self.job.folder / TICKS_FILE).write_bytes(ModelProto(graph=ticks).SerializeToString(deterministic=True))

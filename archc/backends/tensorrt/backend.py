@@ -7,11 +7,13 @@ from typing import Any
 
 from archc.backends.base import Backend, Job
 from archc.backends.gpu_plugins import write_library
+from archc.backends.row_copies import copy_rows
 from archc.backends.tensorrt.engine import build_engine
 from archc.backends.tensorrt.graph import EngineWriter, plugin_nodes
 from archc.backends.tensorrt.limits import check_memory, check_options, settings_for
 from archc.backends.tensorrt.triton_server import write_repository
 from archc.graph.lower import signature
+from archc.ir.op import is_external
 from archc.ir.signature import HIDDEN, PREVIOUS
 from archc.options import Options
 from archc.passes.context import Context
@@ -44,6 +46,8 @@ class TensorRT(Backend):
         check_memory(weight_bytes)
 
     def write(self, job: Job) -> dict[str, Any]:
+        if job.options.plugins:
+            copy_rows(job.graph)
         settings, plugins = settings_for(job.graph, job.options), plugin_nodes(job.graph, job.options)
         library = write_library(job, plugins, settings.sm) if plugins else None
         EngineWriter(job, settings, library.version if library else "").write()
@@ -54,6 +58,8 @@ class TensorRT(Backend):
             "plugins": sorted({node.target.plugin for node in plugins}),  # type: ignore[union-attr]
             "in_place": [name for name, type in state.items() if job.options.plugins or type.kind == "cache"],
         }
+        if any(is_external(node) and node not in plugins for node in job.graph.nodes):
+            details["replays"] = False  # its standard form may have a loop
         if library:
             details |= {"library": library.path.name, "cuda": library.cuda}
         job.status("building the engine")

@@ -19,6 +19,7 @@ from archc.codegen.gpu import nodes
 from archc.codegen.gpu.nodes import result_types, storage, takes_state
 from archc.codegen.onnx.storage import Matrix
 from archc.codegen.onnx.tensor import Dialect, Scope, Tensor, op
+from archc.graph.external import lacks_kernel
 from archc.ir import ops
 from archc.ir.op import traits_of
 from archc.ir.types import Type
@@ -34,7 +35,9 @@ ELEMENTS = 2**31 - 1  # of a tensor in many of TensorRT's own layers
 
 def plugin_nodes(graph: fx.Graph, options: Options) -> dict[fx.Node, str]:
     """The nodes that run as plugins, each with its plugin's name."""
-    return plugin_names(node for node in graph.nodes if options.plugins and _needs_plugin(node))
+    return plugin_names(
+        node for node in graph.nodes if options.plugins and _needs_plugin(node) and not lacks_kernel(node, "gpu")
+    )
 
 
 def _needs_plugin(node: Any) -> bool:
@@ -102,9 +105,6 @@ class EngineWriter(StandardWriter):
             return layer(x, reduce_op="sum").variable
         flat = op("Reshape", x, self.scope.constant([0, 0, node.meta["type"].shape[1]], "int64"))
         return layer(flat[None], reduce_op="none").transpose(1, 2, 0, 3).variable
-
-    def _tensor(self, node: fx.Node) -> Tensor:
-        return replace(super()._tensor(node), dtype=self.held_as(storage(node)))
 
     def _define(self, name: str, node: Any, inputs: list[Tensor], dtypes: list[str]) -> None:
         function = gs.Function(name, DOMAIN, opset=OPSET, attrs=dict.fromkeys(self._attributes))

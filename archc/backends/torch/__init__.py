@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from archc.backends.base import GpuBackend, Job
 from archc.backends.torch.runner import GRAPH_FILE
 from archc.errors import ArchcError
+from archc.graph.external import lacks_kernel
 from archc.graph.serialize import to_json
 from archc.options import Options
 from archc.passes.reach import longest_reach
@@ -34,7 +35,8 @@ class Torch(GpuBackend):
         locations = {node.name: asdict(job.store.add(node.name, partial(pieces, node))) for node in weights}
         content = {"graph": to_json(job.graph), "weights": locations}
         (job.folder / GRAPH_FILE).write_text(json.dumps(content), encoding="utf-8")
-        plugins = {node.target.plugin for node in job.graph.nodes if hasattr(node.target, "plugin")}
+        calls = (node for node in job.graph.nodes if not lacks_kernel(node, "gpu"))
+        plugins = {node.target.plugin for node in calls if hasattr(node.target, "plugin")}
         details = {"plugins": sorted(plugins), "dtype": job.options.dtype, "narrowed": True}
         return details | {"reach": longest_reach(job.graph)}
 

@@ -13,13 +13,16 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx
 
+from archc.backends.row_copies import copy_rows
 from archc.backends.torch.collectives import exchanged
+from archc.backends.torch.definitions import by_definition
 from archc.backends.torch.products import LibraryProduct, keep_sums_in_float32, own_workspace
 from archc.codegen.gpu.launcher import Launcher
 from archc.codegen.gpu.library import launchers
 from archc.codegen.gpu.nodes import operands, result_types
 from archc.codegen.gpu.plan import compile_plans
 from archc.errors import UnavailableError
+from archc.graph.external import lacks_kernel
 from archc.graph.lower import results, signature
 from archc.graph.memory import torch_dtype
 from archc.ir import ops
@@ -97,6 +100,8 @@ class CudaRunner(Runner):
     def __init__(
         self, graph: fx.Graph, options: Options, *, taps: bool = False, exchange: Exchange | None = None
     ) -> None:
+        copy_rows(graph)
+        self._defined = {node for node in graph.nodes if lacks_kernel(node, "gpu")}
         self.graph, self.signature, self._exchange = graph, signature(graph), exchange
         self._gpu = Gpu(torch.cuda.current_device(), reclaim=torch.cuda.empty_cache)
         self.device = torch.device("cuda", self._gpu.ordinal)
@@ -112,7 +117,9 @@ class CudaRunner(Runner):
         nodes = [
             node
             for node in graph.nodes
-            if node.op == "call_function" and node.target not in (getitem, ops.reshape, *COLLECTIVE_OPS)
+            if node.op == "call_function"
+            and node.target not in (getitem, ops.reshape, *COLLECTIVE_OPS)
+            and node not in self._defined
         ]
         plans = compile_plans(nodes, options, [self._gpu.sm], slots=True)
         self._gpu.enter()
@@ -167,7 +174,8 @@ class CudaRunner(Runner):
     def _enqueue(self, inputs: Arrays, memory: DeviceMemory, *, alone: bool) -> Tensors:
         """One step. A replay reuses its buffers, so it serves only a step that is `alone` in flight."""
         sizes = lead_sizes(self.inputs, inputs)
-        if alone and sizes["tokens"] == sizes["wanted"] == 1:
+        # A definition may read a tensor's values on the host, which no CUDA graph can do.
+        if alone and sizes["tokens"] == sizes["wanted"] == 1 and not self._defined:
             replays = self.replays.setdefault(memory, GraphCache())
             with replays.using(sizes["batch"], lambda _: self._capture(inputs, memory, sizes["batch"])) as replay:
                 return replay(inputs)
@@ -220,6 +228,9 @@ class CudaRunner(Runner):
             if call := self._calls.get(node):
                 given = [values[operand] for operand in call.operands]
                 outputs = call([*given, inputs[SLOTS]] if call.takes_slots else given, sizes, stream)
+                values[node] = outputs if isinstance(node.meta["type"], tuple) else outputs[0]
+            elif node in self._defined:
+                outputs = by_definition(node, values)
                 values[node] = outputs if isinstance(node.meta["type"], tuple) else outputs[0]
             elif node.target in COLLECTIVE_OPS:
                 values[node] = exchanged(node, values[node.kwargs["x"]], self._exchange)

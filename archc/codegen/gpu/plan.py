@@ -13,6 +13,7 @@ from archc.codegen.gpu.launch_plan import Cubin, Plan, Port, Schedule
 from archc.codegen.gpu.nodes import operands, result_types, storage, takes_state
 from archc.codegen.gpu.planner import Buffer, Kernel, Planner
 from archc.errors import ArchcError
+from archc.ir.faults import blaming_form
 from archc.ir.signature import SLOTS
 from archc.ir.types import ROWS, Type
 from archc.options import BITS, Options
@@ -42,7 +43,7 @@ def draft_plan(node: fx.Node, options: Options, sm: int, share: float = 1.0, *, 
     slots_buffer, order = buffers[len(nodes)] if slots else None, count()
     planner = Planner(options, int(shared_memory(sm) * share), buffers[len(types) :], slots_buffer)
     op: Any = node.target
-    with FRONT_END:  # some forms define Triton functions
+    with FRONT_END, blaming_form(node):  # some forms define Triton functions
         op.form("gpu")(planner, **fx.map_arg(node.kwargs, lambda _: buffers[next(order)]))  # type: ignore[arg-type, return-value]
 
     sized_by = next(index for index, type in enumerate(types) if len(type.lead) == 2)
@@ -57,7 +58,8 @@ def draft_plan(node: fx.Node, options: Options, sm: int, share: float = 1.0, *, 
         made = port(f"output{index}", type)
         if type.lead != ROWS:
             return made
-        return replace(made, row_bytes=_row_bytes(type), alias=types.index(type))
+        alike = [place for place, operand in enumerate(types) if operand == type]  # which results update in order
+        return replace(made, row_bytes=_row_bytes(type), alias=alike[results[:index].count(type)])
 
     return Plan(
         inputs=list(map(port, names, types)),

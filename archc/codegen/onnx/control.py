@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from archc.codegen.onnx.tensor import Scope, Size, Tensor, ceil_div, maximum, minimum
+from archc.codegen.onnx.tensor import Scope, Size, Tensor, ceil_div, maximum, minimum, where
 from archc.ir.onnx_types import ELEMENT_TYPES
 from archc.ir.types import Shape
 
@@ -100,6 +100,27 @@ def by_tiles(like: Tensor, most: int, shape: Shape, body: Body, *carried: Tensor
     *final, stacked = loop(scope, turns, step, *carried)
     joined = stacked.transpose(1, 0, 2, 3).reshape(0, -1, *shape)
     return [*final, joined.take(scope.arange(tokens), 1)]  # on the length of a slice here, TensorRT recurses forever
+
+
+def by_tokens(step: Body, lengths: Tensor, operands: Sequence[Tensor], *states: Tensor) -> list[Tensor]:
+    """A recurrence, a token at a time. Returns the results [batch, tokens, size] and then the new states.
+
+    `step(*operands, *states)` gets one token of each operand, as [batch, *shape], and returns that token's result and
+    then the states. A row's states stay as they are from its length on.
+    """
+    like = operands[0]
+
+    def turn(token: Tensor, *old: Tensor) -> list[Tensor]:
+        result, *new = step(*(replace(x.take(token, 1), shape=x.shape) for x in operands), *map(_shaped, old, states))
+        real = ((token < lengths).reshape(-1, *[1] * len(state.shape)) for state in states)
+        return [*map(where, real, new, old), result.reshape(0, -1)]
+
+    *final, stacked = loop(like.scope, like.dim(1), turn, *states)
+    return [stacked.transpose(1, 0, 2), *final]
+
+
+def _shaped(x: Tensor, like: Tensor) -> Tensor:
+    return replace(x, shape=like.shape)
 
 
 def _finish(scope: Scope, results: Sequence[Tensor]) -> None:

@@ -1,6 +1,6 @@
-"""Writes to caches and rings."""
+"""Writes to caches and rings, and copies of a state's rows."""
 
-from archc.ir.op import Traits
+from archc.ir.op import Op, Traits
 from archc.ir.types import Type
 from archc.ir.value import Value
 
@@ -25,3 +25,19 @@ def write_ring(ring: Value, new: Value, past: Value, lengths: Value, after: Valu
     """
     assert new.shape == (ring.shape[0], ring.shape[2]), "`new` must be [heads, width], as the ring's entries are"
     return ring.type
+
+
+@Op
+def read_rows(like: Value, state: Value, past: Value, lengths: Value, rate: int) -> Type:
+    """The batch's rows of a state in float32, as [batch, 1, *shape]. `like` gives only the size of the batch.
+
+    With a `rate`, the state is a cache or a ring with an entry for every `rate` tokens, and the places that a row has
+    not reached by the end of this call read as zeros.
+    """
+    return Type.row_copy(state.shape)
+
+
+@Op
+def write_rows(new: Value, state: Value) -> Type:
+    """Recurrent state, with new [batch, 1, *shape] in place of the batch's rows."""
+    return state.type

@@ -44,3 +44,15 @@ def write_ring(ring: Tensor, new: Tensor, past: Tensor, lengths: Tensor, after: 
         kept = torch.arange(max(start, end - ring.shape[2]), end, device=ring.device)
         ring[rows, :, kept % ring.shape[2]] = narrowed(new[rows, kept - start], ring.dtype).transpose(1, 2)
     return ring
+
+
+def read_rows(like: Tensor, state: Tensor, past: Tensor, lengths: Tensor, rate: int) -> Tensor:
+    rows = state.float()
+    if rate:
+        reached = torch.arange(state.shape[2], device=state.device) < ((past + lengths) // rate)[:, None]
+        rows = rows.where(reached[:, None, :, None], 0.0)
+    return rows[:, None]
+
+
+def write_rows(new: Tensor, state: Tensor) -> Tensor:
+    return new[:, 0]

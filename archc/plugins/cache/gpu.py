@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from archc.codegen.gpu.numerics import narrow
+from archc.codegen.gpu.numerics import narrow, widen
 from archc.codegen.gpu.planner import Buffer, Planner
-from archc.codegen.gpu.sizes import BATCH, TOKENS
+from archc.codegen.gpu.sizes import BATCH, TOKENS, blocks
 
 TILE = 2048  # elements that one program copies
 MOST_PAST = constexpr(2**29)  # beyond any context, and far enough below 2**31 that positions do not overflow
@@ -18,6 +18,18 @@ def append(plan: Planner, cache: Buffer, new: Buffer, past: Buffer, lengths: Buf
 
 def write_ring(plan: Planner, ring: Buffer, new: Buffer, past: Buffer, lengths: Buffer, after: Buffer) -> None:
     _plan_write(plan, new, past, lengths, 1, ring=True)
+
+
+def read_rows(plan: Planner, like: Buffer, state: Buffer, past: Buffer, lengths: Buffer, rate: int) -> None:
+    capacity, width = state.shape[1:] if rate else (1, 1)
+    grid = blocks(state.size, TILE), BATCH
+    plan.launch(
+        _read_rows, grid, *plan.outputs, state, past, lengths, plan.state_rows, state.size, capacity, width, rate, TILE
+    )
+
+
+def write_rows(plan: Planner, new: Buffer, state: Buffer) -> None:
+    plan.launch(_write_rows, (blocks(state.size, TILE), BATCH), *plan.outputs, new, plan.state_rows, state.size, TILE)
 
 
 def _plan_write(plan: Planner, new: Buffer, past: Buffer, lengths: Buffer, rate: int, ring: bool) -> None:
@@ -58,6 +70,33 @@ def _write(
     x = tl.load(new + ((row * tokens + entry) * heads + head) * width + channel, live)
     cache += ((state_row(state_rows, row) * heads + head) * capacity + place) * width + channel
     tl.store(cache, narrow(x, cache.dtype.element_ty), live)
+
+
+@triton.jit
+def _read_rows(
+    out: tensor,
+    state: tensor,
+    past: tensor,
+    lengths: tensor,
+    state_rows: tensor,
+    size: constexpr,
+    capacity: constexpr,
+    width: constexpr,
+    rate: constexpr,
+    tile: constexpr,
+) -> None:
+    row, at = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
+    live = at < size
+    if rate:
+        live &= at // width % capacity < (past_of(past, row) + length_of(lengths, row, MOST_PAST)) // rate
+    x = tl.load(state + state_row(state_rows, row) * size + at, live, 0)
+    tl.store(out + row * size + at, widen(x, tl.float32), at < size)
+
+
+@triton.jit
+def _write_rows(state: tensor, new: tensor, state_rows: tensor, size: constexpr, tile: constexpr) -> None:
+    row, at = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
+    tl.store(state + state_row(state_rows, row) * size + at, tl.load(new + row * size + at, at < size), at < size)
 
 
 @triton.jit

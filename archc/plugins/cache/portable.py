@@ -72,6 +72,18 @@ def write_ring(ring: Tensor, new: Tensor, past: Tensor, lengths: Tensor, after: 
     return op("ScatterND", ring, scope.full(indices, batch, 1, 1, 1), _merged(ring, places, new, tokens, lengths))
 
 
+def read_rows(like: Tensor, state: Tensor, past: Tensor, lengths: Tensor, rate: int) -> Tensor:
+    rows = widened(own_rows(state))
+    if rate:
+        reached = state.scope.arange(state.shape[1]) < ((past + lengths) // rate)[:, None]
+        rows = where(reached[:, None, :, None], rows, 0.0)
+    return rows[:, None]
+
+
+def write_rows(new: Tensor, state: Tensor) -> Tensor:
+    return with_rows(state, new.reshape(0, *state.shape))
+
+
 def _indices(cache: Tensor, rows: Tensor, places: Tensor, batch: Tensor, size: Size) -> Tensor:
     """[batch, heads, size, 3]: the cache's row, head and place for rows [batch] and places [batch, size]."""
     scope, heads = cache.scope, cache.shape[0]

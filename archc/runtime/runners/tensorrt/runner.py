@@ -149,7 +149,8 @@ def load_engine(
             f"{log.errors()}"
         )
     # TensorRT's own layers for attention and experts are loops that it steers from the host, which no graph can hold.
-    contexts = Contexts(trt, runtime, engine, log, gpu, replays=bool(details["plugins"]), communicator=communicator)
+    replays = details.get("replays", bool(details["plugins"]))
+    contexts = Contexts(trt, runtime, engine, log, gpu, replays=replays, communicator=communicator)
     return EngineRunner(contexts, gpu, signature, details, taps=taps)
 
 
