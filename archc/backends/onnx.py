@@ -64,7 +64,9 @@ class StandardWriter(OnnxWriter):
 
     def apply(self, node: Any, operands: dict[str, Any]) -> Any:
         """A node's results from its operands, which may be in any scope."""
-        counts = {name: operands[name].to("int64") for name in ("past", "lengths") if name in operands}
+        counts: dict[str, Tensor] = {
+            name: operands[name].to("int64") for name in ("past", "lengths") if name in operands
+        }
         if node.target.external:
             return self._apply_external(node, operands, counts)
         return node.target.form("portable")(**operands | counts)
@@ -81,7 +83,7 @@ class StandardWriter(OnnxWriter):
                 return x.to(type.dtype).reshape(0, 0, *type.shape).typed(type)
             return own_rows(x).typed(type) if is_recurrent(operand) else x
 
-        made = call_form(node, "portable", Tensor, dict(fx.map_arg(node.kwargs, meant)) | counts)  # type: ignore[arg-type]
+        made = call_form(node, "portable", Tensor, dict(fx.map_arg(node.kwargs, meant)) | counts)
         replaced, results = updates(node), []
         for index, (x, stored) in enumerate(zip(made, result_types(node), strict=True)):
             lead = (0,) if stored.is_state else (0, 1) if stored.is_row_copy else (0, 0)

@@ -22,7 +22,7 @@ def copy_rows(graph: fx.Graph) -> None:
         for state in (operand for operand in operands if operand.meta["type"].is_state):
             rate = 0 if is_recurrent(state) else state.kwargs.get("rate", 1)
             with recorder.before(node):
-                rows = read_rows(like, recorder.value(state), inputs["past"], inputs["lengths"], rate)  # type: ignore[arg-type]
+                rows = read_rows(like, recorder.value(state), inputs["past"], inputs["lengths"], rate)
             node.replace_input_with(state, rows.node)
         types = tuple(Type.row_copy(type.shape) if type.is_state else type for type in types_of(node))
         node.meta["type"] = types if isinstance(node.meta["type"], tuple) else types[0]

@@ -51,6 +51,6 @@ def _rehearse(model: "Model") -> None:
     from archc.grammar.registry import registry
 
     if registry().used_by(model):
-        from archc.compiler.rehearsal import rehearse
+        from archc.compiler.rehearsal import try_miniature
 
-        rehearse(model)
+        try_miniature(model)

@@ -19,6 +19,7 @@ from archc.compiler.calibrate import calibrated, calibration_rows, check_calibra
 from archc.compiler.head import rounds_head
 from archc.compiler.mend import Mender
 from archc.compiler.ranks import check_ranks
+from archc.compiler.rehearsal import try_definitions
 from archc.compiler.subject import Subject, choose, context_for, count_of, default_cache_dtype
 from archc.compiler.summary import headline
 from archc.compiler.write import STEPS, Writer
@@ -143,6 +144,8 @@ def build(
         progress.say("note: the prediction head's matrices are int4, which makes a guess cheaper and changes no answer")
     if max_context > model.context:
         progress.say(f"note: the context is longer than the model's own {model.context:,}")
+    if verify and not graph_only:
+        try_definitions(model, subject.source)
     cuts = balanced_cuts(model, options, stages) if stages > 1 else []
     mender = Mender(subject, cuts, progress)
     for attempt in count():

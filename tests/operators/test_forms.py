@@ -10,6 +10,7 @@ from archc.ir import ops
 from archc.ir.op import Op
 from archc.options import Options
 from archc.plugins.attend import attend_latent
+from archc.plugins.cache import read_rows, write_rows
 from archc.plugins.collective import COLLECTIVE_OPS
 from archc.plugins.linear import adapted_linear
 from archc.plugins.tokenwise import PRIMITIVES
@@ -26,6 +27,8 @@ ABSENT = {
     ops.phases: ("portable", "cpu", "gpu"),
     attend_latent: ("portable", "cpu"),
     adapted_linear: ("portable", "gpu"),
+    read_rows: ("cpu",),
+    write_rows: ("cpu",),
 }
 
 

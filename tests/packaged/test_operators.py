@@ -238,7 +238,8 @@ def kernel(c):
     for row in range(c.batch):
         for t in range(c.tokens):
             for head in range(c.heads):
-                at, s = ((row * c.tokens + t) * c.heads + head) * c.n, c.state + (state_row(c, row) * c.heads + head) * c.n**2
+                at = ((row * c.tokens + t) * c.heads + head) * c.n
+                s = c.state + (state_row(c, row) * c.heads + head) * c.n**2
                 for j in range(c.n):
                     erased = read = 0.0
                     for i in range(c.n):
@@ -292,24 +293,46 @@ BLOCK, CALL = "__init__.py", "wkv7(r, w, k, v, -unit"
 FAULTS = {  # the edit, a part of the message, and a part of the line that is shown
     "unknown function": ((BLOCK, '"exp"', '"expp"'), "unknown function `expp`; did you mean `exp`?", "expp"),
     "unknown method": ((BLOCK, '.apply("exp")', ".exp()"), "AttributeError: 'Value' object has no attribute", "exp()"),
-    "broadcast": ((BLOCK, "-unit,", "unit * x,"), "x = float32[batch, tokens, 2, 8], y = float32[batch, tokens, 32]", CALL[:9]),
+    "broadcast": (
+        (BLOCK, "-unit,", "unit * x,"),
+        "x = float32[batch, tokens, 2, 8], y = float32[batch, tokens, 32]",
+        CALL[:9],
+    ),
     "declaration": ((BLOCK, CALL, "wkv7(x, w, k, v, -unit"), "all but `v` must have one shape", "wkv7(x"),
     "bare assertion": (
-        (BLOCK, ', "all but `v` must have one shape"', " == ()"), "it fails `assert r.shape == w.shape", CALL,
+        (BLOCK, ', "all but `v` must have one shape"', " == ()"),
+        "it fails `assert r.shape == w.shape",
+        CALL,
     ),
     "missing operand": ((BLOCK, "state, g.lengths)", "state)"), "`wkv7` needs `lengths`", CALL),
     "number": ((BLOCK, "g.lengths)", "3)"), "takes a value for `lengths`, and got a Python int", CALL),
-    "matrix": ((BLOCK, CALL, 'wkv7(g.matrix("m", *r.shape), w, k, v, -unit'), "cannot take a matrix for `r`", "g.matrix"),
+    "matrix": (
+        (BLOCK, CALL, 'wkv7(g.matrix("m", *r.shape), w, k, v, -unit'),
+        "cannot take a matrix for `r`",
+        "g.matrix",
+    ),
     "split": ((BLOCK, "(erase, 1e-12)", "(erase.split(3, 4)[0], 1e-12)"), "cannot be split into [3, 4]", "split"),
-    "reshape": ((BLOCK, "(erase, 1e-12)", "(erase.reshape(5, -1), 1e-12)"), "16 elements do not make [5, 3]", "reshape"),
+    "reshape": (
+        (BLOCK, "(erase, 1e-12)", "(erase.reshape(5, -1), 1e-12)"),
+        "16 elements do not make [5, 3]",
+        "reshape",
+    ),
     "state as a value": ((BLOCK, "state, g.lengths", "state * 0.5, g.lengths"), "pass them to an operator", CALL),
     "two weights": ((BLOCK, '"out"', '"decay"'), "already another weight named `layers.0.mixer.decay`", "return"),
-    "exception": ((BLOCK, "**-0.5", " / 0"), "ZeroDivisionError: division by zero", "unit ="),
+    "exception": ((BLOCK, "**-0.5", " ** (1 / 0)"), "ZeroDivisionError: division by zero", "unit ="),
     "result": ((BLOCK, "*x.shape)", "1)"), "`lower` must return float32[batch, tokens, 32]", "def lower"),
     "no result": ((BLOCK, "return project", "project"), "returned a Python NoneType", "def lower"),
-    "no update": ((BLOCK, "g.updates[key]", "_"), "for the state `layers.0.mixer.memory`, and left nothing", "def lower"),
+    "no update": (
+        (BLOCK, "g.updates[key]", "_"),
+        "for the state `layers.0.mixer.memory`, and left nothing",
+        "def lower",
+    ),
     "annotation": ((BLOCK, "lengths: Value", "lengths"), "`lengths` of the operator `wkv7` must be annotated", "@Op"),
-    "conflicts": ((BLOCK, "    def lower", "    def conflicts(self):\n        yield 1 / 0\n\n    def lower"), "Zero", "1 / 0"),
+    "conflicts": (
+        (BLOCK, "    def lower", "    def conflicts(self):\n        yield 1 / 0\n\n    def lower"),
+        "Zero",
+        "1 / 0",
+    ),
     "no definition": (("definition.py", "def wkv7", "def wkv"), "`wkv7` in wkv_mixer/definition.py", CALL),
     "no portable form": (("portable.py", "def wkv7", "def wkv"), "lacks its form in standard ONNX", CALL),
     "import": (("portable.py", "import by_tokens", "import by_token"), "ImportError: cannot import name", "by_token"),
@@ -317,7 +340,7 @@ FAULTS = {  # the edit, a part of the message, and a part of the line that is sh
     "definition's shape": (("definition.py", "[:, :, 0])", "[:, :, 0, :1])"), "but its definition gave", "def wkv7"),
     "portable raises": (("portable.py", "@ new", "@ new.mT"), "no attribute 'mT'", "new.mT"),
     "portable's results": (("portable.py", "b), state)", "b), state)[0]"), "but this form gave Tensor", "def wkv7"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("fault", FAULTS)

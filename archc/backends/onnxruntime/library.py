@@ -117,7 +117,11 @@ def _compile(jobs: list[dict[str, object]], processor: Processor) -> None:
 
 
 def _digest(variant: Variant) -> str:
-    return blake2b(_sources(variant.module) + repr(variant).encode(), digest_size=10).hexdigest()
+    digest = blake2b(_sources(variant.module) + repr(variant).encode(), digest_size=10)
+    if not variant.module.startswith("archc."):  # a package's own kernel, which its author may be editing
+        for path in sorted(Path(str(sys.modules[variant.module].__file__)).parent.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 @cache
@@ -128,8 +132,5 @@ def _sources(module: str) -> bytes:
     shared = "codegen/cpu/*.py", "backends/onnxruntime/library.py", "weights/formats.py"
     for pattern in (*shared, *(f"plugins/{name}/{files}" for name in plugins for files in ("cpu*.py", "rules.py"))):
         for path in sorted(PACKAGE.glob(pattern)):
-            digest.update(path.read_bytes())
-    if not module.startswith("archc."):  # a package's own kernels
-        for path in sorted(Path(str(sys.modules[module].__file__)).parent.rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.digest()

@@ -53,7 +53,7 @@ class TensorRT(Backend):
         EngineWriter(job, settings, library.version if library else "").write()
         # Only a plugin or TensorRT's own cache layer may have an output in its input's memory.
         state = signature(job.graph).state
-        details = {
+        details: dict[str, Any] = {
             "settings": asdict(settings),
             "plugins": sorted({node.target.plugin for node in plugins}),  # type: ignore[union-attr]
             "in_place": [name for name, type in state.items() if job.options.plugins or type.kind == "cache"],

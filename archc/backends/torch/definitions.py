@@ -19,10 +19,8 @@ def by_definition(node: fx.Node, values: Mapping[fx.Node, Tensor]) -> list[Tenso
         return values[operand][:, 0] if type.is_row_copy else values[operand].to(torch_dtype(type.dtype))
 
     with torch.no_grad():
-        made = call_form(node, "definition", Tensor, fx.map_arg(node.kwargs, meant))  # type: ignore[arg-type]
+        made = call_form(node, "definition", Tensor, fx.map_arg(node.kwargs, meant))
     return [
-        (x[:, None] if type.is_row_copy else x).to(
-            torch_dtype(type.dtype), memory_format=torch.contiguous_format, copy=True
-        )
+        (x[:, None] if type.is_row_copy else x).to(torch_dtype(type.dtype)).clone(memory_format=torch.contiguous_format)
         for x, type in zip(made, result_types(node), strict=True)
     ]

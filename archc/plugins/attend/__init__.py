@@ -65,7 +65,17 @@ def attend(
     The keys' terms are in the float32 cache `key_terms`, or in `ring_terms` and `new_terms`, which are laid out like
     the keys with a width of 1. Their first axis is the first term of each query head or key head, then the second.
     """
-    heads = q.shape[0]
+    heads, width = q.shape
+    assert keys or ring_keys, "it needs `keys` or `ring_keys`"
+    assert bool(ring_keys) == bool(new_keys) == bool(window), "`ring_keys`, `new_keys` and `window` go together"
+    for source, averaged in (keys, values), (ring_keys, ring_values), (new_keys, new_values):
+        if source:
+            assert source.shape[-1] == width, "the queries and the keys differ in width"
+            assert heads % source.shape[0] == 0, f"{heads} query heads cannot share {source.shape[0]} key heads equally"
+            assert averaged.shape == (*source.shape[:-1], value_dim) if averaged else value_dim <= width, (
+                f"each key needs a value of width {value_dim}"
+            )
+    assert not selection or selection.type.dtype == "int32", "`selection` must be integers, as `select` gives them"
     assert sinks is None or sinks.shape == (heads,), f"`sinks` must be [{heads}], one for each head"
     assert query_terms is None or query_terms.shape[1:] == (heads,), f"a query's term must be [{heads}]"
     assert (relative is None) == (profiles is None), "`relative` and `profiles` go together"

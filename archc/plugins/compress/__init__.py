@@ -21,4 +21,7 @@ def compress(
     if bias is None:
         assert not overlap, "`overlap` needs gates"
         return Type.entries(new.shape[1:], rate)
+    assert new.shape == (1, 2 * bias.shape[1]) and bias.shape[0] == rate, (
+        "it takes new [1, 2 * wide] and bias [rate, wide]"
+    )
     return Type.entries((bias.shape[1] // (1 + overlap),), rate)

@@ -32,6 +32,6 @@ def hash_ngrams(
     The hash of n tokens is the XOR of their products, in signed 64-bit integers that wrap. The heads are divided
     equally among n = 2 to order, and each takes the hash modulo its size. Padding gets row 0.
     """
-    assert (stop == NO_STOP) == (pad is not None)
-    assert len(sizes) % (multipliers.shape[0] - 1) == 0
+    assert (stop == NO_STOP) == (pad is not None), "it takes either `stop` or `pad`"
+    assert len(sizes) % (multipliers.shape[0] - 1) == 0, f"{len(sizes)} heads cannot be shared equally among the orders"
     return replace(new.type, shape=(len(sizes),), dtype="int32")

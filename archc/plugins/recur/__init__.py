@@ -21,6 +21,10 @@ def convolve(
     `weight` is [taps, channels], the last tap being the current token's. Taps lie `dilation` tokens apart.
     `ring` [1, (taps - 1) * dilation, channels] holds the earlier tokens; positions below 0 are zero.
     """
+    assert new.shape == (1, weight.shape[1]) and ring.shape[::2] == new.shape, (
+        "`new` and `ring` must have the weight's channels"
+    )
+    assert not bias or bias.shape == weight.shape[1:], "`bias` must be [channels]"
     return new.type.shaped(new.shape[1])
 
 
@@ -71,6 +75,8 @@ def scan(q: Value, k: Value, v: Value, step: Value, rates: Value, state: Value, 
     For each token, S <- exp(rates * step) * S + k (step * v)', and the output is S'q. q and k are [size], v and
     `step` are [channels], and `rates` is a negative weight [size, channels].
     """
+    assert q.shape == k.shape and v.shape == step.shape, "`q` must be like `k`, and `step` like `v`"
+    assert rates.shape == state.shape == (*k.shape, *v.shape), "`rates` and the state must be [size, channels]"
     return v.type, state.type
 
 
@@ -82,5 +88,5 @@ def accumulate(x: Value, state: Value, lengths: Value, wrap: bool = False) -> tu
     state [2, n] is the last sum. With `wrap`, each result's first part loses its nearest whole number, as suits an
     angle that is measured in turns.
     """
-    assert state.shape == (2, *x.shape) and len(x.shape) == 1
+    assert state.shape == (2, *x.shape) and len(x.shape) == 1, "it takes x [n] and a state [2, n]"
     return x.type.shaped(*state.shape), state.type
