@@ -20,6 +20,7 @@ from archc.graph.serialize import from_json, to_json
 from archc.options import Options
 from archc.runtime.model import Model
 from archc.testing import assert_verified
+from tests.backends.onnx_graphs import job_for
 from tests.building import EXAMPLES, cli
 from tests.gpu import stand_in, test_cuda_runner, test_library
 from tests.gpu.harness import GPU
@@ -37,6 +38,7 @@ SOURCE = """model own {
 }
 """
 sweep = pytest.mark.sweep
+without_gpu = pytest.mark.skipif(GPU, reason="the real driver would be loaded in the stand-in's place")
 
 
 @contextmanager
@@ -188,26 +190,37 @@ def _on_stand_in(host, dtype, folder):
     with package(folder, *WITH_CACHE) as source:
         spec, options = grammar.read(source), Options(max_context=test_library.CONTEXT, dtype=dtype, cache_dtype=dtype)
         if host == "tensorrt":
+            job = job_for(spec, replace(options, target=host), folder)
+            copy_rows(job.graph)  # as the backend does, which this host stands in for
+            test_library.job_for = lambda *_: job
             model = Model(
                 test_library.tensorrt_host(spec, replace(options, target=host), folder)[1], options.max_context
             )
-        elif host == "torch":
-            model = test_cuda_runner._opened(built(source, target="torch", dtype=dtype, max_context=256))
         else:
-            model = archc.load(test_library.built(spec, folder, dtype=dtype))
+            model = test_cuda_runner._opened(built(source, target="torch", dtype=dtype, max_context=256))
         test_library.assert_matches_eager(model, spec, options, [1, 4])
 
 
+def _placed(folder):
+    """The stand-in cannot run the provider's own kernels, so this only loads the graph."""
+    with package(folder) as source:
+        session = archc.load(test_library.built(grammar.read(source), folder, dtype="float16")).runner.session
+    parts = session.get_provider_graph_assignment_info()
+    return {node.op_type for part in parts if part.ep_name == "CUDAExecutionProvider" for node in part.get_nodes()}
+
+
 @sweep
-@pytest.mark.skipif(GPU, reason="the real driver would be loaded in the stand-in's place")
-@pytest.mark.parametrize(
-    ("host", "dtype"),
-    [
-        ("tensorrt", "float32"),
-        ("torch", "float16"),
-        pytest.param("onnxruntime", "float32", marks=test_library.needs_provider),
-    ],
-)
+@without_gpu
+@test_library.needs_provider
+def test_the_cuda_provider_takes_it_between_the_kernels(tmp_path):
+    with stand_in.process(tmp_path) as process:
+        placed = process.submit(_placed, tmp_path).result()
+    assert {"Loop", "read_rows", "write_rows", "attend"} <= {kind.rstrip("_0123456789") for kind in placed}
+
+
+@sweep
+@without_gpu
+@pytest.mark.parametrize(("host", "dtype"), [("tensorrt", "float32"), ("torch", "float16")])
 def test_the_gpu_targets_match_eager(host, dtype, tmp_path):
     with stand_in.process(tmp_path) as process:
         process.submit(_on_stand_in, host, dtype, tmp_path).result()

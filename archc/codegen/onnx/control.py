@@ -116,7 +116,7 @@ def by_tokens(step: Body, lengths: Tensor, operands: Sequence[Tensor], *states: 
         return [*map(where, real, new, old), result.reshape(0, -1)]
 
     *final, stacked = loop(like.scope, like.dim(1), turn, *states)
-    return [stacked.transpose(1, 0, 2), *final]
+    return [stacked.reshape(like.dim(1), like.dim(0), -1).transpose(1, 0, 2), *final]
 
 
 def _shaped(x: Tensor, like: Tensor) -> Tensor:
