@@ -11,11 +11,10 @@ import torch
 from archc import blocks
 from archc.ir import ops
 from archc.ir.op import Op
-from archc.ir.types import WHOLE_CALL
 from archc.ir.value import where
 from archc.plugins.attend import attend, attend_latent
 from archc.plugins.attend.score import capped
-from archc.plugins.cache import append, read_rows, write_ring, write_rows
+from archc.plugins.cache import append, write_ring
 from archc.plugins.compress import compress
 from archc.plugins.experts import expert_linear, experts
 from archc.plugins.linear import adapted_linear, linear, reorder
@@ -171,17 +170,6 @@ def caches():
         yield entry(write_ring, f"{cache} {step}", partial(given.ring_written, cache=cache))
     yield Entry(write_ring, "less than a ring", given.ring_written, ((0, 3), (259, 37)), dtypes=FLOAT32)
 
-    def read(case, rate, dtype):
-        return read_rows(case.activation(1), case.state(3, 100, 11, dtype=dtype), case.past, case.lengths, rate)
-
-    def written(case):
-        case.activation(1)  # a graph checks `lengths` against its tokens
-        return write_rows(case.given(case.randn(case.batch, 1, 7, 301), rate=WHOLE_CALL), case.state(7, 301))
-
-    for rate, dtype in (0, "float32"), (1, "bfloat16"), (3, "float8"):
-        yield Entry(read_rows, f"rate {rate}", partial(read, rate=rate, dtype=dtype), PREFILL, dtypes=FLOAT32)
-    yield Entry(write_rows, "recurrent", written, PREFILL, dtypes=FLOAT32)
-
 
 def rings():
     """The operators besides attention that read a ring."""
@@ -317,9 +305,6 @@ def primitives():
     def tied(*shape):
         return lambda case: case.activation(*shape, then=torch.round)
 
-    def swapped(x, axis):
-        return ops.concat(tuple(x.split(1, 2, axis=axis)[::-1]), axis)
-
     x = 3, 37
     for fn in get_args(ops.Unary):
         operand = {"log": positive, "sqrt": positive, "float": ids(999, 37)}.get(fn, x)
@@ -334,9 +319,6 @@ def primitives():
         yield entry(ops.narrow, f"axis {axis}", partial(ops.narrow, axis=axis, start=1, size=2), x)
     yield entry(ops.concat, "axis -1", lambda *parts: ops.concat(parts, -1), x, (3, 5))
     yield entry(ops.concat, "axis -2", lambda *parts: ops.concat(parts, -2), x, (2, 37))
-    yield entry(ops.binary, "three axes", lambda x, y, z: ops.rms(x * y, 0.1) + z, (2, 1, 5), (1, 3, 5), weight(3, 1))
-    for axis in -2, -3:
-        yield entry(ops.concat, f"swapped on axis {axis} of 4", partial(swapped, axis=axis), (2, 3, 3, 5))
     yield entry(ops.total, "rows", ops.total, x)
     yield entry(ops.rms, "rows", partial(ops.rms, eps=0.1), x)
     yield entry(ops.softmax, "rows", ops.softmax, x)

@@ -17,8 +17,10 @@ from archc.plugins.tokenwise import PRIMITIVES
 from tests.gpu.harness import kernels_of
 from tests.operators.case import Case, node_of
 from tests.operators.forms import FORMS, OLD_ARM
+from tests.operators.layouts import LAYOUTS
 from tests.operators.table import TABLE
 
+ENTRIES = [*TABLE, *LAYOUTS]
 PLUGINS = [import_module(f"archc.plugins.{plugin.name}") for plugin in iter_modules(plugins.__path__)]
 OPERATORS = {*PRIMITIVES, *(value for plugin in PLUGINS for value in vars(plugin).values() if isinstance(value, Op))}
 OPERATORS -= set(COLLECTIVE_OPS)  # which a host runs
@@ -46,7 +48,7 @@ RUNS = [
         id=f"{entry.operator}-{entry.name}-{form.name}-{dtype}",
         marks=[*form.marks, *([] if dtype in default_dtypes(entry, form) else [pytest.mark.sweep])],
     )
-    for entry in TABLE
+    for entry in ENTRIES
     for form in FORMS
     if form.kind not in ABSENT.get(entry.operator, ())
     for dtype in entry.dtypes
@@ -83,6 +85,6 @@ def test_matches_the_definition(entry, form, dtype, monkeypatch):
 @pytest.mark.parametrize("form", [form for form in FORMS if form is not OLD_ARM], ids=lambda form: form.name)
 def test_every_operator_has_a_case_that_runs_whenever_the_form_does(form):
     needed = {operator for operator in OPERATORS if form.kind not in ABSENT.get(operator, ())}
-    taken = (entry for entry in TABLE for dtype in default_dtypes(entry, form) if form.takes(entry, dtype))
+    taken = (entry for entry in ENTRIES for dtype in default_dtypes(entry, form) if form.takes(entry, dtype))
     missing = needed - {entry.operator for entry in taken}
     assert not missing, f"add {sorted(map(str, missing))} to tests/operators/table.py"
