@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models
 
 import archc
 from archc.checkpoints.config.importer import import_config
-from archc.checkpoints.reader import weights_of
+from archc.checkpoints.reader import Checkpoint, weights_of
 from archc.checkpoints.text.classes import token_classes
 from archc.errors import ArchcError
 from archc.grammar import parse, read, render
@@ -45,6 +46,7 @@ def expected(folder):
         pytest.param({"target": "torch"}, marks=SWEEP),
         pytest.param({"target": "onnxruntime", "stages": 5}, marks=SWEEP),
         pytest.param({"target": "onnx", "stages": 5}, marks=SWEEP),
+        pytest.param({"target": "onnxruntime", "tensor_parallel": 2}, marks=SWEEP),
     ],
     ids=str,
 )
@@ -67,6 +69,18 @@ def test_verifies_and_keeps_its_state_through_every_operation(target, folder, tm
     bundle = archc.build(folder, tmp_path / "bundle", target=target, dtype="float32", max_context=400, verify=False)
     assert (report := archc.verify(bundle)).passed, report.summary()
     Walk(archc.load(bundle, threads=1), tmp_path, seed=0).run(40)
+
+
+@SWEEP
+def test_trains_and_its_saved_weights_need_no_tokenizer(folder, expected, tmp_path):
+    module = archc.module(folder).requires_grad_()
+    (got := module(torch.from_numpy(expected["input_ids"]))).square().mean().backward()
+    np.testing.assert_allclose(got.detach(), expected["logits"], atol=2e-4, rtol=0)
+    assert all(weight.grad.any() for name, weight in module.named_parameters() if "lookup" in name)
+    save_file(module.state_dict(), tmp_path / "saved.safetensors")
+    model = import_config(folder / "config.json").model
+    saved = eager(model, Checkpoint(tmp_path / "saved.safetensors", model))
+    np.testing.assert_allclose(logits(saved, expected["input_ids"]), expected["logits"], atol=2e-4, rtol=0)
 
 
 @SWEEP

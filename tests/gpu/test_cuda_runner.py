@@ -11,6 +11,7 @@ import torch
 
 import archc
 from archc.backends.torch.products import LibraryProduct
+from archc.bundle import Bundle
 from archc.errors import UnavailableError
 from archc.runtime.model import Model
 from tests.gpu import stand_in
@@ -133,3 +134,19 @@ def test_replays_chunks_and_library_products_give_the_definitions_logits(process
     logits, library_products = process.submit(_answers, bundle).result()
     expected = _conversation(archc.load(bundle, device="cpu"))
     assert library_products and np.linalg.norm(logits - expected, axis=1).max() < 0.01 * np.linalg.norm(expected[0])
+
+
+def _long_prompt(bundle):
+    model = _opened(bundle)
+    model.runner.reach = Bundle.read(bundle).details["reach"]
+    model.outputs([[1, 2, 3]], state := model.new_state(), last=0, following=[12])
+    written = [state.memory.read(f"layers.{layer}.mixer.keys", 0, slice(3)).any() for layer in (1, 2)]
+    return written, model([list(range(12))], state)
+
+
+@pytest.mark.sweep
+def test_the_early_chunks_of_a_prompt_leave_out_what_is_beyond_its_reach(process, tmp_path):
+    bundle = built("dense", tmp_path, dtype="float16")
+    written, logits = process.submit(_long_prompt, bundle).result()
+    expected = archc.load(bundle, device="cpu")([[1, 2, 3, *range(12)]])
+    assert written == [True, False] and np.linalg.norm(logits - expected) < 0.01 * np.linalg.norm(expected)

@@ -74,9 +74,9 @@ def history(model):
     return [*seen, *state.snapshot(1).tensors.values(), model(ids[:, :1], state)]
 
 
-def assert_same_history(sparing, whole):
+def assert_same_history(sparing, whole, atol=0):
     for actual, expected in zip(history(sparing), history(whole), strict=True):
-        np.testing.assert_array_equal(actual, expected)
+        np.testing.assert_allclose(actual, expected, atol=atol, rtol=0, equal_nan=False)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -94,7 +94,7 @@ def test_only_what_nothing_reads_is_left_out(name):
 def test_random_stacks_under_windows_keep_their_logits(seed):
     spec = replace(random_model(Random(seed)), prediction_head=None)
     sparing, whole = pair(replace(spec, layers=(*spec.layers, *MODELS["only windows"][0].layers[:2])))
-    assert_same_history(sparing, whole)
+    assert_same_history(sparing, whole, atol=1e-5)  # an expert's product rounds by how many other tokens it gets
     assert sparing.runner.left_out
 
 
