@@ -68,6 +68,13 @@ def of_everything(pair):
     return by_place + (pair.key[0] - pair.query[1]) * pair.key[1] / (pair.head + 1.0)
 
 
+def of_sums_and_products(pair):
+    """Each way that a row of scores can meet another row or a single number, and functions of single numbers."""
+    near, number = pair.distance < 9.0, (pair.query[0].apply("tanh") - pair.head) * 0.2
+    rows = (number - pair.score) * number * 0.5 - (pair.key[0] + pair.score * number) - (pair.key[0] - 0.3)
+    return where(near, number + rows, number * rows - number) + near * near
+
+
 def attention():
     terms = {"score": of_everything, "query_terms": 2, "key_terms": 2, "key_heads": 2}
     either = {
@@ -101,6 +108,8 @@ def attention():
     scored = {
         "scored blocks": terms | {"top": 3, "block": 20, "lists": 2, "term_heads": 2, "fixed_terms": True},
         "relative window": {"rate": 0, "window": 90, "extent": 90, "score": capped(2.0), "profiles": "float32"},
+        "sums and products": {"score": of_sums_and_products, "query_terms": 1, "key_terms": 1},
+        "head alone": {"heads": 2, "rate": 0, "window": 5, "sinks": True, "score": lambda pair: pair.head},
         "distance alone": {"heads": 1, "rate": 0, "window": 5, "score": lambda pair: pair.distance},
     }
     for kind, sizes in scored.items():

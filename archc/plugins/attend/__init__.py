@@ -8,7 +8,7 @@ from archc.ir.value import Value
 
 
 @Traits(
-    multiplies=("q",),
+    multiplies=("q", "relative"),
     narrows_in=("bfloat16", "float16"),
     rounds_like={"new_keys": "ring_keys", "new_values": "ring_values"},
     sums_products=True,

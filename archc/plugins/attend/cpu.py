@@ -19,6 +19,7 @@ from archc.codegen.cpu.vectors import LOG2E, exp2, full, lane_max, maximum
 from archc.ir.value import Value
 from archc.plugins.attend import cpu_score, rules
 from archc.plugins.attend import cpu_softmax as softmax
+from archc.plugins.attend.cpu_program import assemble
 from archc.plugins.attend.cpu_softmax import QueryTile
 from archc.plugins.attend.score import count_terms
 from archc.plugins.cache.cpu import AHEAD, any_wanted, state_row
@@ -90,7 +91,7 @@ def _score_fields(
 ) -> dict[str, Field]:
     of_query, of_key = count_terms(score, query_terms)
     return {
-        "score": Words(cpu_score.assemble(score, of_query)) if score else Absent("int64"),
+        "score": Words(assemble(score, of_query)) if score else Absent("int64"),
         "query_terms": query_terms or Absent(),
         "query_terms_step": query_terms.type.size if query_terms and query_terms.type.lead else 0,  # between tokens
         "terms_of_query": of_query,

@@ -1,61 +1,16 @@
-"""The relative bias and the score function on the CPU. Both change a span's scores while those are in the cache.
-
-A score function is a program for a small interpreter, so a new one needs no new kernel. An instruction works on
-*registers*, each of which holds a number for every key of the span, or one vector of copies of a number that no
-key changes.
-"""
+"""The relative bias and the score function on the CPU. Both change a span's scores while those are in the cache."""
 
 from typing import Any, NamedTuple
 
-from torch import fx
-
 from archc.codegen.cpu import vectors as v
-from archc.codegen.cpu.dialect import Call, Ptr, Tile, inlined, primitive, routine, shuffle, tile_of
-from archc.codegen.cpu.launch import float_bits
-from archc.codegen.cpu.memory import address, cast, copy, load, load_tile, round_up, store, store_tile
-from archc.codegen.cpu.panels import PANEL, VECTORS, left_stride, multiply, stage
+from archc.codegen.cpu.dialect import VECTOR, Call, Ptr, TileType, inlined, primitive, routine, shuffle, tile_of
+from archc.codegen.cpu.memory import address, copy, fetch, load, load_tile, round_up, store, store_tile
+from archc.codegen.cpu.panels import PANEL, ROWS, VECTORS, left_stride, multiply, stage
 from archc.codegen.cpu.processors import DEPTH, LANES
-from archc.plugins.attend import score as inputs
-from archc.plugins.tokenwise.cpu_machine import ADD, COPY, MUL, SUB, Row, binary, unary
-from archc.plugins.tokenwise.cpu_program import OPCODES
+from archc.plugins.attend import cpu_program as p
+from archc.plugins.tokenwise.cpu_machine import COPY, TANH, Row, binary, unary
 
-# A program: these two words, the bits of each register's first value, and the instructions.
-INSTRUCTIONS, REGISTERS, VALUES = range(3)
-OPCODE, OUT, X, Y, OUT_VARIES, X_VARIES, Y_VARIES, WIDTH = range(8)  # an instruction
-# The first registers. The distance is the key's AGE at the tile's first token, plus the query's TOKEN in the tile.
-SCORE, POSITION, HEAD, AGE, TOKEN, TERMS = range(6)
-
-
-def assemble(function: fx.Graph, query_terms: int) -> list[int]:
-    given, result = function.find_nodes(op="placeholder"), function.output_node().all_input_nodes[0]
-    terms = given[inputs.TERMS :]
-    registers = {given[inputs.SCORE]: SCORE, given[inputs.POSITION]: POSITION, given[inputs.HEAD]: HEAD}
-    registers |= {node: TERMS + index for index, node in enumerate(terms)}
-    values, code = [0.0] * (TERMS + len(terms)), list[int]()
-    varying = {SCORE, AGE, *range(TERMS + query_terms, len(values))}
-
-    def fresh(value: float = 0.0) -> int:
-        values.append(value)
-        return len(values) - 1
-
-    def emit(name: str, out: int, x: int, y: int) -> int:
-        if {x, y} & varying:
-            varying.add(out)
-        code.extend([OPCODES.index(name), out, x, y, *(int(register in varying) for register in (out, x, y))])
-        return out
-
-    if given[inputs.DISTANCE].users:
-        registers[given[inputs.DISTANCE]] = emit("add", fresh(), AGE, TOKEN)
-    for node in function.nodes:
-        if node.op == "call_function" and node.users:
-            x, y = node.kwargs["x"], node.kwargs.get("y", node.kwargs["x"])
-            other = registers[y] if isinstance(y, fx.Node) else fresh(y)
-            registers[node] = emit(node.kwargs["fn"], fresh(), registers[x], other)
-    if code and code[OUT - WIDTH] == registers[result] and code[OUT_VARIES - WIDTH]:
-        code[OUT - WIDTH] = SCORE
-    else:
-        emit("copy", SCORE, registers[result], registers[result])
-    return [len(code) // WIDTH, len(values), *map(float_bits, values), *code]
+TOGETHER = 4 * ROWS  # queries whose scores for a span are in the first-level cache at once
 
 
 class Scoring(NamedTuple):
@@ -65,8 +20,9 @@ class Scoring(NamedTuple):
     position: int
     head: int  # of the first query
     span: int
-    addresses: Ptr  # of the registers
+    register_size: int
     registers: Ptr
+    term_rows: Ptr  # for each of the queries that are scored together, where its head's terms begin in `key_terms`
     key_terms: Ptr  # [heads of the group that have their own, terms, span]
     relative: Ptr  # each query's, as the left operand of a product
     biases: Ptr  # of the queries that are scored together, by distance
@@ -74,7 +30,12 @@ class Scoring(NamedTuple):
 
 @inlined
 def registers_of(c: Call) -> int:
-    return c.score[REGISTERS] if address(c.score) else 0
+    return c.score[p.REGISTERS] if address(c.score) else 0
+
+
+@inlined
+def _register(s: Scoring, number: int) -> Ptr:
+    return s.registers + number * s.register_size
 
 
 @inlined
@@ -86,11 +47,16 @@ def biases_stride(span: int, tokens: int) -> int:
 @routine
 def begin(c: Call, s: Scoring, tokens: int) -> None:
     for i in range(registers_of(c)):
-        s.addresses[i] = address(s.registers + i * s.span)
-        store(s.registers + i * s.span, v.full(v.float_of_bits(c.score[VALUES + i])))
+        for query in range(0, min(tokens * c.group, TOGETHER), LANES):
+            store(_register(s, i) + query, v.full(v.float_of_bits(c.score[p.VALUES + i])))
     for i in range(tokens * c.group if c.extent else 0):
         given = c.relative + ((s.token + i // c.group) * c.heads + s.head + i % c.group) * c.rank
         stage(s.relative + i * left_stride(c.rank), given, c.rank, round_up(c.rank, DEPTH), c.bias_scale)
+
+
+@primitive
+def _lane_numbers() -> Any:
+    return TileType(), lambda b: tile_of(b, [VECTOR([float(lane) for lane in range(LANES)])])
 
 
 @routine
@@ -103,9 +69,9 @@ def list_keys(
     row, and the step to the next key.
     """
     (position, rate), (first, row_step, key_step) = positions, terms
-    ages = s.registers + (AGE * s.span + at)
-    for i in range(count):
-        ages[i] = float(s.position - position - i * rate)
+    ages = _register(s, p.AGE) + at
+    for i in range(0, count, LANES):
+        store(ages + i, float(s.position - position - i * rate) - _lane_numbers() * float(rate), count - i)
     first_row = s.head // c.group * c.term_group
     for member in range(c.term_group):
         for term in range(c.terms_of_key):
@@ -113,6 +79,7 @@ def list_keys(
             target = s.key_terms + ((member * c.terms_of_key + term) * s.span + at)
             if key_step == 1:
                 copy(target, source, count)
+                fetch(source + count, count)  # the next span's, in a dense pass
             else:
                 for i in range(count):
                     target[i] = source[i * key_step]
@@ -159,50 +126,69 @@ def rescore(c: Call, s: Scoring, scores: Ptr, first: int, height: int, count: in
     """Apply the score function for `height` queries from `first` on, and `count` keys."""
     t, member = first // c.group, first % c.group
     for i in range(height):
-        s.addresses[SCORE] = address(scores + i * s.span)
-        store(s.registers + POSITION * s.span, v.full(float(s.position + t)))
-        store(s.registers + HEAD * s.span, v.full(float(s.head + member)))
-        store(s.registers + TOKEN * s.span, v.full(float(t)))
+        _register(s, p.POSITION)[i], _register(s, p.TOKEN)[i] = float(s.position + t), float(t)
+        _register(s, p.HEAD)[i] = float(s.head + member)
         given = c.query_terms + ((s.token + t) * c.query_terms_step + s.head + member)
         for term in range(c.terms_of_query):
-            store(s.registers + (TERMS + term) * s.span, v.full(given[term * c.heads]))
-        own = s.key_terms + min(member, c.term_group - 1) * c.terms_of_key * s.span
-        for term in range(c.terms_of_key):
-            s.addresses[TERMS + c.terms_of_query + term] = address(own + term * s.span)
-        _run(c.score, s.addresses, count)
+            _register(s, p.TERMS + term)[i] = given[term * c.heads]
+        s.term_rows[i] = min(member, c.term_group - 1) * c.terms_of_key * s.span
         t, member = (t, member + 1) if member + 1 < c.group else (t + 1, 0)
+    for instruction in range(c.score[p.INSTRUCTIONS]):
+        _execute(c, s, c.score + (p.VALUES + c.score[p.REGISTERS] + instruction * p.WIDTH), scores, height, count)
+
+
+class Operand(NamedTuple):
+    """A register, as an instruction reads or writes it."""
+
+    start: Ptr
+    by_query: int  # the step from one query's values to the next one's
+    by_head: int  # 1 for a key's term, which has a row for each head
+    by_key: int
 
 
 @inlined
-def _run(program: Ptr, addresses: Ptr, count: int) -> None:
-    code = program + (VALUES + program[REGISTERS])
-    for _ in range(program[INSTRUCTIONS]):
-        opcode = code[OPCODE]
-        out = Row(cast(addresses[code[OUT]], "float32"), code[OUT_VARIES], 0)
-        x = Row(cast(addresses[code[X]], "float32"), code[X_VARIES], 0)
-        y = Row(cast(addresses[code[Y]], "float32"), code[Y_VARIES], 0)
-        n = count if out.step else LANES
-        if opcode == ADD:
-            _arithmetic(ADD, out, x, y, n)
-        elif opcode == SUB:
-            _arithmetic(SUB, out, x, y, n)
-        elif opcode == MUL:
-            _arithmetic(MUL, out, x, y, n)
-        elif opcode <= COPY:
-            binary(opcode, out, x, y, n)
-        else:
-            unary(opcode, out, x, n)
-        code = code + WIDTH
+def _operand(c: Call, s: Scoring, scores: Ptr, number: int, kind: int) -> Operand:
+    if kind == p.KEY_TERM:
+        return Operand(s.key_terms + (number - p.TERMS - c.terms_of_query) * s.span, 0, 1, 1)
+    start = scores if number == p.SCORE else _register(s, number)
+    return Operand(start, 1 if kind == p.NUMBER else s.span * (number != p.AGE), 0, int(kind != p.NUMBER))
 
 
 @inlined
-def _panel_of(row: Row, i: int) -> Tile:
-    return load_tile(v.zeros(VECTORS, 1), row.start + i * row.step, LANES * row.step)
+def _row(s: Scoring, operand: Operand, query: int) -> Row:
+    return Row(operand.start + (query * operand.by_query + s.term_rows[query] * operand.by_head), operand.by_key, 0)
 
 
 @inlined
-def _arithmetic(opcode: int, out: Row, x: Row, y: Row, n: int) -> None:
-    """A panel at a time and with no masks, which makes it several times as fast as the token-wise interpreter's."""
-    for i in range(0, n, PANEL):
-        a, b = _panel_of(x, i), _panel_of(y, i)
-        store_tile(a + b if opcode == ADD else a - b if opcode == SUB else a * b, out.start + i, LANES)
+def _execute(c: Call, s: Scoring, code: Ptr, scores: Ptr, height: int, count: int) -> None:
+    """Biases and caps have loops of whole panels, with no masks. The token-wise interpreter does the rest."""
+    opcode, panel = code[p.OPCODE], v.zeros(VECTORS, 1)
+    outs = _operand(c, s, scores, code[p.OUT], code[p.OUT_KIND])
+    xs, ys = _operand(c, s, scores, code[p.X], code[p.X_KIND]), _operand(c, s, scores, code[p.Y], code[p.Y_KIND])
+    if opcode == p.AFFINE:
+        shifts, shift_sign = _register(s, code[p.SHIFT]), v.float_of_bits(code[p.SHIFT_SIGN])
+        factors, factor_sign = _register(s, code[p.FACTOR]), v.float_of_bits(code[p.FACTOR_SIGN])
+        for query in range(height):
+            out, x, y = _row(s, outs, query), _row(s, xs, query), _row(s, ys, query)
+            shift, factor = shifts[query] * shift_sign, factors[query] * factor_sign
+            for i in range(0, count, PANEL):
+                change = (load_tile(panel, y.start + i, LANES) + shift) * factor
+                store_tile(load_tile(panel, x.start + i, LANES) + change if x.step else change, out.start + i, LANES)
+    elif not outs.by_key:  # the queries' numbers lie side by side, like a row
+        _elementwise(opcode, Row(outs.start, 1, 0), Row(xs.start, 1, 0), Row(ys.start, 1, 0), height)
+    else:
+        for query in range(height):
+            out, x, y = _row(s, outs, query), _row(s, xs, query), _row(s, ys, query)
+            if opcode == TANH:
+                for i in range(0, count, PANEL):
+                    store_tile(v.tanh(load_tile(panel, x.start + i, LANES)), out.start + i, LANES)
+            else:
+                _elementwise(opcode, out, x, y, count)
+
+
+@routine
+def _elementwise(opcode: int, out: Row, x: Row, y: Row, count: int) -> None:
+    if opcode <= COPY:
+        binary(opcode, out, x, y, count)
+    else:
+        unary(opcode, out, x, count)

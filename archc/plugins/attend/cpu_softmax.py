@@ -17,10 +17,9 @@ from archc.codegen.cpu.panels import (
 )
 from archc.codegen.cpu.processors import DEPTH, LANES
 from archc.plugins.attend import cpu_score
-from archc.plugins.attend.cpu_score import Scoring
+from archc.plugins.attend.cpu_score import TOGETHER, Scoring
 from archc.plugins.cache.cpu import AHEAD
 
-TOGETHER = 4 * ROWS  # queries whose scores for a span are in the first-level cache at once
 SLACK = 8.0  # a score may pass the recorded peak by this much before the sums are rescaled
 LOWEST = -1e30
 
@@ -72,12 +71,13 @@ def _arrange(c: Call, memory: Ptr, tokens: int, rows: int, origin: tuple[int, in
     values, memory = _cut(memory, span * width, c.operand)
     scores, memory = _cut(memory, TOGETHER * span, floats)
     weights, memory = _cut(memory, TOGETHER * span, c.operand)
-    addresses, memory = _cut(memory, cpu_score.registers_of(c), words)
-    registers, memory = _cut(memory, cpu_score.registers_of(c) * span, floats)
+    size = min(rows, TOGETHER) * span + LANES  # with the odd vector, registers start in different cache sets
+    registers, memory = _cut(memory, cpu_score.registers_of(c) * size, floats)
+    term_rows, memory = _cut(memory, TOGETHER, words)
     key_terms, memory = _cut(memory, c.term_group * c.terms_of_key * span, floats)
     relative, memory = _cut(memory, rows * left_stride(c.rank) if c.extent else 0, c.bias_operand)
     biases, memory = _cut(memory, TOGETHER * cpu_score.biases_stride(span, TOGETHER) if c.extent else 0, floats)
-    scoring = Scoring(origin[0], origin[1], origin[2], span, addresses, registers, key_terms, relative, biases)
+    scoring = Scoring(origin[0], origin[1], origin[2], span, size, registers, term_rows, key_terms, relative, biases)
     parts = queries, sums, masses, peaks, low, high, key_rows, value_rows, keys, values, scores, weights
     return QueryTile(tokens, span, *parts, scoring, memory)
 
