@@ -38,12 +38,11 @@ class Comparison:
 
 
 GROUPED = "heads = 16, kv_heads = 4, head_dim = 128"
+RELATIVE = "relative_rank = 16, relative_extent = 1024"  # Inkling's
 COMPARISONS = {
     "scores": Comparison("heads = 8, head_dim = 128", "mha({})", ("alibi({})", "forgetting({})")),
     "narrow": Comparison("heads = 8, head_dim = 64", "mha({})", ("alibi({})", "forgetting({})")),
-    "grouped": Comparison(
-        GROUPED, "gqa({})", ("gqa({}, relative_rank = 16, relative_extent = 1024)", "gqa({}, score_cap = 50)")
-    ),
+    "grouped": Comparison(GROUPED, "gqa({})", (f"gqa({{}}, {RELATIVE})", "gqa({}, score_cap = 50)")),
     "window": Comparison(f"{GROUPED}, window = 512", "gqa({})", ("gqa({}, relative_rank = 16)",), depths=(0, 1024)),
 }
 
