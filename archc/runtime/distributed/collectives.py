@@ -2,6 +2,7 @@
 
 import ctypes
 from functools import cached_property
+from itertools import cycle
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +12,10 @@ import torch.distributed as dist
 
 from archc.runtime.distributed.groups import FOREVER, Grid, Group, Groups, own_gpu
 from archc.runtime.distributed.watch import Watch
-from archc.runtime.runners.exchange import ALL_REDUCE, Exchange
+from archc.runtime.runners.exchange import ALL_REDUCE, Exchange, combine
+
+FEW = 2**16  # floats that a rank sends to all the others together, up to which latency costs more than bandwidth
+SWAP = 1  # the tag of those messages
 
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
@@ -27,6 +31,10 @@ class GroupExchange(Exchange):
         self._gloo = groups.gloo(self._name, self._members)
         self._reducing, self._gathering = dist.AllreduceOptions(), dist.distributed_c10d.AllgatherOptions()
         self._reducing.timeout = self._gathering.timeout = FOREVER
+        self._peers = [peer for peer in range(grid.lanes) if peer != lane]
+        self._room = FEW // len(self._peers)
+        self._inboxes = cycle([np.empty((grid.lanes, self._room), np.float32) for _ in range(2)])
+        self._awaited = self._await_parts()
 
     @cached_property
     def _nccl(self) -> Group:
@@ -36,7 +44,30 @@ class GroupExchange(Exchange):
         return _capsule(self._nccl._comm_ptr(), None, None)
 
     def on_host(self, kind: int, x: np.ndarray, result: np.ndarray) -> None:
-        self._run(self._gloo, kind, torch.from_numpy(x), torch.from_numpy(result))
+        if x.size > self._room:
+            return self._run(self._gloo, kind, torch.from_numpy(x), torch.from_numpy(result))
+        try:
+            combine(kind, self._swap(x), result)
+        except RuntimeError:
+            self._watch.blame(None)
+
+    def _swap(self, x: np.ndarray) -> list[np.ndarray]:
+        """Every rank's `x`, by gloo's sends and receives, which take a third of the time of its all-reduce.
+
+        That one hands over to a worker thread, and makes several round trips. Here the receives were posted during the
+        last collective, so each part crosses once, and the rank that comes last does not wait at all.
+        """
+        own = [torch.from_numpy(x)]
+        sends = [self._gloo.send(own, peer, SWAP) for peer in self._peers]
+        (inbox, receives), self._awaited = self._awaited, self._await_parts()
+        for transfer in (*sends, *receives):
+            transfer.wait(FOREVER)
+        return [x if rank == self.rank else inbox[rank, : x.size] for rank in range(self.ranks)]
+
+    def _await_parts(self) -> tuple[np.ndarray, list[Any]]:
+        """gloo takes a message that is shorter than its buffer."""
+        inbox = next(self._inboxes)
+        return inbox, [self._gloo.recv([torch.from_numpy(inbox[peer])], peer, SWAP) for peer in self._peers]
 
     def on_gpu(self, kind: int, x: int, result: int, count: int, stream: int) -> None:
         with torch.cuda.stream(torch.cuda.ExternalStream(stream, own_gpu())):

@@ -9,6 +9,7 @@ import numpy as np
 from archc.bundle import Bundle
 from archc.errors import ArchcError, describe
 from archc.ir.onnx_types import numpy_dtype
+from archc.runtime.distributed.cores import bind_to, own_cores
 from archc.runtime.distributed.groups import Grid, has_own_gpu
 from archc.runtime.distributed.links import Request, Sender, Values
 from archc.runtime.runners.base import Runner
@@ -30,7 +31,7 @@ class Share:
     ) -> None:
         self.whole, self.grid, self.rank, self.exchange, self._open_graph = whole, grid, rank, exchange, open_graph
         self.stage, self.lane = divmod(rank, grid.lanes)
-        self.name = grid.name(rank)
+        self.name, self._cores = grid.name(rank), own_cores()
         self.held: dict[int, Any] = {}
 
     def relay(self, request: Request, values: Values, sender: Sender) -> None:
@@ -92,7 +93,11 @@ class Share:
         bundle = bundle.rank(self.lane) if bundle.ranks else bundle
         if options["taps"] and self.rank:  # only a verifier asks for them, and it cannot see this machine's files
             bundle.check_hashes()
-        return self._open_graph(bundle, self.exchange, **options)
+        threads = options["threads"] or max(len(self._cores), 1)
+        runner = self._open_graph(bundle, self.exchange, **options | {"threads": threads})
+        if self.exchange and threads <= len(self._cores) and not runner.chooser and not getattr(runner, "gpu", None):
+            bind_to(self._cores)
+        return runner
 
     def _described(self, runner: Runner, values: Values) -> Values:
         if not (runner.chooser and has_own_gpu()):

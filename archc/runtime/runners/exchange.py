@@ -2,7 +2,7 @@
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -75,6 +75,17 @@ class Exchange(ABC):
             f"on GPUs, each of the {self.ranks} tensor-parallel ranks needs a process and a GPU of its own; "
             "start the command with torchrun"
         )
+
+
+def combine(kind: int, parts: Sequence[np.ndarray], result: np.ndarray) -> None:
+    """A collective of every rank's flat part. They are added in order of rank, so the bits are the same anywhere."""
+    if kind != ALL_REDUCE:
+        np.concatenate(parts, out=result)
+        return
+    with np.errstate(all="ignore"):  # padding may hold anything
+        np.add(parts[0], parts[1], out=result)
+        for part in parts[2:]:
+            result += part
 
 
 def _floats(address: int, count: int) -> np.ndarray:

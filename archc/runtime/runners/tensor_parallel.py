@@ -12,7 +12,7 @@ from archc.errors import MismatchError
 from archc.ir.signature import COLLECTIVES, IDS, LENGTHS, Signature, SplitState
 from archc.ir.types import WANTED, State
 from archc.runtime.runners.base import Arrays, Memory, Profile, Runner
-from archc.runtime.runners.exchange import ALL_REDUCE, Exchange
+from archc.runtime.runners.exchange import Exchange, combine
 from archc.runtime.state.memory import Span
 
 T = TypeVar("T")
@@ -101,13 +101,7 @@ class Meeting:
         if not (brought := [own for own in self._brought if own]):
             return
         kinds, parts, (first, *others) = zip(*brought, strict=True)
-        if kinds[0] == ALL_REDUCE:
-            first[...] = parts[0]
-            with np.errstate(all="ignore"):  # padding may hold anything
-                for part in parts[1:]:
-                    first += part
-        else:
-            np.concatenate(parts, out=first)
+        combine(kinds[0], parts, first)
         for result in others:
             result[...] = first
 
