@@ -97,8 +97,13 @@ def models(request, tmp_path_factory):
     def resident_steps(self, calls, memory):
         return ({name: torch.from_numpy(x) for name, x in step.items()} for step in self.steps(calls, memory))
 
-    host = archc.load(bundle, device="cpu")
+    def on_host(inputs):
+        """A stage hands the next its values in PyTorch too."""
+        return {name: x.numpy() if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
+
+    host, step = archc.load(bundle, device="cpu"), CpuRunner.step
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CpuRunner, "step", lambda self, inputs, *more: step(self, on_host(inputs), *more))
         for name, value in {"chooser": TorchChooser(), "resident_steps": resident_steps, "fresh_outputs": True}.items():
             patch.setattr(CpuRunner, name, value)
         for runner in getattr(host.runner, "stages", [host.runner]):

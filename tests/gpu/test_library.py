@@ -184,7 +184,7 @@ def test_scattered_rows_take_one_call_and_leave_the_others_alone(on_gpu, host, t
     on_gpu(scattered_rows, host, tmp_path)
 
 
-def choosing_in_onnxruntime(folder):
+def choosing_in_onnxruntime(stages, folder):
     def answer(model):
         stand_in.downloads.clear()
         sampler, state = Sampler(Sampling(temperature=1.0, seed=0, logprobs=2), []), model.new_state(40)
@@ -192,9 +192,9 @@ def choosing_in_onnxruntime(folder):
         kept = [model.advance(ids, state, rows=[39, 0]) for ids in ([[1, 2], [3, 4]], [[5], [6]])]
         return [model.chooser.choose([sampler], logits)[0] for rows in kept for logits in rows]
 
-    bundle = built(ZOO["dense"], folder, set=["depth=1"])
+    bundle = built(ZOO["dense"], folder, set=[f"depth={stages}"], stages=stages)
     expected = answer(archc.load(bundle))
-    assert len(stand_in.downloads) == 2
+    assert len(stand_in.downloads) == 2 * stages
     with pytest.MonkeyPatch.context() as monkeypatch:
         stand_in.pretend_torch_has_cuda(monkeypatch)
         tokens = answer(model := archc.load(bundle))
@@ -205,8 +205,9 @@ def choosing_in_onnxruntime(folder):
 
 
 @needs_provider
-def test_with_pytorch_the_cuda_provider_leaves_its_logits_on_the_gpu(on_gpu, tmp_path):
-    on_gpu(choosing_in_onnxruntime, tmp_path)
+@pytest.mark.parametrize("stages", [1, pytest.param(2, marks=pytest.mark.sweep)])
+def test_with_pytorch_the_cuda_provider_leaves_its_results_on_the_gpu(on_gpu, stages, tmp_path):
+    on_gpu(choosing_in_onnxruntime, stages, tmp_path)
 
 
 def placed(name, device, folder):

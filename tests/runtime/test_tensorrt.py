@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 
 from archc.backends.tensorrt.graph import EngineWriter
 from archc.errors import ArchcError, UnavailableError
@@ -161,6 +162,22 @@ def test_with_pytorch_logits_stay_on_the_gpu_and_outlast_later_calls(engine, plu
     choose_on_gpu(runner := model.runner, 0)
     np.testing.assert_allclose(conversation(Model(runner, 256)), expected, atol=1e-4)
     assert isinstance(runner.chooser, TorchChooser) and stream.synchronize.call_count >= len(fake.enqueued)
+
+
+@each_kind
+def test_an_input_that_is_on_the_gpu_does_not_cross_the_host(engine, kind, monkeypatch):
+    """The token ids stand in for the values that an earlier stage has left there."""
+    runner, uploaded = engine(**kind)[0].runner, []
+    inputs = feed([np.arange(6), np.arange(4), np.arange(5)], np.zeros(3, np.int32), all_logits=True)
+    inputs["slots"] = np.array([0, 2, 3], np.int32)
+    expected = runner.step(inputs, runner.allocate(4))["logits"]
+    pretend_torch_has_cuda(monkeypatch)
+    choose_on_gpu(runner, 0)
+    upload = runner.gpu.upload
+    monkeypatch.setattr(runner.gpu, "upload", lambda at, array: uploaded.append(array.ndim) or upload(at, array))
+    got = runner.step(inputs | {"input_ids": torch.from_numpy(inputs["input_ids"])}, runner.allocate(4))["logits"]
+    np.testing.assert_array_equal(got, expected)
+    assert uploaded.count(2) == uploaded.count(1) // (3 if runner.settings.state_rows else 2)  # only `wanted`
 
 
 def test_another_state_can_be_changed_while_a_step_is_captured(engine, monkeypatch):

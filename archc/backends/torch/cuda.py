@@ -26,7 +26,7 @@ from archc.graph.external import lacks_kernel
 from archc.graph.lower import results, signature
 from archc.graph.memory import torch_dtype
 from archc.ir import ops
-from archc.ir.signature import AHEAD, SLOTS
+from archc.ir.signature import AHEAD, CARRY, SLOTS
 from archc.ir.types import ROWS, Shape, Type
 from archc.options import Options
 from archc.plugins.collective import COLLECTIVE_OPS
@@ -179,11 +179,14 @@ class CudaRunner(Runner):
             replays = self.replays.setdefault(memory, GraphCache())
             with replays.using(sizes["batch"], lambda _: self._capture(inputs, memory, sizes["batch"])) as replay:
                 return replay(inputs)
-        return self.run(self._uploaded(inputs) | _state(memory), sizes | {AHEAD: int(inputs.get(AHEAD, [0])[0])})
+        return self.run(self.uploaded(inputs) | _state(memory), sizes | {AHEAD: int(inputs.get(AHEAD, [0])[0])})
 
-    def _uploaded(self, inputs: Arrays) -> Tensors:
-        given = {name: torch.tensor(inputs[name], dtype=torch_dtype(type.dtype)) for name, type in self.inputs.items()}
-        return {name: tensor.pin_memory().to(self.device, non_blocking=True) for name, tensor in given.items()}
+    def uploaded(self, inputs: Arrays) -> Tensors:
+        """What an earlier stage has left on the GPU stays where it is."""
+        on_host = {name: type for name, type in self.inputs.items() if not isinstance(inputs[name], Tensor)}
+        given = {name: torch.tensor(inputs[name], dtype=torch_dtype(type.dtype)) for name, type in on_host.items()}
+        uploaded = {name: tensor.pin_memory().to(self.device, non_blocking=True) for name, tensor in given.items()}
+        return {name: inputs[name] for name in self.inputs} | uploaded
 
     def _capture(self, inputs: Arrays, memory: DeviceMemory, batch: int) -> "Replay":
         self._warm_up(batch)
@@ -250,11 +253,14 @@ class Replay:
 
     graph: torch.cuda.CUDAGraph
     inputs: Arrays
+    carried: Tensors  # the inputs that an earlier stage makes, which are on the device
     outputs: Tensors
 
     @classmethod
     def capture(cls, runner: CudaRunner, example: Arrays, state: Tensors) -> "Replay":
-        types, sizes = runner.inputs, lead_sizes(runner.inputs, example)
+        types = {name: type for name, type in runner.inputs.items() if not name.startswith(CARRY)}
+        carried = {name: tensor.clone() for name, tensor in runner.uploaded(example).items() if name not in types}
+        sizes = lead_sizes(runner.inputs, example)
         starts = list(accumulate((-(-example[name].size // 4) * 4 for name in types), initial=0))  # 16-byte aligned
 
         def parts(words: Tensor) -> Tensors:
@@ -270,15 +276,17 @@ class Replay:
             torch.cuda.empty_cache()
             graph.capture_begin(capture_error_mode="thread_local")
             try:
-                outputs = runner.run(parts(staged.to(runner.device, non_blocking=True)) | state, sizes)
+                outputs = runner.run(parts(staged.to(runner.device, non_blocking=True)) | carried | state, sizes)
             finally:
                 graph.capture_end()
-        return cls(graph, {name: tensor.numpy() for name, tensor in parts(staged).items()}, outputs)
+        return cls(graph, {name: tensor.numpy() for name, tensor in parts(staged).items()}, carried, outputs)
 
     def __call__(self, inputs: Arrays) -> Tensors:
         """Enqueue the step. It must have ended before the next call."""
         for name, pinned in self.inputs.items():
             pinned[...] = inputs[name]
+        for name, tensor in self.carried.items():
+            tensor.copy_(torch.as_tensor(inputs[name]))
         self.graph.replay()
         return self.outputs
 

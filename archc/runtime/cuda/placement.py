@@ -29,6 +29,10 @@ class Placement:
     def concatenate(self, arrays: Sequence[Any]) -> Any:
         return np.concatenate(arrays)
 
+    def settled(self, array: Any) -> Any:
+        """One of its arrays, contiguous and whole, so that any stream may read it at once."""
+        return np.ascontiguousarray(array)
+
 
 HOST = Placement()
 
@@ -43,6 +47,12 @@ class PlacingRunner(Runner):
     def choose_with(self, chooser: Chooser, placement: Placement) -> None:
         """From now on, `resident_steps` gives arrays of this placement, which `chooser` reads."""
         self.chooser, self._resident_placement = chooser, placement
+
+    def as_input(self, value: Any, dtype: str) -> Any:
+        """A contiguous array. What an earlier stage has left on the GPU stays there."""
+        if isinstance(value, np.ndarray):
+            return np.array(value, dtype, order="C")
+        return self._resident_placement.settled(value)
 
     @abstractmethod
     def step(self, inputs: Arrays, memory: Memory, placement: Placement = HOST) -> Arrays:

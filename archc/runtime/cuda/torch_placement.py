@@ -28,6 +28,11 @@ class TorchPlacement(Placement):
     def concatenate(self, arrays: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(arrays))
 
+    def settled(self, array: Tensor) -> Tensor:
+        array = array.contiguous()
+        torch.cuda.current_stream(self._gpu).synchronize()
+        return array
+
 
 def choose_on_gpu(runner: PlacingRunner, ordinal: int) -> None:
     """If PyTorch cannot use a GPU, the runner stays as it is."""

@@ -53,9 +53,9 @@ class Grid:
 class Groups:
     """Makes this rank's groups. They are archc's own, so a program may also use torch.distributed's default group."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float = ARRIVAL_LIMIT) -> None:
         try:
-            store, self.rank, self.size = next(dist.rendezvous("env://"))
+            store, self.rank, self.size = next(dist.rendezvous("env://", timeout=timedelta(seconds=patience)))
         except RuntimeError as error:
             raise UnavailableError(f"cannot reach torchrun at {os.getenv('MASTER_ADDR')}: {_reason(error)}") from None
         # The store outlives the ranks when torchrun starts them again.
@@ -103,6 +103,10 @@ class Groups:
         """As `gloo`, between this rank's GPU and the other members'."""
         if not has_own_gpu():
             raise UnavailableError("tensor-parallel ranks on GPUs need a GPU each, and a build of torch with NCCL")
+        if not self._on_gpu and not self.rank:
+            print(
+                "note: archc's use of NCCL has not been tested on GPUs; trust it once `verify` passes", file=sys.stderr
+            )
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = FOREVER
         store = dist.PrefixStore(name, self._store.clone())  # another thread may be waiting on this one

@@ -64,7 +64,7 @@ def withdraw(error: Exception) -> None:
     def tell() -> None:
         if not _joined and os.getenv("RANK", "0") != "0":  # the others see rank 0 go, since its torchrun goes too
             with suppress(UnavailableError, RuntimeError):
-                Groups().withdraw(reason_of(error))
+                Groups(patience=LAST_WORK).withdraw(reason_of(error))
 
     atexit.register(tell)
 

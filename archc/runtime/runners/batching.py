@@ -157,8 +157,12 @@ def in_windows(
     parts = []
     for first, members in windows:
         places = [slots[index] - first for index in members]
-        spread = {name: np.zeros((places[-1] + 1, *array.shape[1:]), array.dtype) for name, array in given.items()}
-        for name, array in spread.items():
-            array[places] = given[name][members]
+        member_at = dict(zip(places, members, strict=True))
+        # An idle row borrows the first member's values, since those may be on a GPU, and has no tokens.
+        sources = [member_at.get(place, members[0]) for place in range(places[-1] + 1)]
+        spread = {name: array[sources] for name, array in given.items()}
+        idle = [place for place in range(len(sources)) if place not in member_at]
+        for name in spread.keys() & CALL_INPUTS.keys():
+            spread[name][idle] = 0
         parts.append({name: array[places] for name, array in run(spread, first).items()})
     return {name: placement.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -147,13 +147,14 @@ class OrtRunner(PlacingRunner):
             for name, array in bound.inputs.items():
                 array[...] = inputs[name]
             return bound
-        bound.inputs, arrays = (
-            {},
-            {name: np.array(inputs[name], dtype, order="C") for name, dtype in self._dtypes.items()},
-        )
+        bound.inputs, arrays = {}, {name: self.as_input(inputs[name], dtype) for name, dtype in self._dtypes.items()}
         with _reported("the step failed"):
-            for name, array in arrays.items():  # for a GPU, this copies them
-                bound.binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+            for name, array in arrays.items():
+                if isinstance(array, np.ndarray):  # for a GPU, this copies it
+                    place, address = ("cpu", 0), array.ctypes.data
+                else:
+                    place, address = ("cuda", self.gpu.ordinal if self.gpu else 0), array.data_ptr()
+                bound.binding.bind_input(name, *place, ELEMENT_TYPES[self._dtypes[name]], tuple(array.shape), address)
         bound.inputs, bound.sizes, bound.outputs = arrays, lead_sizes(self.signature.inputs, arrays), {}
         return bound
 

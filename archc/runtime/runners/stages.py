@@ -82,18 +82,18 @@ class Chain(Runner):
         return StagedMemory([stage.allocate(batch) for stage in self.stages])
 
     def step(self, inputs: Arrays, memory: Memory) -> Arrays:
-        assert isinstance(memory, StagedMemory)
-        for stage, part in zip(self.stages, memory.parts, strict=True):
-            inputs = through(stage, inputs, part)
-        return results(inputs, self.signature)
+        outputs = self._through_all(inputs, memory, resident=False)
+        return {name: self.chooser.on_host(value) for name, value in outputs.items()} if self.chooser else outputs
 
     def resident_steps(self, calls: Sequence[Arrays], memory: Memory) -> Iterator[dict[str, Any]]:
+        return (self._through_all(inputs, memory, resident=True) for inputs in calls)
+
+    def _through_all(self, values: Arrays, memory: Memory, *, resident: bool) -> Arrays:
+        """On a GPU, what crosses a cut stays there. With `resident`, so do the last stage's outputs."""
         assert isinstance(memory, StagedMemory)
-        for values in calls:
-            for stage, part in zip(self.stages[:-1], memory.parts[:-1], strict=True):
-                values = through(stage, values, part)
-            (last,) = self.stages[-1].resident_steps([_inputs(self.stages[-1], values)], memory.parts[-1])
-            yield results(values | last, self.signature)
+        for stage, part in zip(self.stages[:-1], memory.parts[:-1], strict=True):
+            values = through(stage, values, part, resident=stage.chooser is not None)
+        return results(through(self.stages[-1], values, memory.parts[-1], resident=resident), self.signature)
 
     def profile(self, calls: Sequence[Arrays], memory: Memory, past: Sequence[int]) -> Profile:
         assert isinstance(memory, StagedMemory)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from archc.errors import ArchcError
 from archc.ir.types import Shape
 from archc.runtime.cuda.graph_cache import GRAPHS, GraphCache
@@ -39,7 +41,10 @@ class Context:
             self._graph = None
             self._bind(inputs, state, results)
         for name, array in inputs.items():
-            self._gpu.upload(self._staging[name].address, array)
+            if isinstance(array, np.ndarray):
+                self._gpu.upload(self._staging[name].address, array)
+            else:
+                self._gpu.copy(self._staging[name].address, array.data_ptr(), array.nbytes)
         if again and self._capturable and not self._graph:
             self._graph = self._gpu.capture(self.context.execute_async_v3)
             self._capturable = self._graph is not None

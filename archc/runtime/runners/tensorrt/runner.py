@@ -95,7 +95,7 @@ class EngineRunner(PlacingRunner):
         for name, type in self.signature.state.items():
             state[name] = memory.address(name, first), (bound_rows, *type.shape)
             state[name + NEXT] = memory.next_address(name, first, self.in_place), None
-        arrays = {name: np.ascontiguousarray(inputs[name], dtype) for name, dtype in self._dtypes.items()}
+        arrays = {name: self.as_input(inputs[name], dtype) for name, dtype in self._dtypes.items()}
         results = self._empty_results(placement, sizes)
         with memory.copying_back(first, bound_rows):
             self.contexts.run(arrays, state, results, placement, decode=sizes["tokens"] == sizes["wanted"] == 1)
