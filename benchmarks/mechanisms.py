@@ -44,6 +44,12 @@ COMPARISONS = {
     "narrow": Comparison("heads = 8, head_dim = 64", "mha({})", ("alibi({})", "forgetting({})")),
     "grouped": Comparison(GROUPED, "gqa({})", (f"gqa({{}}, {RELATIVE})", "gqa({}, score_cap = 50)")),
     "window": Comparison(f"{GROUPED}, window = 512", "gqa({})", ("gqa({}, relative_rank = 16)",), depths=(0, 1024)),
+    "recurrences": Comparison(
+        "heads = 16, head_dim = 128",
+        "gdn(key_heads = 16, value_heads = 16, head_dim = 128)",
+        ("gdn2({})", "delta_product({})", "delta_product({}, steps = 3)", "rwkv7({})", "mamba3({}, state = 128)"),
+        depths=(0,),
+    ),
 }
 
 
