@@ -98,6 +98,7 @@ def test_it_runs_rewinds_and_saves(target, tmp_path, capsys):
         {"target": "onnx"},
         {"dtype": "bfloat16", "quantize": "int8"},
         {"stages": 2},
+        {"target": "onnx", "tensor_parallel": 2},
         {"target": "torch", "dtype": "bfloat16", "device": "cpu"},
     ],
     ids=str,
