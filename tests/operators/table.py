@@ -112,6 +112,8 @@ def attention():
         "head alone": {"heads": 2, "rate": 0, "window": 5, "sinks": True, "score": lambda pair: pair.head},
         "distance alone": {"heads": 1, "rate": 0, "window": 5, "score": lambda pair: pair.distance},
     }
+    steep = {"key_heads": 2, "slots": 3000, "score": lambda pair: pair.score - pair.distance * (pair.head * 0.2)}
+    yield Large(attend, "old keys weigh nothing", partial(given.attention, **steep), LONG["prefill"], dtypes=FLOAT32)
     for kind, sizes in scored.items():
         yield Entry(attend, kind, partial(given.attention, **sizes), ((2, 3), (259, 2)), dtypes=("bfloat16",))
     for step, rows in {"decode": ((3, 1), (2900, 1)), "prefill": ((0, 13), (2, 4))}.items():

@@ -145,7 +145,7 @@ class Attention(Mixer):
         relative = project(g, "relative", x, self.heads, self.relative_rank, role="dense")
         return {
             "relative": scaled_and_clipped(g, "relative_scales", relative, self.relative_clip) * factor,
-            "profiles": g.matrix("profiles", extent, self.relative_rank, role="exact"),
+            "profiles": g.matrix("profiles", extent, self.relative_rank, role="dense"),
         }
 
     def _attend(self, g: Builder, x: Value, q: Value, k: Value, v: Value, **more: Any) -> Value:

@@ -28,6 +28,7 @@ TILE_BYTES = 2**19  # of a tile's queries and sums
 ENOUGH_TASKS = 32  # fixed, so that results do not depend on the number of threads
 SMALL = 2**18  # bytes read by all queries: less is not worth another core
 SPLIT_BYTES = 2**16  # of keys and values: the least that is worth a task
+FEW_KEYS = 1024  # among no more, few are old enough to weigh nothing
 
 oldest_seen = inlined(rules.oldest_seen)
 
@@ -232,12 +233,17 @@ def _cached(c: Call, tile: QueryTile, row: int, head: int, first: int, split: in
         tile.low[t], tile.high[t] = 0, (c.past[row] + first + t + 1) // c.rate
     base = _first_place(c, row, head, c.size)
     start, end = _share(0, tile.high[tile.tokens - 1], split, splits)
-    for at in range(start, end, tile.span):
+    # A score function usually favours recent keys. Once those have set the peaks, old spans often weigh nothing.
+    # Decoding waits on memory, which is fastest read forwards.
+    spans = cdiv(end - start, tile.span)
+    backwards = address(c.score) != 0 and tile.tokens > 1 and end - start > FEW_KEYS
+    for turn in range(spans):
+        at = start + (spans - 1 - turn if backwards else turn) * tile.span
         count = min(tile.span, end - at)
         for i in range(count):
             _list_key(c, tile, i, c.keys, c.values, base + at + i)
         _list_cached_terms(c, tile, 0, count, row, at)
-        softmax.absorb(c, tile, at, count)
+        softmax.absorb(c, tile, at, count, backwards)
 
 
 @routine
@@ -251,10 +257,10 @@ def _selected(c: Call, tile: QueryTile, row: int, head: int, t: int, split: int,
             _list_cached_terms(c, tile, count, 1, row, entry)
             count += 1
             if count == tile.span:
-                softmax.absorb(c, tile, 0, count)
+                softmax.absorb(c, tile, 0, count, False)
                 count = 0
     if count:
-        softmax.absorb(c, tile, 0, count)
+        softmax.absorb(c, tile, 0, count, False)
 
 
 @routine
@@ -278,7 +284,7 @@ def _recent(c: Call, tile: QueryTile, row: int, head: int, first: int, split: in
                 )
         if address(c.score):
             _list_recent_terms(c, tile, count, row, at)
-        softmax.absorb(c, tile, at, count)
+        softmax.absorb(c, tile, at, count, False)
 
 
 @routine

@@ -21,6 +21,7 @@ from archc.plugins.attend.cpu_score import TOGETHER, Scoring
 from archc.plugins.cache.cpu import AHEAD
 
 SLACK = 8.0  # a score may pass the recorded peak by this much before the sums are rescaled
+UNDERFLOW = 128.0  # a score this far below the peak has a weight of exactly zero
 LOWEST = -1e30
 
 
@@ -116,14 +117,15 @@ def result(c: Call, tile: QueryTile, i: int) -> tuple[float, float, Ptr]:
 
 
 @routine
-def absorb(c: Call, tile: QueryTile, at: int, count: int) -> None:
+def absorb(c: Call, tile: QueryTile, at: int, count: int, backwards: bool) -> None:
     """Take in the `count` keys listed in the tile, numbered from `at` for its `low` and `high`."""
     depth, span, stride, sums_stride = round_up(c.width, DEPTH), tile.span, left_stride(c.width), _sums_stride(c)
     rows = tile.tokens * c.group
-    # What follows these keys and values is the next span of a dense pass. It is fetched during the work that takes
-    # longest: the layout for a few queries, and otherwise the products.
-    next_keys = cast(tile.key_rows[count - 1], c.keys) + c.width
-    next_values = cast(tile.value_rows[count - 1], c.keys) + c.value_dim
+    # The next span of a dense pass follows these keys and values, or precedes them if it goes `backwards`. It is
+    # fetched during the work that takes longest: the layout for a few queries, and otherwise the products.
+    edge, onwards = (0, -span) if backwards else (count - 1, 1)
+    next_keys = cast(tile.key_rows[edge], c.keys) + onwards * c.width
+    next_values = cast(tile.value_rows[edge], c.keys) + onwards * c.value_dim
     few = rows < 2 * ROWS
     for n in range(0, count, PANEL):
         ahead = address(next_keys + n * c.width) * few
@@ -143,6 +145,8 @@ def absorb(c: Call, tile: QueryTile, at: int, count: int) -> None:
             cpu_score.add_biases(c, tile.scoring, tile.scores, first, height, at, end)
         if address(c.score):
             cpu_score.rescore(c, tile.scoring, tile.scores, first, height, end)
+        if backwards and _weigh_nothing(c, tile, first, height, end):
+            continue
         t, head = first // c.group, first % c.group
         for i in range(height):
             _weigh(c, tile, first + i, i * span, tile.low[t] - at, min(end, tile.high[t] - at), round_up(end, PANEL))
@@ -150,6 +154,17 @@ def absorb(c: Call, tile: QueryTile, at: int, count: int) -> None:
         for n in range(0, c.value_dim, PANEL):
             sums, ahead = (tile.sums + first * sums_stride + n, sums_stride, PANEL), address(next_values + n * span)
             multiply(sums, (tile.weights, span, height), tile.values + n * span, end, True, ahead)
+
+
+@inlined
+def _weigh_nothing(c: Call, tile: QueryTile, first: int, height: int, count: int) -> bool:
+    """Whether all these queries' scores are so far below their peaks that every weight would be exactly zero."""
+    for i in range(height):
+        scores, least = tile.scores + i * tile.span, (tile.peaks[first + i] - UNDERFLOW) / c.to_base_2
+        for n in range(0, count, PANEL):
+            if v.at_least(load_tile(v.zeros(1, VECTORS), scores + n, 0), least):
+                return False
+    return True
 
 
 @inlined
