@@ -285,7 +285,8 @@ def relative_biases(
     tile: constexpr,
 ) -> None:
     query = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
-    distance, dtype = tl.program_id(1) * tile + tl.arange(0, tile), out.dtype.element_ty
+    distance = tl.program_id(1) * tile + tl.arange(0, tile)
+    dtype = out.dtype.element_ty
     left = _read(relative, query * rank, query < queries, 0, rank, padded_rank).to(dtype)
     right = _read(profiles, distance * rank, distance < extent, 0, rank, padded_rank).to(dtype)
     mask = (query < queries)[:, None] & (distance < extent)[None, :]
