@@ -105,16 +105,24 @@ class _Planner:
         """The products whose whole result is needed become sums if x is split anyway, or if they end a block."""
         products, size = self.products[x], x.meta["type"].shape[-1]
         matrices: Any = [product.kwargs[traits_of(product).matrix] for product in products]  # type: ignore[index]
-        inputs = None
-        if self.needs[x]:
-            inputs = Split.union(self.needs[x])
-        elif x in self.inner and any(_ends_block(matrix) for matrix in matrices):
+        last = [product for product, matrix in zip(products, matrices, strict=True) if _ends_block(matrix)]
+        ends_block = bool(last) and x in self.inner and not self.needs[x]
+        if ends_block:
             inputs = Split.evenly(-1, size, self.ranks, lcm(*(unit_of(self.recorder.value(m)) for m in matrices)))
+        else:
+            inputs = Split.union(self.needs[x] or [None])
         covered = inputs and inputs.axis == -1 and inputs.is_complete
         plans = [self._ruled(product, inputs, "_summed") if covered else None for product in products]
         if all(plans):
             self.plans |= {product: plan for product, plan in zip(products, plans, strict=True) if plan}
-        self.needs[x].append(inputs if all(plans) else None)
+        elif ends_block:  # its quantised groups cannot be shared out, so the ranks gather x, and then its outputs
+            inputs = Split.evenly(-1, size, self.ranks)
+            for product in last:
+                outputs = Split.evenly(-1, product.meta["type"].shape[-1], self.ranks)
+                self.plans[product] = self._ruled(product, outputs) or WHOLE
+        else:
+            inputs = None
+        self.needs[x].append(inputs)
 
 
 def _is_state(node: fx.Node) -> bool:
