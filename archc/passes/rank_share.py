@@ -31,5 +31,5 @@ def share_of(model: Model, options: Options) -> RankShare:
         tuple(node.all_input_nodes[0].meta["type"].size for node in rank.find_nodes(op="call_function", target=op))
         for op in (all_reduce, all_gather)
     )
-    of_head = share_of(model.predictor, options) if model.predictor and not model.owner else None
+    of_head = share_of(model.predictor, options) if not model.owner and model.predictor else None
     return RankShare(options.tensor_parallel, dict(fractions), reduced, gathered, of_head)

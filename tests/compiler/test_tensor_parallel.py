@@ -158,7 +158,8 @@ def test_a_split_head_guesses_well(shared, tmp_path):
 )
 def test_an_adapter_matches_peft(kind, target, tmp_path):
     expected = write_adapter(tmp_path, **KINDS[kind])
-    path = archc.build(tmp_path / "adapter", tmp_path / "out", target=target, tensor_parallel=2, **EXACT)
+    flags = EXACT | {"max_context": IDS.shape[1]}  # a longer one would change longrope's frequencies
+    path = archc.build(tmp_path / "adapter", tmp_path / "out", target=target, tensor_parallel=2, **flags)
     assert_close(logits(archc.load(path, threads=1), IDS), expected)
 
 
@@ -188,7 +189,7 @@ def test_refusals(flags, says, tmp_path):
         tiny(tmp_path, **{"tensor_parallel": 2} | flags)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name == "nemotron3" else sweep) for name in FLAGSHIPS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name == "qwen3_6" else sweep) for name in FLAGSHIPS])
 def test_a_flagship_shares_its_weights_evenly_among_eight(name, capsys):
     status, out, _ = cli(capsys, "cost", EXAMPLES / f"{name}.arch", "--tensor-parallel", 8, "--json")
     (cost,) = json.loads(out)
