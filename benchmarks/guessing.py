@@ -4,11 +4,11 @@ The bundle may have random weights. The model and its head run in full, and toke
 is replaced by the next token of a random text, and each guess by that text's token or, by chance, by a wrong one.
 """
 
+import sys
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -21,8 +21,8 @@ import typer
 import archc
 from archc.runtime.generation.sampling import Token
 from archc.runtime.generation.text_model import TextModel
-from benchmarks.engines import llama_cpp
 from benchmarks.engines.base import Workload
+from benchmarks.worker import Contender, Worker
 
 
 class Run(NamedTuple):
@@ -61,20 +61,10 @@ def generate(model: TextModel, workload: Workload, seed: int, acceptance: float 
     return Run((len(ids) - 1) / (end - first), end - start, answer.usage["speculated_tokens"])
 
 
-def peer_speed(source: Path, gguf: Path, workload: Workload, threads: int) -> float:
-    """Plain decoding after the same prompt, in the better of the peer's two ways to hold its weights."""
-    speeds = []
-    for repack in (False, True):
-        with TemporaryDirectory() as scratch, ProcessPoolExecutor(1, get_context("spawn")) as process:
-            arguments = workload, str(gguf), threads, f"{scratch}/state", str(source), True, repack
-            speeds.append(process.submit(_peer_speed, *arguments).result())
-    return max(speeds)
-
-
-def _peer_speed(workload: Workload, *options: Any) -> float:
-    engine = llama_cpp.Runtime(workload, *options)
-    engine.fill()
-    return median(engine.time("decode", seed) for seed in range(workload.rounds))
+def peer(source: Path, gguf: Path, workload: Workload, scratch: Path, repack: bool) -> Contender:
+    options = {"source": str(source), "flash": True, "repack": repack}
+    state = scratch / "state"
+    return Contender("ik_llama.cpp", "llama_cpp", sys.executable, workload, scratch, lambda: gguf, options, state=state)
 
 
 def main(
@@ -83,35 +73,44 @@ def main(
     guesses: Annotated[int | None, typer.Option(help="A fixed number a step, in place of the default.")] = None,
     ik_llama_cpp: Annotated[Path | None, typer.Option(help="Its source tree, with shared libraries in build/.")] = None,
     gguf: Annotated[Path | None, typer.Option(help="The same model, from benchmarks.convert.to_gguf.")] = None,
+    repack: Annotated[bool, typer.Option(help="Whether ik_llama.cpp repacks its weights as it loads them.")] = True,
     prompt: int = 256,
     tokens: int = 128,
     rounds: int = 3,
     threads: int = 2,
 ) -> None:
-    """Medians of alternating rounds."""
+    """Medians of alternating rounds. Each ratio is taken within a round, since a machine's bandwidth drifts."""
     model = archc.load(bundle, threads=threads)
     if not model.head or bool(ik_llama_cpp) != bool(gguf):
         raise typer.BadParameter("the bundle needs a prediction head, and --ik-llama-cpp and --gguf go together")
     workload = Workload(model.vocab, depth=prompt, prefill=0, decode=tokens, rounds=rounds)
     generate(model, replace(workload, decode=8), 0, 0.8, 2)  # to read the weights from the disk
     runs: dict[float | None, list[Run]] = {rate: [] for rate in (None, *(acceptance or (0.0, 0.4, 0.8)))}
-    for seed in range(rounds):
-        for rate, done in runs.items():
-            done.append(generate(model, workload, seed, rate, None if rate is None else guesses))
-    del model  # the two may not fit in memory together
-    peer = peer_speed(ik_llama_cpp, gguf, workload, threads) if ik_llama_cpp and gguf else None
+    peer_speeds = []
+    with ExitStack() as stack:
+        worker = None
+        if ik_llama_cpp and gguf:
+            scratch = Path(stack.enter_context(TemporaryDirectory()))
+            worker = stack.enter_context(closing(Worker(peer(ik_llama_cpp, gguf, workload, scratch, repack), threads)))
+            worker("fill")
+        for seed in range(rounds):
+            for rate, done in runs.items():
+                done.append(generate(model, workload, seed, rate, None if rate is None else guesses))
+            if worker:
+                peer_speeds.append(worker("time", "decode", seed))
     plain = runs.pop(None)
     print(f"no guessing: {median(run.decode for run in plain):.2f} tokens a second")
-    if peer:
-        print(f"ik_llama.cpp, with no head: {peer:.2f} tokens a second")
+    if peer_speeds:
+        print(f"ik_llama.cpp, with no head: {median(peer_speeds):.2f} tokens a second")
     for rate, done in runs.items():
         speed, pairs = median(run.decode for run in done), list(zip(done, plain, strict=True))
+        over_peer = [run.decode / theirs for run, theirs in zip(done, peer_speeds, strict=False)]
         print(
             f"scripted acceptance {rate:.0%}: {speed:.2f} tokens a second, "
             f"{median(run.decode / base.decode for run, base in pairs):.3f} times plain decoding, "
             f"{median(base.seconds / run.seconds for run, base in pairs):.3f} with the prompt; "
             f"{median(run.guessed for run in done):.0f} of {tokens} guessed"
-            + (f"; {speed / peer:.2f} times ik_llama.cpp" if peer else "")
+            + (f"; {median(over_peer):.2f} times ik_llama.cpp" if over_peer else "")
         )
 
 
