@@ -7,7 +7,7 @@ from typing import Any
 from archc.ir import ops
 from archc.ir.builder import Recorder
 from archc.ir.types import Type
-from archc.ir.value import Value
+from archc.ir.value import Number, Value
 
 
 def trace_elementwise(recorder: Recorder, function: Callable[..., Value], operands: int = 0, advice: str = "") -> Any:
@@ -18,7 +18,7 @@ def trace_elementwise(recorder: Recorder, function: Callable[..., Value], operan
     foreign = f"a traced function can read only its operands{advice}"
 
     def checked(*numbers: Value) -> Value:
-        result = function(*numbers)
+        result = function(*map(Number.of, numbers))
         assert isinstance(result, Value) and result.builder is numbers[0].builder, foreign
         return result
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import log, prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from archc.ir import ops
 from archc.ir.faults import UsageError
@@ -93,7 +93,7 @@ class Value:
         if isinstance(other, bool):
             raise UsageError(f"an operand is {other}, and not a value or a number; for `x == y`, write `x.equals(y)`")
         x, y = self.apply("float"), other.apply("float") if isinstance(other, Value) else other
-        return x if neutral is not None and y == neutral else ops.binary(x, y, fn)
+        return x if _is(y, neutral) else ops.binary(x, y, fn)
 
     def clip(self, low: Value | float | None = None, high: Value | float | None = None) -> Value:
         x = self if low is None else self._with(low, "max")
@@ -119,12 +119,26 @@ class Value:
         return [ops.narrow(self, axis, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
-class Mask(Value):
-    """What a comparison gives: 1 where it holds and 0 elsewhere."""
+class Number(Value):
+    """A value that Python's `if` and `==` refuse, since they would choose once for every element."""
 
     @classmethod
-    def of(cls, value: Value) -> Mask:
+    def of(cls, value: Value) -> Self:
         return cls(value.builder, value.node, value.type)
+
+    def __bool__(self) -> bool:
+        raise UsageError("a value has no truth value until the model runs; use `where`, `&`, `|` and `~`")
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float):
+            raise UsageError("`==` cannot compare a value's elements; for `x == y`, write `x.equals(y)`")
+        return self is other
+
+    __hash__ = Value.__hash__
+
+
+class Mask(Number):
+    """What a comparison gives: 1 where it holds and 0 elsewhere."""
 
     def __and__(self, other: Mask) -> Mask:
         return Mask.of(self * other)
@@ -135,14 +149,15 @@ class Mask(Value):
     def __invert__(self) -> Mask:
         return self.equals(0)
 
-    def __bool__(self) -> bool:
-        raise UsageError("a comparison has no truth value until the model runs; use `where`, `&`, `|` and `~`")
-
 
 def where(condition: Value, yes: Value | float, no: Value | float) -> Value:
     """`yes` where the condition is not 0, and `no` elsewhere. The side that is not taken may be NaN or infinite."""
     if not isinstance(condition, Value):
         raise UsageError(f"the condition is {condition!r}, and not a value; for `x == y`, write `x.equals(y)`")
-    if yes == 0:
+    if _is(yes, 0):
         return condition._with(no, "otherwise")
-    return condition._with(yes, "then") + (0 if no == 0 else condition._with(no, "otherwise"))
+    return condition._with(yes, "then") + (0 if _is(no, 0) else condition._with(no, "otherwise"))
+
+
+def _is(operand: Value | float, number: float | None) -> bool:
+    return not isinstance(operand, Value) and operand == number

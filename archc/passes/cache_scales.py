@@ -1,6 +1,5 @@
 """Fit a cache's entries to the narrow range of float8."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -50,13 +49,18 @@ def scale_caches(graph: fx.Graph, context: Context) -> None:
                 user.replace_input_with(node, result)
 
 
-def scalable(graph: fx.Graph) -> Iterator[list[fx.Node]]:
-    """The states that can have a scale, in groups that must share one because one softmax reads them all."""
+def scalable(graph: fx.Graph) -> list[list[fx.Node]]:
+    """The states that can have a scale, in groups that must share one.
+
+    Those that one softmax reads are a group, and groups that have a state in common are one.
+    """
+    groups: list[set[fx.Node]] = []
     for node in graph.nodes:
-        traits = traits_of(node)
-        for names in dict.fromkeys([traits.keys, traits.values]):
-            if (group := _states(node, names)) and all(map(_only_attention_reads, group)):
-                yield group
+        for names in (traits_of(node).keys, traits_of(node).values):
+            if read := set(_states(node, names)):
+                joined = read.union(*(group for group in groups if group & read))
+                groups = [*(group for group in groups if not group & read), joined]
+    return [sorted(group) for group in groups if all(map(_only_attention_reads, group))]
 
 
 def state_of(node: Any) -> fx.Node:

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from archc.blocks.mixers.softmax import attention
 from archc.graph.listing import listing
@@ -11,6 +12,7 @@ from archc.graph.serialize import from_json, to_json
 from archc.ir.builder import Builder
 from archc.ir.faults import UsageError
 from archc.ir.types import Type
+from archc.ir.value import where
 from archc.options import Options
 from archc.plugins.attend import attend
 from tests.zoo import ZOO
@@ -36,6 +38,8 @@ def plain(pair):
         (lambda given: {"score": plain, "query_terms": [given(2)]}, r"must be \[4\]"),
         (lambda given: {"score": plain, "key_terms": [given(4), given(2)]}, r"all be \[4\] or all be \[2\]"),
         (lambda given: {"score": lambda pair: pair.score + given()}, "pass any other value in `query_terms`"),
+        (lambda given: {"score": lambda pair: pair.score * (2 if pair.head else 1)}, "no truth value"),
+        (lambda given: {"score": lambda pair: pair.score * (2 if pair.head == 0 else 1)}, "x.equals"),
         (lambda given: {"relative": given(4, 3)}, "go together"),
         (lambda given: {"sinks": given(2)}, "one for each head"),
         (lambda given: {"window": 4, "chunk": 4}, "cannot be combined"),
@@ -68,3 +72,12 @@ def test_a_stored_graphs_score_cap_becomes_a_score_function():
         for attending in (each.find_nodes(op="call_function", target=attend) for each in (from_json(stored), graph))
     )
     assert read == made and any(made)
+
+
+def test_a_query_whose_score_function_hides_every_key_gives_zeros():
+    g, _, qkv = operands()
+    y = attention(g, *qkv, score=lambda pair: where(pair.distance > 0, pair.score, -torch.inf))
+    q, keys = torch.ones(1, 2, 1, 3, requires_grad=True), torch.arange(6.0).view(1, 1, 2, 3)
+    y = attend(q, torch.tensor([0]), torch.tensor([2]), scale=1.0, value_dim=3, keys=keys, score=y.node.kwargs["score"])
+    y.sum().backward()
+    assert y[0, :, 0].tolist() == [[0, 0, 0], [0, 1, 2]] and q.grad.isfinite().all()

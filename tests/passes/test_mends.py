@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from archc import blocks as b
 from archc.codegen.gpu.plan import storage
 from archc.graph.eager import Eager
 from archc.graph.lower import lower, signature
@@ -13,19 +14,21 @@ from archc.passes import Context, optimize
 from archc.passes.cache_scales import scalable
 from archc.runtime.model import Model
 from archc.weights.source import Seeded
-from tests.zoo import ZOO, eager, logits, prompts
+from tests.zoo import V4, ZOO, eager, logits, model, prompts
 
-CACHED = [name for name, spec in ZOO.items() if any(scalable(lower(spec, Options())))]
+SOURCE = b.Compressed(**V4, rate=2)
+SPECS = ZOO | {"shared entries": model((SOURCE, None), (replace(SOURCE, shared_kv=True), None))}
+CACHED = [name for name, spec in SPECS.items() if scalable(lower(spec, Options()))]
 
 
 @pytest.mark.parametrize("name", CACHED)
 def test_a_scaled_cache_gives_the_same_logits_from_other_entries(name):
     options, ids = Options(max_context=256), prompts()
-    groups = {frozenset(it.target for it in group): None for group in scalable(lower(ZOO[name], options))}
-    scales = {state: 2.0 ** (3 - 2 * (index % 4)) for index, group in enumerate(groups) for state in group}
+    groups = scalable(lower(SPECS[name], options))
+    scales = {state.target: 2.0 ** (3 - 2 * (index % 4)) for index, group in enumerate(groups) for state in group}
     options = replace(options, cache_scales=scales)
-    graph = optimize(lower(ZOO[name], options), Context(options, Seeded(0)))
-    plain, scaled = eager(ZOO[name]), Model(Eager(graph, Seeded(0)), 256)
+    graph = optimize(lower(SPECS[name], options), Context(options, Seeded(0)))
+    plain, scaled = eager(SPECS[name]), Model(Eager(graph, Seeded(0)), 256)
     np.testing.assert_allclose(logits(scaled, ids, "split"), logits(plain, ids, "split"), atol=2e-4)
 
     states = plain.new_state(2), scaled.new_state(2)

@@ -58,6 +58,7 @@ def running_sum(g: Builder, name: str, x: Value, *, wrap: bool = False) -> tuple
     """The sum of x over the tokens up to this one, as the nearest float32 and the rest. Both have x's shape.
 
     The sum over the tokens after j and up to t keeps its digits as (high[t] - high[j]) + (low[t] - low[j]).
+    Every term must be finite, so clip the logarithm of a gate that can be 0.
     """
     key, state = g.state(name, 2, x.type.size, kind="recurrent")
     sums, g.updates[key] = accumulate(x.flatten(), state, g.lengths, wrap)

@@ -94,12 +94,14 @@ def attend(
                     given += terms[..., 0].unflatten(1, (count, key_heads, 1, -1)).unbind(1)
                 scores = tokenwise(tuple(given), score)[0].expand_as(scores)
             # A query that sees no key gives zeros. Masking all its scores would make its gradients NaN.
-            sees = visible.any(-1, keepdim=True)
-            scores = scores.masked_fill((sees & ~visible).transpose(1, 2)[:, :, :, None], -torch.inf)
+            scores = scores.masked_fill(~visible.transpose(1, 2)[:, :, :, None], -torch.inf)
+            blind = scores.isneginf().all(-1, keepdim=True)
+            scores = scores.masked_fill(blind, 0.0) if blind.any() else scores
             if sinks is not None:
                 scores = torch.cat([scores, _grouped(sinks[rows, tokens, :, None], key_heads)], -1)
             weights, v = scores.softmax(-1)[..., : k.shape[2]], (k if v is None else v)[..., :value_dim]
-            out[rows, tokens] = torch.einsum("bgtqn,bgnd->btgqd", weights, v).where(sees[..., None], 0.0).flatten(2, 3)
+            mixed = torch.einsum("bgtqn,bgnd->bgtqd", weights, v).masked_fill(blind, 0.0)
+            out[rows, tokens] = mixed.transpose(1, 2).flatten(2, 3)
     return out
 
 
