@@ -196,6 +196,7 @@ def rings():
         hashes = partial(given.hashes, order=5)
         yield Small(hash_ngrams, step, hashes, (*rows, (1, 2)), dtypes=FLOAT32)
         yield Large(hash_ngrams, f"long {step}", hashes, (*LONG[step], (1, 2)), dtypes=FLOAT32)
+        yield Entry(hash_ngrams, f"padded {step}", partial(hashes, padded=True), (*rows, (0, 1)), dtypes=FLOAT32)
 
 
 def recurrences():
