@@ -11,9 +11,12 @@ import torch
 
 import archc
 from archc.backends.torch.products import LibraryProduct
+from archc.backends.torch.runner import GRAPH_FILE, read_graph
 from archc.bundle import Bundle
 from archc.errors import UnavailableError
+from archc.options import Options
 from archc.runtime.model import Model
+from archc.runtime.runners.stages import Chain
 from tests.gpu import stand_in
 from tests.gpu.harness import GPU
 from tests.gpu.test_torch_target import built
@@ -54,11 +57,9 @@ class Graph:
 
 
 @cache
-def _opened(bundle):
+def _runner_type():
     """Runs in a process of its own, in which it replaces PyTorch's CUDA."""
     from archc.backends.torch import cuda
-    from archc.backends.torch.runner import GRAPH_FILE, read_graph
-    from archc.options import Options
 
     class Runner(cuda.CudaRunner):
         device = property(lambda _: torch.device("cpu"), lambda *_: None)
@@ -67,7 +68,8 @@ def _opened(bundle):
             if not (graph := Graph.capturing):
                 return super().run(inputs, sizes)
             graph.run = lambda: self.run(inputs, sizes)
-            graph.outputs = {"logits": torch.empty(sizes["batch"], 1, *self.signature.outputs["logits"].shape)}
+            types = self.signature.outputs
+            graph.outputs = {name: torch.empty(sizes["batch"], 1, *type.shape) for name, type in types.items()}
             return graph.outputs
 
     empty, to = torch.empty, torch.Tensor.to
@@ -82,7 +84,14 @@ def _opened(bundle):
         **dict.fromkeys(["Event", "Stream"], Mock),
         CUDAGraph=Graph,
     )
-    return Model(Runner(read_graph(bundle / GRAPH_FILE), Options(dtype="float16")), 256, chunk=3)
+    return Runner
+
+
+@cache
+def _opened(bundle):
+    folders = sorted(bundle.glob("stage-*")) or [bundle]
+    stages = [_runner_type()(read_graph(folder / GRAPH_FILE), Options(dtype="float16")) for folder in folders]
+    return Model(Chain(stages) if len(stages) > 1 else stages[0], 256, chunk=3)
 
 
 def _answers(bundle):
@@ -134,6 +143,13 @@ def test_replays_chunks_and_library_products_give_the_definitions_logits(process
     logits, library_products = process.submit(_answers, bundle).result()
     expected = _conversation(archc.load(bundle, device="cpu"))
     assert library_products and np.linalg.norm(logits - expected, axis=1).max() < 0.01 * np.linalg.norm(expected[0])
+
+
+@pytest.mark.sweep
+def test_a_stage_takes_the_tensors_of_the_one_before(process, tmp_path):
+    bundle = built("dense", tmp_path, dtype="float16", set=["depth=2"], stages=2)
+    logits, expected = process.submit(_answers, bundle).result()[0], _conversation(archc.load(bundle, device="cpu"))
+    assert np.linalg.norm(logits - expected, axis=1).max() < 0.01 * np.linalg.norm(expected[0])
 
 
 def _long_prompt(bundle):

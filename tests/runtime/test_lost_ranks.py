@@ -81,6 +81,26 @@ def test_a_rank_that_is_slow_and_holds_the_interpreter_is_waited_for(tmp_path, n
 
 
 @pytest.mark.sweep
+def test_an_error_in_a_later_stage_is_raised_on_the_first_rank(tmp_path):
+    job = troubled(tmp_path, "stage 1 (rank 1)", "raise archc.UnavailableError('no room')")
+    assert ranks_said(job.stderr).count("error: ") == 1 and "error: on stage 1 (rank 1), no room" in job.stderr
+
+
+@pytest.mark.sweep
+def test_a_server_that_is_told_to_stop_finishes_its_answers(tmp_path):
+    serve = "-m", "archc", "serve", tiny(tmp_path, stages=2), "--no-speculation"
+    with two_machines() as (first, second):
+        jobs = [first.torchrun(0, *serve), second.torchrun(1, *serve)]
+        assert any(line.startswith("serving") for line in jobs[0].stderr)
+        clients = first.start(sys.executable, "-c", CLIENTS, 200)
+        clients.stdout.readline()
+        jobs[1].terminate()
+        assert all(answer["choices"] for answer in json.loads(clients.stdout.readline()))
+        jobs[0].terminate()
+        assert not any("error: " in job.communicate(timeout=20)[1] for job in jobs)
+
+
+@pytest.mark.sweep
 def test_a_rank_that_cannot_open_the_bundle_is_not_waited_for(tmp_path):
     with two_machines() as machines:
         paths = tiny(tmp_path, stages=2), tmp_path / "absent"
