@@ -52,7 +52,7 @@ class GroupExchange(Exchange):
             self._watch.blame(None)
 
     def _swap(self, x: np.ndarray) -> list[np.ndarray]:
-        """Every rank's `x`, by gloo's sends and receives, which take a third of the time of its all-reduce.
+        """Every rank's `x`, by gloo's sends and receives, which are quicker than its all-reduce.
 
         That one hands over to a worker thread, and makes several round trips. Here the receives were posted during the
         last collective, so each part crosses once, and the rank that comes last does not wait at all.
