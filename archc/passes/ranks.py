@@ -15,7 +15,7 @@ from archc.ir.split import Plan, Split, runs
 from archc.ir.types import Type
 from archc.ir.value import Value
 from archc.passes.context import Context
-from archc.passes.split_plan import WHOLE, plan_ranks
+from archc.passes.split_plan import WHOLE, is_unread, plan_ranks
 from archc.plugins.collective import all_gather, all_reduce
 from archc.weights.formats import plain_storage
 from archc.weights.recipes import Part
@@ -80,7 +80,7 @@ class _Rank:
                 return tuple(operand(name, *pair) for pair in zip(argument, splits, strict=True))
             if not isinstance(argument, fx.Node):
                 return argument
-            if name == "after" or (takes_terms and argument in self.partial and len(argument.users) == 1):
+            if is_unread(node, name) or (takes_terms and argument in self.partial and len(argument.users) == 1):
                 return self.computed[argument]
             return self._part(argument, split)
 

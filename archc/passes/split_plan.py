@@ -45,8 +45,14 @@ def operands_of(node: fx.Node, plan: Plan) -> list[tuple[fx.Node, Split | None]]
         arguments = argument if isinstance(argument, tuple) else (argument,)
         splits = split if isinstance(split, tuple) else (split,) * len(arguments)
         pairs = zip(arguments, splits, strict=True)
-        found += [(operand, split) for operand, split in pairs if isinstance(operand, fx.Node) and name != "after"]
+        if not is_unread(node, name):
+            found += [(operand, split) for operand, split in pairs if isinstance(operand, fx.Node)]
     return found
+
+
+def is_unread(node: fx.Node, argument: str) -> bool:
+    """Whether the argument only puts two nodes in order, so that any part of it will do."""
+    return node.target is write_ring and argument == "after"
 
 
 class _Planner:
