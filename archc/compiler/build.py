@@ -146,7 +146,8 @@ def build(
         progress.say(f"note: the context is longer than the model's own {model.context:,}")
     if verify and not graph_only:
         try_definitions(model, subject.source)
-    cuts = balanced_cuts(model, options, stages) if stages > 1 else []
+    on_cpu_kernels = options.target == "onnxruntime" and not options.device
+    cuts = balanced_cuts(model, options, stages, mapped=on_cpu_kernels) if stages > 1 else []
     mender = Mender(subject, cuts, progress)
     for attempt in count():
         with draft.claimed(_key(subject, options, stages, rows), progress.say):

@@ -62,6 +62,7 @@ class Ledger:
     ) -> None:
         self.model, self.options, self.state_dtype, self.share = model, options, state_dtype, share
         self.entries: list[Entry] = []
+        self.embedding_bytes = 0
         g, _ = model.lower(Recorder(), options, cuts)
         for weight, place in g.weights.items():
             is_table = weight.name == "embedding"
@@ -70,6 +71,7 @@ class Ledger:
                 self._add(place, replace(cost, parameters=0, weight_bytes=0))
                 continue
             self._add(place, cost)
+            self.embedding_bytes += cost.weight_bytes * is_table
             if is_table and weight.used and (cuts or (options.quantize and not options.packed_lookups)):
                 # A tied head needs its own copy.
                 self._add(Place(len(model.layers)), Cost(weight_bytes=self._bytes(weight, looked_up=False)))

@@ -19,11 +19,14 @@ class Stage(NamedTuple):
     cost: Cost
 
 
-def balanced_cuts(model: Model, options: Options, stages: int) -> list[int]:
-    """The first layer of each stage after the first, such that the largest stage is as small as it can be."""
+def balanced_cuts(model: Model, options: Options, stages: int, *, mapped: bool = False) -> list[int]:
+    """The first layer of each stage after the first, such that the largest stage is as small as it can be.
+
+    A `mapped` embedding does not count: only the rows that are looked up take memory, or time.
+    """
     if not 1 <= stages <= len(model.layers):
         raise ArchcError(f"cannot cut {len(model.layers)} layers into {stages} stages")
-    return partition(_sizes(partial(Ledger, model, options), 1), stages)
+    return partition(_sizes(partial(Ledger, model, options), 1, mapped=mapped), stages)
 
 
 def fit(
@@ -82,6 +85,8 @@ def _starts(ends: list[int], capacity: int) -> list[int]:
     return starts[1:]
 
 
-def _sizes(ledger: Callable[..., Ledger], batch: int) -> list[int]:
+def _sizes(ledger: Callable[..., Ledger], batch: int, *, mapped: bool = False) -> list[int]:
     # A cut at 0 separates nothing but the two uses of a tied table.
-    return [cost.memory_bytes(batch) for cost in ledger(cuts=[0]).by_layer()]
+    counted = ledger(cuts=[0])
+    first, *rest = (cost.memory_bytes(batch) for cost in counted.by_layer())
+    return [first - counted.embedding_bytes * mapped, *rest]

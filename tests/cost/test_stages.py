@@ -34,6 +34,7 @@ def test_no_other_cuts_make_the_largest_part_smaller(sizes, parts):
 def test_the_embedding_and_the_head_weigh_on_the_end_stages():
     assert balanced_cuts(LLAMA, OPTIONS, 1) == []
     assert balanced_cuts(LLAMA, OPTIONS, 4) == [7, 16, 25]
+    assert balanced_cuts(LLAMA, OPTIONS, 2) == [16] and balanced_cuts(LLAMA, OPTIONS, 2, mapped=True) == [17]
     assert balanced_cuts(LLAMA, OPTIONS, 32) == list(range(1, 32))
     with pytest.raises(ArchcError, match="cannot cut 32 layers into 33 stages"):
         balanced_cuts(LLAMA, OPTIONS, 33)
