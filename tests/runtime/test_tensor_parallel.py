@@ -74,6 +74,17 @@ def test_a_rank_that_strays_is_an_error_and_the_next_step_works(plan, error, mes
     assert step(team) == [24, 184]
 
 
+def test_a_snapshot_asks_each_rank_once_and_only_for_parts_that_no_other_gave():
+    memory, asked = team_of([], [], [], []).allocate(1), []
+    values = {name: np.random.default_rng(0).random(state.shape, np.float32) for name, state in WHOLE.items()}
+    for name, whole in values.items():
+        memory.write(name, 0, 0, whole)
+    for rank in memory.ranks:
+        rank.read_spans = lambda row, spans, read=rank.read_spans: asked.append(spans) or read(row, spans)
+    np.testing.assert_equal(memory.read_spans(0, memory.held(6)), values)
+    assert [[span.name for span in spans] for spans in asked] == [list(WHOLE), ["own"], ["own", "pairs"], ["own"]]
+
+
 def test_a_verifier_is_told_of_ranks_that_disagree():
     with pytest.raises(MismatchError, match="ranks 0 and 1 differ at `logits`"):
         step(team_of([], [], [], [], taps=True))

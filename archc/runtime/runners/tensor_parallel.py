@@ -31,12 +31,19 @@ class SplitMemory(Memory):
         return type(self)([rank.empty() for rank in self.ranks], self.tensors)
 
     def read(self, name: str, row: int, entries: slice = slice(None)) -> np.ndarray:
-        if not isinstance(state := self.tensors[name], SplitState):
-            return self.ranks[0].read(name, row, entries)
-        holders = dict(zip(state.runs, self.ranks, strict=True))  # one of each different part
-        parts = np.concatenate([rank.read(name, row, entries) for rank in holders.values()], state.axis)
-        _, places = np.unique(np.concatenate(list(map(_indices, holders))), return_index=True)
-        return parts.take(places, state.axis)
+        return self.read_spans(row, [self.span_read(name, entries)])[name]
+
+    def read_spans(self, row: int, spans: Sequence[Span]) -> Arrays:
+        """Each rank is asked once, for all that is read from it."""
+        holders = {span.name: _holders(self.tensors[span.name]) for span in spans}
+        read = [
+            rank.read_spans(row, [span for span in spans if index in holders[span.name]])
+            for index, rank in enumerate(self.ranks)
+        ]
+        return {
+            name: _whole(self.tensors[name], {rank: read[rank].pop(name) for rank in ranks})
+            for name, ranks in holders.items()
+        }
 
     def write(self, name: str, row: int, start: int, values: np.ndarray) -> None:
         state = self.tensors[name]
@@ -61,6 +68,19 @@ def _joined(journal: State, ranks: int) -> SplitState:
     """No signature has the journals. Each rank's is its own, so they are joined as heads are."""
     runs = tuple(((rank, rank + 1),) for rank in range(ranks))
     return SplitState(**vars(replace(journal, shape=(ranks, *journal.shape[1:]))), axis=0, runs=runs)
+
+
+def _holders(state: State) -> list[int]:
+    """One rank for each different part of the tensor."""
+    return sorted(set(map(state.runs.index, state.runs))) if isinstance(state, SplitState) else [0]
+
+
+def _whole(state: State, parts: Mapping[int, np.ndarray]) -> np.ndarray:
+    """From the parts that these ranks hold, which may overlap."""
+    if not isinstance(state, SplitState):
+        return parts[0]
+    _, places = np.unique(np.concatenate([_indices(state.runs[rank]) for rank in parts]), return_index=True)
+    return np.concatenate(list(parts.values()), state.axis).take(places, state.axis)
 
 
 def _indices(runs: Sequence[tuple[int, int]]) -> np.ndarray:
