@@ -12,13 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from archc.errors import UnavailableError
+from archc.errors import ArchcError, UnavailableError
 
 Group = Any  # a ProcessGroupGloo or a ProcessGroupNCCL
 
 FOREVER = timedelta(days=36500)  # a slow or idle rank is no fault, and `Watch` finds one that is gone
 CONNECTING = timedelta(seconds=30)  # for ranks that are all known to be there
 ARRIVAL_NOTE, ARRIVAL_LIMIT = 30, 1800  # seconds for which a rank waits for the others' programs to load the bundle
+ARRIVAL_SECONDS, REMOTE_ARRIVAL = "ARCHC_ARRIVAL_SECONDS", 50  # the limit for another machine's ranks, and its default
 UNUSED_TAG = 99
 
 
@@ -68,22 +69,37 @@ class Groups:
         self._store.set("withdrawn", f"rank {self.rank} failed: {reason}")
 
     def gather(self, grid: Grid) -> None:
-        """Wait until every rank's program has come as far as this one's."""
-        start, noted, missing = time.monotonic(), False, list(range(self.size))
+        """Wait until every rank's program has come as far as this one's. No rank has begun to read weights yet.
+
+        Until a rank arrives, nothing tells a dead one from a slow one. On the first machine that does not matter: a
+        death there ends its torchrun, which every rank sees. For the other machines' ranks, rank 0 sets a short limit.
+        """
+        remote = () if self.rank else range(int(os.getenv("LOCAL_WORLD_SIZE", "1")), self.size)
+        patience = _arrival_seconds()
+        limits = [patience if rank in remote else max(patience, ARRIVAL_LIMIT) for rank in range(self.size)]
+        late = f"it has not reached `archc.load`, so it has ended or is slow; to wait longer, set {ARRIVAL_SECONDS}"
         try:
-            self._store.set(f"arrived/{self.rank}", "")
-            while missing := [rank for rank in missing if not self._store.check([f"arrived/{rank}"])]:
-                if self._store.check(["withdrawn"]):
-                    raise UnavailableError(self._store.get("withdrawn").decode())
-                names, waited = ", ".join(map(grid.name, missing)), time.monotonic() - start
-                if waited > ARRIVAL_LIMIT:
-                    raise UnavailableError(f"gave up waiting for {names} to load the bundle")
-                if waited > ARRIVAL_NOTE and not noted:
-                    print(f"note: waiting for {names} to load the bundle", file=sys.stderr)
-                    noted = True
-                time.sleep(0.05)
+            self._call_roll(grid, "arrived", limits, late)
+            gone = "it has ended or been cut off while it waited for the others"
+            self._call_roll(grid, "stayed", [CONNECTING.total_seconds()] * self.size, gone)
         except RuntimeError:
             raise UnavailableError(f"lost {grid.name(0)}: its torchrun has ended or cannot be reached") from None
+
+    def _call_roll(self, grid: Grid, key: str, limits: Sequence[float], cause: str) -> None:
+        """Set this rank's key, and wait for every other rank's, each for its limit in seconds."""
+        start, noted, missing = time.monotonic(), False, list(range(self.size))
+        self._store.set(f"{key}/{self.rank}", "")
+        while missing := [rank for rank in missing if not self._store.check([f"{key}/{rank}"])]:
+            waited = time.monotonic() - start
+            if lost := [rank for rank in missing if waited > limits[rank]]:
+                names = ", ".join(map(grid.name, lost))
+                self._store.set("withdrawn", f"gave up on {names} after {limits[lost[0]]:g} seconds: {cause}")
+            if self._store.check(["withdrawn"]):
+                raise UnavailableError(self._store.get("withdrawn").decode())
+            if waited > ARRIVAL_NOTE and not noted:
+                print(f"note: waiting for {', '.join(map(grid.name, missing))} to start", file=sys.stderr)
+                noted = True
+            time.sleep(0.05)
 
     def gloo(self, name: str, members: Sequence[int]) -> Group:
         """Every member must ask for it. Within the group, a rank is known by its index in `members`."""
@@ -133,6 +149,13 @@ def has_own_gpu() -> bool:
 
 def own_gpu() -> torch.device:
     return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+
+
+def _arrival_seconds() -> int:
+    given = os.getenv(ARRIVAL_SECONDS, "").strip() or str(REMOTE_ARRIVAL)
+    if not given.isdecimal() or not int(given):
+        raise ArchcError(f"{ARRIVAL_SECONDS} must be a whole number of seconds above 0, not `{given}`")
+    return int(given)
 
 
 def _reason(error: Exception) -> str:
