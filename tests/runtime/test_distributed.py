@@ -24,6 +24,15 @@ Walk(model, Path(sys.argv[2]).parent, seed=0).run(13)
 check_a_crowd(model, jobs=5)
 assert archc.verify(sys.argv[1], quick=True).passed
 """
+# With taps, every rank replies to each step, and rank 0 begins later steps before it reads those replies.
+WITH_TAPS = """
+import sys, numpy
+from archc.bundle import Bundle
+from archc.runtime.loading import open_runner
+from archc.runtime.model import Model
+runner, ids = open_runner(Bundle.open(sys.argv[1]), taps=True, threads=1), [list(range(40))]
+numpy.testing.assert_allclose(Model(runner, 256, chunk=4)(ids), Model(runner, 256)(ids), atol=1e-4)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +74,14 @@ def test_tensor_parallel_ranks_give_the_whole_models_logits_and_verify(tmp_path,
     )
     assert job.returncode == 0, job.stderr
     assert_allclose(np.load(tmp_path / "logits.npy"), archc.module(source)(zoo.prompts(512)), atol=2e-4)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("stages", [1, 2])
+def test_ranks_with_taps_take_a_prompt_of_many_calls(tmp_path, stages):
+    (tmp_path / "program.py").write_text(WITH_TAPS)
+    job = torchrun(2 * stages, tmp_path / "program.py", tiny(tmp_path, tensor_parallel=2, stages=stages))
+    assert job.returncode == 0, job.stderr
 
 
 def test_only_the_first_rank_prints(tmp_path):

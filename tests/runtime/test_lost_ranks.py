@@ -2,13 +2,19 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
+from threading import Timer
 
 import pytest
+import torch.distributed as dist
 
+from archc.errors import ArchcError, UnavailableError
+from archc.runtime.distributed import groups
 from tests.building import tiny
 from tests.runtime.torchrun import children, ranks_said, torchrun, two_machines
 
@@ -25,6 +31,16 @@ def step(*call):
     return usual(*call)
 OrtRunner.step = step
 archc.cli.main(["run", sys.argv[1], "--ids", "1,2", "--max-tokens", "6", "--no-speculation", "--threads", "1"])
+"""
+# As on GPUs, a rank that has found its files waits for the others before it returns from opening them.
+CONNECTING = """
+import sys, threading, archc
+from archc.runtime import loading
+loading._open_graph = lambda *_, **__: threading.Event().wait()
+try:
+    archc.load(sys.argv[1])
+except archc.ArchcError:
+    threading.Event().wait()
 """
 # Prints a line once the streams have begun, and then how each request ended.
 CLIENTS = """
@@ -98,6 +114,51 @@ def test_a_server_that_is_told_to_stop_finishes_its_answers(tmp_path):
         assert all(answer["choices"] for answer in json.loads(clients.stdout.readline()))
         jobs[0].terminate()
         assert not any("error: " in job.communicate(timeout=20)[1] for job in jobs)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_cannot_open_its_part_ends_the_job_while_the_others_wait_for_it(tmp_path, rank):
+    shutil.rmtree((bundle := tiny(tmp_path, tensor_parallel=2)) / f"rank-{rank}")
+    (tmp_path / "connecting.py").write_text(CONNECTING)
+    job = torchrun(2, tmp_path / "connecting.py", bundle)
+    assert job.returncode != 0 and f"error: rank {rank} failed: the bundle {bundle} is damaged" in job.stderr
+
+
+@pytest.fixture
+def gather(monkeypatch):
+    """Rank 0 of two waits for rank 1, which sets these keys after so many seconds."""
+
+    def gather(machines, **keys):
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", str(2 // machines))
+        monkeypatch.setattr(dist, "rendezvous", lambda *_, **__: iter([(dist.HashStore(), 0, 2)]))
+        own = groups.Groups()
+        for key, seconds in keys.items():
+            Timer(seconds, own._store.set, (f"{key}/1", "")).start()
+        own.gather(groups.Grid(stages=1, lanes=2))
+
+    monkeypatch.setattr(groups, "REMOTE_ARRIVAL", 1)
+    return gather
+
+
+def test_a_rank_on_another_machine_that_never_starts_is_named(gather, monkeypatch):
+    with pytest.raises(UnavailableError, match=r"gave up on rank 1 after 1 seconds.* set ARCHC_ARRIVAL_SECONDS"):
+        gather(machines=2)
+    monkeypatch.setenv("ARCHC_ARRIVAL_SECONDS", "soon")
+    with pytest.raises(ArchcError, match="ARCHC_ARRIVAL_SECONDS must be a whole number"):
+        gather(machines=2)
+
+
+def test_a_slow_rank_is_waited_for_on_the_first_machine_or_on_request(gather, monkeypatch):
+    gather(machines=1, arrived=1.2, stayed=1.2)
+    monkeypatch.setenv("ARCHC_ARRIVAL_SECONDS", "600")
+    gather(machines=2, arrived=1.2, stayed=1.2)
+
+
+def test_a_rank_that_dies_while_it_waits_for_the_others_is_named(gather, monkeypatch):
+    monkeypatch.setattr(groups, "CONNECTING", timedelta(seconds=0.1))
+    with pytest.raises(UnavailableError, match=r"gave up on rank 1 .* it has ended or been cut off"):
+        gather(machines=1, arrived=0)
 
 
 @pytest.mark.sweep

@@ -3,14 +3,14 @@
 import signal
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import count
 from threading import Lock, RLock, current_thread, main_thread
 from typing import Any
 
 from archc.errors import ArchcError, UnavailableError
 from archc.runtime.distributed.links import Message, Network, Receiver, Sender, Values
-from archc.runtime.distributed.share import Share
+from archc.runtime.distributed.share import Share, reason_of
 
 
 class Lanes:
@@ -29,6 +29,18 @@ class Lanes:
         with self._lock, _interrupts_put_off():
             yield
 
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """As `sending`, for work in which the lanes wait for one another. If it fails here, the job has to end."""
+        with self.sending():
+            try:
+                yield
+            except BaseException as error:
+                if len(self.all) > 1:
+                    self.watch.end(f"{self.share.name} failed: {reason_of(error)}")
+                    self.watch.require_running()
+                raise
+
     def ask_all(self, do: str, values: Values, *, reply: bool, **request: Any) -> list["Reply"]:
         """Rank 0 does its own part last, so that the other lanes work at the same time."""
         with self.sending():
@@ -44,7 +56,8 @@ class Lane:
         self._sender = self._receiver = None
         if first := index or grid.after(0):  # a lane may have no rank but this one
             self._sender = Sender(network, first)
-            self._receiver = Receiver(network, grid.size - grid.lanes + index, ahead=grid.stages > 1)
+            # A rank that waited for its reply to be read would be missing from the next step's collectives.
+            self._receiver = Receiver(network, grid.size - grid.lanes + index, ahead=True)
 
     def tell(self, do: str, values: Values, **request: Any) -> None:
         """Nothing waits for it, so the stages stay busy. If it fails on another rank, the job ends."""
@@ -75,7 +88,7 @@ class Lane:
     def read_until(self, reply: "Reply") -> Message:
         while reply.message is None:
             assert self._receiver
-            with self._reading, nullcontext() if self._receiver.ahead else _interrupts_put_off():
+            with self._reading:
                 if reply.message is None:
                     self._pending[0].message = self._receiver.receive()
                     self._pending.popleft()

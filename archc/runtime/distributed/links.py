@@ -75,12 +75,12 @@ class Receiver(_Link):
     def __init__(self, network: Network, peer: int, *, ahead: bool) -> None:
         super().__init__(network, peer, (peer, network.groups.rank))
         self._arrived = SimpleQueue[Message | None]()
-        self.ahead = ahead
+        self._ahead = ahead
         if ahead:
             network.watch.start(self._fill)
 
     def receive(self) -> Message:
-        if not self.ahead:
+        if not self._ahead:
             return self._receive()
         if (message := self._arrived.get()) is None:
             self._arrived.put(None)

@@ -13,7 +13,7 @@ from archc.ir.signature import Signature
 from archc.ir.types import State
 from archc.runtime.distributed.lanes import Lane, Lanes, Reply
 from archc.runtime.distributed.links import Values
-from archc.runtime.distributed.share import ON_HOST, REACH, reason_of
+from archc.runtime.distributed.share import ON_HOST, REACH
 from archc.runtime.runners.base import Arrays, Memory, Runner
 from archc.runtime.runners.tensor_parallel import SplitMemory, require_agreement
 from archc.runtime.state.journal import journal_of
@@ -74,7 +74,9 @@ class JobRunner(Runner):
     def __init__(self, lanes: Lanes, signature: Signature, *, head: bool, **options: Any) -> None:
         self.signature, self._lanes, self._taps = signature, lanes, options["taps"]
         self._held = Held(*lanes.all, number=(number := next(lanes.numbers)))
-        lanes.ask_all("open", {}, reply=False, new=number, build=lanes.share.whole.checksum, head=head, options=options)
+        build = lanes.share.whole.checksum
+        with lanes.together():
+            lanes.ask_all("open", {}, reply=False, new=number, build=build, head=head, options=options)
         described = [reply.result() for reply in lanes.ask_all("describe", {}, reply=True, runner=number)]
         self.cut_calls_as(own := lanes.share.held[number])
         self.chooser = None if self._taps or any(ON_HOST in lane for lane in described) else own.chooser
@@ -120,16 +122,10 @@ class JobRunner(Runner):
         """Every lane comes to the same results, so only a verifier is sent those of any but the first."""
         lanes, request = self._lanes, {"runner": self._held.number, "resident": self.chooser is not None}
         replies = []
-        with lanes.sending():
-            try:
-                for part in reversed(memory.ranks if isinstance(memory, SplitMemory) else [memory]):
-                    assert isinstance(part, LaneMemory)
-                    wanted = self._taps or not part.lane.index
-                    reply = part.lane.ask("step", inputs, reply=wanted, memory=part.held_as.number, **request)
-                    replies += [reply] * wanted
-            except BaseException as error:
-                if len(lanes.all) > 1:  # the other lanes are waiting for this one in a collective
-                    lanes.watch.end(f"{lanes.share.name} failed: {reason_of(error)}")
-                    lanes.watch.require_running()
-                raise
+        with lanes.together():
+            for part in reversed(memory.ranks if isinstance(memory, SplitMemory) else [memory]):
+                assert isinstance(part, LaneMemory)
+                wanted = self._taps or not part.lane.index
+                reply = part.lane.ask("step", inputs, reply=wanted, memory=part.held_as.number, **request)
+                replies += [reply] * wanted
         return replies[::-1]

@@ -55,8 +55,10 @@ class Share:
             case {"do": "open", "new": new, "build": build, "head": head, "options": options}:
                 try:
                     held[new] = self._open(build, head, options)
-                except (ArchcError, OSError, MemoryError) as error:  # nobody waits for this request, but for the next
-                    held[new] = error
+                except (ArchcError, OSError, MemoryError) as error:
+                    if self.exchange:  # the stage's other ranks may be waiting to connect their GPUs to this one's
+                        raise
+                    held[new] = error  # rank 0 waits for no reply to this request, so the next one reports it
             case {"do": "describe", "runner": runner}:
                 if isinstance(held[runner], Exception):
                     raise held[runner]
