@@ -14,19 +14,19 @@ from archc.plugins.attend import attend_latent
 from archc.runtime.model import Model
 from archc.runtime.runners.base import Runner
 from archc.verification.foreign.repeats import Repeats
-from archc.verification.judge.findings import HEAD, LOGITS, REFERENCE, Findings, Measurement
+from archc.verification.judge.findings import HEAD, LOGITS, REACH, REFERENCE, Findings, Measurement
 from archc.verification.judge.locate import Locator
 from archc.verification.judge.quality import Text
 from archc.verification.judge.tolerances import product_precision
 from archc.verification.plan.beacons import make_up
-from archc.verification.plan.budget import Coverage, Workload, plan
+from archc.verification.plan.budget import Coverage, Workload, plan, plan_reach
 from archc.verification.plan.cases import SHORT, Case, Cases
 from archc.verification.plan.chat import Chat
 from archc.verification.reference.eager import Reference, built_graph, far_graph, reference_graph
 from archc.verification.reference.replay import Replay
 from archc.verification.reference.rounded import Rounded
 from archc.verification.report.report import Report
-from archc.verification.tracks import Logits, Track, begin, calls, last_logits, record
+from archc.verification.tracks import Logits, Track, begin, calls, last_logits, prompt_logits, record, tracks_of
 from archc.verification.trial import Status, Trial
 from archc.weights.source import Source
 
@@ -80,6 +80,8 @@ class Comparison(Trial):
             for track, last in zip(tracks, last_logits(model, tracks), strict=True):
                 if last:
                     self.findings.logits("shipped", track, last, track.logits, unreplayed=True)
+        if runner.reach is not None:
+            self._check_reach(model, runner.reach)
 
     def check_genai(self, runner: Runner) -> None:
         """Likewise for GenAI's graph. That has no `slots`, so each case keeps its rows together."""
@@ -165,6 +167,16 @@ class Comparison(Trial):
 
     def _reference_for(self, case: Case) -> Reference:
         return self._far_reference if case.starts else self.reference
+
+    def _check_reach(self, model: Model, reach: int) -> None:
+        """The cases read logits after every call, so they leave no layer out. Doing so must change nothing."""
+        case, crossing = plan_reach(Workload.of(self.reference.graph), reach, self.context, self.asked)
+        self.plan = replace(self.plan, crossings=[*self.plan.crossings, crossing])
+        if case:
+            self.status("verifying a prompt that leaves layers out")
+            (track,) = tracks_of(case, model.vocab, self.asked.seed)
+            spared, whole = (prompt_logits(model, track, sparing=sparing) for sparing in (True, False))
+            self.findings.logits(REACH, track, spared, whole, unreplayed=True)
 
     def _check_cases(self, runner: Runner, stride: int | None) -> None:
         self._taps = runner.signature.taps.keys() & signature(self.built).taps.keys()

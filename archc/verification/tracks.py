@@ -114,6 +114,16 @@ def run(model: Model, tracks: list[Track], stride: int | None) -> None:
         record(model, tracks, rows, state, stride)
 
 
+def prompt_logits(model: Model, track: Track, *, sparing: bool) -> Logits:
+    """Those of the track's last token. If `sparing`, each earlier call is told how many tokens follow it."""
+    state = model.new_state()
+    *earlier, last = (rows for rows, _ in calls(model, [track], state))
+    for rows in earlier:
+        following = len(track.tokens) - state.length(0) - len(rows[0])
+        model.outputs(rows, state, last=0, following=[following] * sparing)
+    return {track.end - 1: model(last, state)[0]}
+
+
 def last_logits(model: Model, tracks: list[Track]) -> list[Logits]:
     """Each row's logits at the end of each call. The calls are those that `record` makes, so they round alike."""
     logits: list[Logits] = [{} for _ in tracks]

@@ -15,9 +15,11 @@ from archc.grammar import read, render
 from archc.graph.eager import Eager
 from archc.ir.signature import AHEAD
 from archc.options import Options
+from archc.passes import reach as reach_pass
 from archc.passes.reach import longest_reach
 from archc.plugins.cache import write_ring
 from archc.runtime.model import Model
+from archc.verification.plan.budget import Coverage, Workload, plan_reach
 from archc.weights.source import Seeded
 from tests.building import EXAMPLES
 from tests.passes.test_passes import fused
@@ -115,11 +117,14 @@ def test_a_row_that_was_promised_more_tokens_is_refused_until_it_has_them(tmp_pa
     np.testing.assert_allclose(sparing(ids[:, 30:43], state), whole(ids[:, :43]), atol=1e-5)
 
 
+def built(folder, **flags):
+    (source := folder / "model.arch").write_text(render(replace(MODELS["windows"][0], vocab=200)))
+    return archc.build(source, folder / "out", size="full", max_context=512, verify=False, **flags)
+
+
 @pytest.fixture(scope="module", params=[1, pytest.param(2, marks=pytest.mark.sweep)])
 def bundle(request, tmp_path_factory):
-    source = tmp_path_factory.mktemp("reach") / "model.arch"
-    source.write_text(render(replace(MODELS["windows"][0], vocab=200)))
-    return archc.build(source, source.parent / "out", size="full", max_context=512, verify=False, stages=request.param)
+    return built(tmp_path_factory.mktemp("reach"), stages=request.param)
 
 
 @pytest.fixture
@@ -127,6 +132,34 @@ def loaded(bundle):
     sparing, whole = archc.load(bundle, threads=1), archc.load(bundle, threads=1)
     sparing.chunk, whole.chunk, whole.runner.reach = 7, 7, None
     return sparing, whole
+
+
+def test_the_verifier_feeds_a_prompt_past_the_reach(bundle):
+    report = archc.verify(bundle, tokens=20)
+    assert report.passed and report.worst["reach"] == 0
+    assert [crossing.missed for crossing in report.boundaries if crossing.name.startswith("reach")] == [None]
+
+
+def test_the_verifier_finds_a_reach_that_is_one_token_too_short(tmp_path, monkeypatch):
+    monkeypatch.setattr(reach_pass, "_looks_back", lambda reader, ring: reader.kwargs["window"] - 2)
+    report = archc.verify(built(tmp_path), tokens=20)
+    assert [mismatch.check for mismatch in report.mismatches] == ["reach"]
+    assert "position 19: the logits after calls that leave layers out" in report.summary()
+
+
+@pytest.mark.parametrize(
+    ("asked", "missed"),
+    [
+        (Coverage(), None),
+        (Coverage(quick=True), "past the bound of the quick check"),
+        (Coverage(tokens=500), "past --tokens"),
+        (Coverage(cases=["split"]), "past the chosen cases"),
+    ],
+)
+def test_the_report_says_if_no_prompt_was_longer_than_the_reach(asked, missed):
+    case, crossing = plan_reach(Workload.of_size(vocab=1000, parameters=10**9), 2541, 2**15, asked)
+    assert crossing.missed == missed
+    assert bool(case and case.lengths[0] > 2541) == (not missed)
 
 
 def test_the_cpu_kernels_leave_rings_unwritten_and_catch_up(loaded):

@@ -22,7 +22,8 @@ from archc.verification.tracks import Logits, Track
 # Tensors besides the taps and the state: the head's own result, the whole model's, and the reference's.
 HEAD, LOGITS, REFERENCE = "head", "logits", "reference"
 RESIDUAL = "residual"  # a check, and the end of its taps' names
-RERUNS = "shipped", "genai"  # the checks that hold another run of the same arithmetic to the run with taps
+REACH = "reach"  # the check of a prompt whose early calls leave layers out
+RERUNS = "shipped", "genai", REACH  # the checks that compare two runs of the same arithmetic
 FLIPS = "flips"  # the check of how many of a row's choices differ
 
 

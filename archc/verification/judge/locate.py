@@ -19,6 +19,7 @@ from archc.verification.judge.findings import (
     FLIPS,
     HEAD,
     LOGITS,
+    REACH,
     REFERENCE,
     RESIDUAL,
     Findings,
@@ -142,7 +143,7 @@ class Locator:
             layer, limit = self._layer(measured), findings.limit(measured)
             if measured.flipped is not None:
                 flips[layer] += int((measured.flipped & (measured.errors <= limit)).sum())
-            elif measured.tensor != REFERENCE:
+            elif measured.tensor != REFERENCE and measured.check != REACH:  # whose prompt may end past the last column
                 jumped = measured.track.start and np.full_like(
                     measured.positions, columns + jumps.index(measured.track.start)
                 )

@@ -12,7 +12,7 @@ from archc.errors import ArchcError
 from archc.graph.lower import signature
 from archc.ir.op import traits_of
 from archc.ir.types import Type
-from archc.verification.plan.cases import FAR, LONGEST_CALL, Case, Cases, crosses, far, length_past
+from archc.verification.plan.cases import FAR, LONGEST_CALL, SHORT, Case, Cases, crosses, far, length_past, within_reach
 from archc.verification.plan.chat import Chat
 from archc.verification.report.report import Crossing
 from archc.weights.recipes import Original
@@ -22,6 +22,7 @@ CALL_SIZE = Boundary("call size", LONGEST_CALL)
 PAST_ONE_CALL = LONGEST_CALL + 13
 MEMORY = 2**29  # bytes of activations, taps and logits in flight
 LOGITS = 2**25  # logits kept for comparison, besides those that end a call
+REACH_CALLS = 32  # that the tokens within a graph's reach are cut into
 PADDING = 128  # tokens of padding that cost about as much as reading the weights once more
 
 # Work is counted in floating-point operations, or in as many as take the same time.
@@ -161,6 +162,22 @@ def plan(
     if crosses(limit, CALL_SIZE):
         crossings.append(crossing(CALL_SIZE, _fill_a_call))
     return Plan(chosen, capacity, stride, [*crossings, crossing(end, lambda some: _farthest(some) == limit)])
+
+
+def plan_reach(workload: Workload, reach: int, limit: int, asked: Coverage) -> tuple[Case | None, Crossing]:
+    """A prompt for a graph that leaves layers out of the calls that end `reach` tokens or more before it does.
+
+    Lower layers reach further than upper ones, so a shorter prompt still tests some of them.
+    """
+    crossing = partial(Crossing, "reach of the layers that a prompt leaves out", max(reach, 1))
+    if asked.cases:
+        return None, crossing("past the chosen cases")
+    longest = min(reach + SHORT, asked.tokens or limit)
+    case, missed = within_reach(longest, reach, REACH_CALLS), "past --tokens"
+    for length in (longest, *(length for length in LENGTHS if length < longest)):
+        if asked.quick and workload.work([case]) > QUICK_WORK:
+            case, missed = within_reach(length, reach, 2), "past the bound of the quick check"
+    return case, crossing(None if case.lengths[0] > max(reach, 1) else missed)
 
 
 def _starts(boundaries: Sequence[Boundary], fed: int, limit: int, *, middle: bool) -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 from zlib import crc32
 
@@ -63,6 +64,13 @@ def length_past(tokens: int) -> int:
 def far(starts: Sequence[int]) -> Case:
     """A short prompt and two single tokens at each of these positions."""
     return Case("far", tuple(Call((n,) * len(starts)) for n in (FAR - 2, 1, 1)), starts=tuple(starts))
+
+
+def within_reach(length: int, reach: int, parts: int) -> Case:
+    """A prompt whose last `reach` tokens come in so many calls, since layers are left out of whole calls only."""
+    later = {0, 1, reach - 1, reach, *range(0, reach, -(-reach // parts) or 1)}  # tokens after the end of each call
+    ends = sorted(length - tokens for tokens in later if 0 <= tokens < length)
+    return Case("reach", tuple(Call((end - start,)) for start, end in pairwise([0, *ends])))
 
 
 @dataclass(frozen=True)

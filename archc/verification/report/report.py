@@ -28,6 +28,7 @@ CHECKS = {
     "boundary": "the error jumps at a boundary",
     "calls": "the error is larger than in one unpadded call",
     "shipped": "the logits without taps",
+    "reach": "the logits after calls that leave layers out",
     "genai": "the logits of the GenAI graph",
     "transformers": "the logits against transformers",
     "reference": "the reference's logits against transformers",
