@@ -126,6 +126,10 @@ class Split:
         """Whether every index is on some rank."""
         return bool((self.owners() >= 0).all())
 
+    def owned_by(self, rank: int) -> Split:
+        """With only the indices that this rank is the first to have, in every row."""
+        return Split(self.axis, self.size, np.tile(np.flatnonzero(self.owners() == rank), (self.ranks, 1)))
+
     def owners(self) -> np.ndarray:
         """For each index of the axis, the first rank that has it, or -1."""
         owners = np.full(self.size, -1)
@@ -160,6 +164,7 @@ class Plan:
     result: Split | None = None  # may have more than was wanted; if it has less, the ranks gather the rest
     operands: Mapping[str, Split | tuple[Split | None, ...] | None] = field(default_factory=dict)  # others are whole
     partial: bool = False  # the result is the sum of what the ranks compute
+    uneven: bool = False  # where the ranks' parts of an operand overlap, only the first of them takes the overlap
     # Records a rank's node, given the rank and then every argument by name. By default that is the operator itself.
     record: Callable[..., Any] | None = None
     # Operands that are best computed in these parts, although the node takes them whole.

@@ -24,8 +24,8 @@ from archc.weights.recipes import Part
 def split_ranks(graph: fx.Graph, context: Context) -> list[fx.Graph]:
     """One graph for each of `options.tensor_parallel` ranks, with its part of the weights and the state.
 
-    Inputs, outputs and taps stay whole. The graphs differ only in their weights and in where their slices start. So
-    what they all compute, they compute to the same bits, and they make the same discrete choices.
+    Inputs, outputs and taps stay whole. The graphs differ only in their parts of the weights and in where their slices
+    start. So what they all compute, they compute to the same bits, and they make the same discrete choices.
     """
     if (ranks := context.options.tensor_parallel) == 1:
         return [graph]
@@ -82,7 +82,7 @@ class _Rank:
                 return argument
             if is_unread(node, name) or (takes_terms and argument in self.partial and len(argument.users) == 1):
                 return self.computed[argument]
-            return self._part(argument, split)
+            return self._part(argument, split.owned_by(self.rank) if split and plan.uneven else split)
 
         arguments = {name: operand(name, argument, plan.operands.get(name)) for name, argument in node.kwargs.items()}
         self.recorder.place = node.meta["place"]

@@ -137,9 +137,9 @@ def matrix(case, stored, *shape):
     return case.weight(content, stored)
 
 
-def mixture(
-    case, activation, stored=None, weigh_input=False, count=5, active=2, width=40, inner=18, bias=False, shuffled=False
-):
+def mixture(case, activation, stored=None, weigh_input=False, count=5, active=2, width=40, inner=18, **more):
+    """`shares` makes them from normal numbers. By default a third are 0, as those of another rank's experts are."""
+    bias, shuffled = more.get("bias"), more.get("shuffled")
     ids = (case.randn(case.batch, case.tokens, active).abs() * count / 3).int() % count  # uneven, and with repeats
     rising = {name: matrix(case, stored, count, inner, width) for name in activation.inputs}
     sizes = dict.fromkeys(rising, inner) | {"down": width} if bias else {}
@@ -147,7 +147,7 @@ def mixture(
     return experts(
         case.activation(width),
         case.given(ids),
-        case.activation(active, then=torch.sigmoid),
+        case.activation(active, then=more.get("shares", lambda x: x.sigmoid() * (x > -0.43))),
         gate=rising.get("gate"),
         up=rising["up"],
         down=matrix(case, stored, count, width, inner),

@@ -23,6 +23,7 @@ from archc.passes.context import Context
 from archc.passes.rank_share import share_of
 from archc.plugins.attend import attend
 from archc.plugins.collective import COLLECTIVE_OPS
+from archc.plugins.experts import experts
 from archc.runtime.model import Model
 from archc.runtime.runners.tensor_parallel import Meeting, Team
 from archc.weights.formats import FORMATS
@@ -139,6 +140,15 @@ def test_packed_weights_keep_their_codes(quantize, ranks):
     assert_allclose(zoo.logits(running(graphs), ids), zoo.logits(running([whole]), ids), atol=2e-4)
 
 
+@pytest.mark.parametrize(("ranks", "groups"), [(2, [4, 3]), (4, [2, 1, 2, 2])])
+def test_experts_whose_groups_the_ranks_do_not_divide_are_split_unevenly_by_width(ranks, groups):
+    spec = replace(zoo.model((None, b.Moe(experts=4, active=2, width=7 * 32, bias=True))), width=64)
+    whole, graphs, ids = split(spec, 1, quantize="int4"), split(spec, ranks, quantize="int4"), zoo.prompts(length=9)
+    nodes = [node for graph in graphs for node in graph.find_nodes(op="call_function", target=experts)]
+    assert [node.kwargs["down"].meta["type"].shape for node in nodes] == [(4, 64, 32 * count) for count in groups]
+    assert_allclose(zoo.logits(running(graphs), ids), zoo.logits(running(whole), ids), atol=2e-4)
+
+
 def test_an_argument_that_a_rule_does_not_know_keeps_its_node_whole(monkeypatch):
     rule = rule_of(attend)
     monkeypatch.setitem(vars(rule), "repeated", tuple(set(rule.repeated) - {"sinks"}))
@@ -190,7 +200,7 @@ def test_the_gallery_keeps_its_logits(ranks, tmp_path):
 def test_the_gpu_plans_of_a_rank_match_their_definitions():
     """A rank slices a selection, renumbers tokens and experts, and masks what another rank has too."""
     sparse = replace(GQA, index=b.Msa(head_dim=16, block=4, top=3))
-    spec = zoo.model((sparse, b.Moe(experts=5, active=2, width=33)), (None, b.Mlp(width=33)), tied=True)
+    spec = zoo.model((sparse, b.Moe(experts=5, active=2, width=3)), (None, b.Mlp(width=33)), tied=True)
     check_plans(spec, Options(target="torch", max_context=64, tensor_parallel=2), 40)
 
 

@@ -31,6 +31,7 @@ def experts(
     up alone, to a 1-tuple. With `weigh_input` the share multiplies x and not the result. A bias is float32
     [experts, outputs], and is added to its matrix's product. Where the columns of `gate` and `up` are shuffled,
     `order` [experts, width] gives the input of each, and `hidden_order` [experts, hidden] does the same for `down`.
+    Without `weigh_input`, an expert whose share is 0 adds nothing, and the kernels do not read it.
     """
     count, hidden, _ = up.shape
     assert up.shape == (count, hidden, *x.shape) and (gate or up).shape == up.shape, "`gate` and `up` do not fit `x`"

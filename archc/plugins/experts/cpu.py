@@ -31,7 +31,7 @@ PADDING = 128  # staged rows suit a matrix of any storage
 class Work(NamedTuple):
     """A *choice* is one of a token's experts. Sorted by expert, choices are the rows of `left` and `products`."""
 
-    rows: Ptr  # the row of each choice
+    rows: Ptr  # the row of each choice, or -1 if its share is 0
     owners: Ptr  # the expert of each row
     blocks: Ptr  # (expert, first row, rows) of each
     left: Ptr  # staged inputs, and later activations
@@ -83,30 +83,38 @@ def experts_kernel(c: Call) -> None:
     rows = cast(memory, "int64")
     work = Work(rows, rows + choices, rows + 2 * choices, cast(c.staged, c.operand), stride, c.products)
     blocks = _sort(c, work, rows + 5 * choices)
-    if blocks:
+    if blocks > 0:
+        used = work.blocks[3 * blocks - 2] + work.blocks[3 * blocks - 1]  # rows, up to the end of the last block
         parallel(_gather, cdiv(choices, ROWS_FOR_TASK), True, (c, work))
-        panels = panels_for_task(choices // blocks, c.width)
+        panels = panels_for_task(used // blocks, c.width)
         strips = cdiv(c.hidden, panels * PANEL)
         parallel(_expand, blocks * (1 + c.gated) * strips, True, (c, work, panels, strips))
-        parallel(_activate, cdiv(choices, ROWS_FOR_TASK), True, (c, work))
-        panels = panels_for_task(choices // blocks, c.hidden)
+        parallel(_activate, cdiv(used, ROWS_FOR_TASK), True, (c, work, used))
+        panels = panels_for_task(used // blocks, c.hidden)
         strips = cdiv(c.width, panels * PANEL)
         parallel(_contract, blocks * strips, True, (c, work, panels, strips))
+    if blocks >= 0:
         parallel(_combine, tokens, tokens > ROWS_FOR_TASK, (c, work))
     release(memory)
 
 
 @routine
+def _adds_nothing(c: Call, choice: int) -> bool:
+    return address(c.shares) != 0 and not c.weigh_input and c.shares[choice] == 0.0
+
+
+@routine
 def _sort(c: Call, work: Work, counts: Ptr) -> int:
-    """A counting sort. Returns the number of blocks, or 0 for an id out of range."""
+    """A counting sort. Returns the number of blocks, or -1 for an id out of range."""
     choices, rows, blocks = c.batch * c.entries * c.active, work.rows, work.blocks
     for expert in range(c.experts):
         counts[expert] = 0
     for choice in range(choices):
         if not 0 <= c.ids[choice] < c.experts:
             c.failure[0] = BAD_ID
-            return 0
-        counts[c.ids[choice]] += 1
+            return -1
+        if not _adds_nothing(c, choice):
+            counts[c.ids[choice]] += 1
     made = row = 0
     for expert in range(c.experts):
         left, counts[expert] = counts[expert], row
@@ -115,9 +123,12 @@ def _sort(c: Call, work: Work, counts: Ptr) -> int:
             blocks[3 * made], blocks[3 * made + 1], blocks[3 * made + 2] = expert, row, height
             made, row, left = made + 1, row + height, left - height
     for choice in range(choices):
-        rows[choice] = counts[c.ids[choice]]
-        work.owners[rows[choice]] = c.ids[choice]
-        counts[c.ids[choice]] += 1
+        if _adds_nothing(c, choice):
+            rows[choice] = -1
+        else:
+            rows[choice] = counts[c.ids[choice]]
+            work.owners[rows[choice]] = c.ids[choice]
+            counts[c.ids[choice]] += 1
     return made
 
 
@@ -134,8 +145,11 @@ def _stage_in_order(to: Ptr, row: Ptr, orders: Ptr, expert: int, size: int, padd
 def _gather(task: int, c: Call, work: Work) -> None:
     depth, first = max(padded_depth(c.gate, c.width), padded_depth(c.up, c.width)), task * ROWS_FOR_TASK
     for choice in range(first, min(first + ROWS_FOR_TASK, c.batch * c.entries * c.active)):
+        if work.rows[choice] < 0:
+            continue
         to, x = work.left + work.rows[choice] * work.stride, c.x + choice // c.active * c.width
-        if choice > first and choice % c.active and not c.weigh_input and not address(c.order):
+        follows = choice > first and choice % c.active != 0 and work.rows[choice - 1] >= 0
+        if follows and not c.weigh_input and not address(c.order):
             staged = work.left + work.rows[choice - 1] * work.stride  # the same token, for another expert
             copy_bytes(to, staged, staged_stride(to, depth) * itemsize(to))
         else:
@@ -162,13 +176,13 @@ def _add_bias(products: Ptr, biases: Ptr, expert: int, size: int) -> None:
 
 
 @routine
-def _activate(task: int, c: Call, work: Work) -> None:
+def _activate(task: int, c: Call, work: Work, used: int) -> None:
     size = round_up(machine.memory_bytes(c.activation), LINE)
     memory = allocate(c, size + 4 * c.hidden)
     if address(memory):
         tensors, result = machine.tensors_in(c.activation, memory), cast(memory + size, "float32")
         tensors[1 + c.gated] = address(result)
-        for row in range(task * ROWS_FOR_TASK, min((task + 1) * ROWS_FOR_TASK, c.batch * c.entries * c.active)):
+        for row in range(task * ROWS_FOR_TASK, min((task + 1) * ROWS_FOR_TASK, used)):
             for part in range(1 + c.gated):
                 products = work.products + (2 * row + part) * c.hidden
                 _add_bias(products, c.gate_bias if part < c.gated else c.up_bias, work.owners[row], c.hidden)
@@ -191,15 +205,16 @@ def _contract(task: int, c: Call, work: Work, panels: int, strips: int) -> None:
 def _combine(token: int, c: Call, work: Work) -> None:
     rows, products = work.rows, work.products
     for choice in range(token * c.active, (token + 1) * c.active):
-        _add_bias(products + rows[choice] * c.width, c.down_bias, c.ids[choice], c.width)
+        if rows[choice] >= 0:
+            _add_bias(products + rows[choice] * c.width, c.down_bias, c.ids[choice], c.width)
     for i in range(0, c.width, LANES):
         total = full(0.0)
         for choice in range(token * c.active, (token + 1) * c.active):
             if token + 1 < c.batch * c.entries:
                 fetch(products + rows[choice + c.active] * c.width + i, LANES)
-            total += load(products + rows[choice] * c.width + i, c.width - i) * (
-                1.0 if c.weigh_input else c.shares[choice]
-            )
+            if rows[choice] >= 0:
+                share = 1.0 if c.weigh_input else c.shares[choice]
+                total += load(products + rows[choice] * c.width + i, c.width - i) * share
         store(c.out + token * c.width + i, total, c.width - i)
 
 
@@ -208,6 +223,7 @@ def expert_linear(on: Machine, x: Value, ids: Value, weight: Value, order: Value
     fields: dict[str, Field] = {"x": x, "ids": ids, "weight": Packed(weight, operand.element), "out": Result()}
     fields |= {"order": order or Absent("int32"), "operand": operand, "repeat": active * inputs // x.type.size}
     fields |= {"experts": count, "active": active, "outputs": outputs, "inputs": inputs}
+    fields |= {"shares": Absent(), "weigh_input": False}
     fields |= {"staged": Scratch(x, active * _staged_size(inputs)), "products": Scratch(x, active * outputs)}
     return Launch(expert_linear_kernel, fields)
 
@@ -227,7 +243,7 @@ def expert_linear_kernel(c: Call) -> None:
     rows = cast(memory, "int64")
     work = Work(rows, rows + choices, rows + 2 * choices, cast(c.staged, c.operand), stride, c.products)
     blocks = _sort(c, work, rows + 5 * choices)
-    if blocks:
+    if blocks > 0:
         parallel(_stage_choices, cdiv(choices, ROWS_FOR_TASK), True, (c, work))
         panels = panels_for_task(choices // blocks, c.inputs)
         strips = cdiv(c.outputs, panels * PANEL)

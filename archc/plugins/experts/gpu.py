@@ -1,6 +1,7 @@
 """Experts on a GPU. A pair is a token with one of its experts.
 
 A few pairs each read their expert for themselves. More are sorted by expert, and multiplied in tiles.
+A pair whose share of the result is 0 is skipped.
 """
 
 from collections.abc import Callable
@@ -64,7 +65,8 @@ def experts(
         hidden = gathered
     launch(_down, down_matrix, 1, results, hidden, down, down_bias)
     channels = min(padded(width), 1024)
-    plan.launch(_add, (BATCH * TOKENS, blocks(width, channels)), out, results, ids.size, width, channels)
+    grid = (BATCH * TOKENS, blocks(width, channels))
+    plan.launch(_add, grid, out, results, shares, routing, ids.size, width, channels)
 
 
 def expert_linear(plan: Planner, x: Buffer, ids: Buffer, weight: Buffer, order: Buffer | None) -> None:
@@ -82,7 +84,7 @@ def _sorted_launcher(plan: Planner, ids: Buffer, shares: Buffer | None, routing:
     count = routing.experts
     pairs, few, many = BATCH * TOKENS * ids.size, max(2 * ids.size, count // 4), 64 * count
     by_expert, counts = plan.scratch("int32", pairs), plan.scratch("int32", count)
-    plan.launch(_sort, (count,), by_expert, counts, ids, pairs, when=pairs > few, warps=8)
+    plan.launch(_sort, (count,), by_expert, counts, ids, shares, pairs, routing, when=pairs > few, warps=8)
 
     def launch(function: Any, matrix: Matrix, matrices: int, *arguments: Any) -> None:
         for tile, when in (
@@ -104,30 +106,41 @@ def _unchanged(x: tensor) -> tensor:
 
 
 @triton.jit
-def _sort(order: tensor, counts: tensor, ids: tensor, pairs: tensor) -> None:
+def _counted(exists: tensor, shares: tensor, pair: tensor, r: constexpr) -> tensor:
+    """Of the pairs that exist, those that add something to the result."""
+    if shares is not None and not r.weigh_input:
+        exists = exists & (tl.load(shares + pair, exists, 0.0) != 0)
+    return exists
+
+
+@triton.jit
+def _sort(order: tensor, counts: tensor, ids: tensor, shares: tensor, pairs: tensor, r: constexpr) -> None:
     """Each program lists one expert's pairs, after those of the lower experts. A junk id is in no list."""
     expert, lane = tl.program_id(0), tl.arange(0, SORT)
     lower = tl.zeros([SORT], tl.int32)
     for at in range(0, pairs, SORT):
-        id = tl.load(ids + at + lane, at + lane < pairs, expert)
+        id = tl.load(ids + at + lane, _counted(at + lane < pairs, shares, at + lane, r), expert)
         lower += ((id >= 0) & (id < expert)).to(tl.int32)
     order += tl.sum(lower)
     count = 0
     for at in range(0, pairs, SORT):
-        mine = (tl.load(ids + at + lane, at + lane < pairs, -1) == expert).to(tl.int32)
+        id = tl.load(ids + at + lane, _counted(at + lane < pairs, shares, at + lane, r), -1)
+        mine = (id == expert).to(tl.int32)
         tl.store(order + count + tl.cumsum(mine, 0) - 1, at + lane, mine != 0)
         count += tl.sum(mine)
     tl.store(counts + expert, count)
 
 
 @triton.jit
-def _assignment(ids: tensor, order: tensor, counts: tensor, r: constexpr, m: constexpr, t: constexpr) -> tl.tuple:
+def _assignment(
+    ids: tensor, shares: tensor, order: tensor, counts: tensor, r: constexpr, m: constexpr, t: constexpr
+) -> tl.tuple:
     """This program's expert, its pairs, which of them exist, and its outputs. Spare programs get no real expert."""
     across: constexpr = (m.outputs + t.outputs - 1) // t.outputs
     tile, output = tl.program_id(0) // across, tl.program_id(0) % across * t.outputs + tl.arange(0, t.outputs)
     if t.rows == 1:
         pair = tile + tl.arange(0, 1)
-        expert, live = tl.maximum(tl.load(ids + tile), 0), pair >= 0
+        expert, live = tl.maximum(tl.load(ids + tile, _counted(tile >= 0, shares, tile, r), r.experts), 0), pair >= 0
     else:
         every = tl.arange(0, r.padded_experts)
         sizes = tl.load(counts + every, every < r.experts, 0)
@@ -163,7 +176,7 @@ def _up(
     m: constexpr,
     t: constexpr,
 ) -> None:
-    expert, pair, live, output = _assignment(ids, order, counts, r, m, t)
+    expert, pair, live, output = _assignment(ids, shares, order, counts, r, m, t)
     if expert < r.experts:
         vectors, offset = x + pair // r.repeat * m.inputs, expert * m.outputs * m.stride
         share = tl.load(shares + pair)[:, None] if r.weigh_input else 1.0
@@ -194,7 +207,7 @@ def _down(
     m: constexpr,
     t: constexpr,
 ) -> None:
-    expert, pair, live, output = _assignment(ids, order, counts, r, m, t)
+    expert, pair, live, output = _assignment(ids, shares, order, counts, r, m, t)
     if expert < r.experts:
         result, _ = products(hidden + pair * m.inputs, live, down + expert * m.outputs * m.stride, None, output, m, t)
         result = _biased(result, bias, expert, output, m)
@@ -206,10 +219,13 @@ def _down(
 
 
 @triton.jit
-def _add(out: tensor, results: tensor, active: constexpr, width: constexpr, channels: constexpr) -> None:
+def _add(
+    out: tensor, results: tensor, shares: tensor, r: constexpr, active: constexpr, width: constexpr, channels: constexpr
+) -> None:
     """In a fixed order, where atomic additions would differ from run to run."""
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * channels + tl.arange(0, channels)
     total = tl.zeros([channels], tl.float32)
     for choice in tl.static_range(active):
-        total += tl.load(results + (token * active + choice) * width + channel, channel < width, 0.0)
+        pair = tl.zeros([channels], tl.int64) + token * active + choice
+        total += tl.load(results + pair * width + channel, _counted(channel < width, shares, pair, r), 0.0)
     tl.store(out + token * width + channel, total, channel < width)

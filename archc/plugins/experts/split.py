@@ -10,6 +10,7 @@ from archc.plugins import experts as routed
 from archc.plugins.tokenwise.split import owned, renumbered, unit_of
 
 BY_EXPERT = ("gate", "up", "down", "gate_bias", "up_bias", "down_bias", "order", "hidden_order")
+MOST_UNEVEN = 1.25  # times an even share of the width that a rank may have to hold
 
 
 @rule("x", "shares", "gate", "up", "gate_bias", "up_bias", "down_bias", "order")
@@ -18,28 +19,28 @@ def experts(
 ) -> Plan | None:
     """Each rank takes a slice of every expert's width, so that all have the same work whichever experts are chosen.
 
-    Where that would cut through a group of a packed matrix, each rank takes whole experts.
+    A group of a packed matrix cannot be cut, so some slices may be a group wider than others. If there are too few
+    groups for that to be nearly even, each rank takes whole experts, and gives the others a share of 0.
     """
     count, _width, hidden = down.shape
     elementwise = all(node.target in (ops.unary, ops.binary) for node in activation.nodes if node.op == "call_function")
-    if elementwise and hidden_order is None and hidden % (ranks * unit_of(down)) == 0:
-        return _by_width(Split.evenly(-1, hidden, ranks))
+    slices = Split.evenly(-1, hidden, ranks, unit_of(down)) if elementwise and hidden_order is None else None
+    if slices and slices.indices.size <= MOST_UNEVEN * hidden:
+        return _by_width(slices)
     # With `weigh_input`, a share of 0 would not silence an expert. If there is only one, its result can be masked.
     return None if weigh_input and ids.shape != (1,) else _by_expert(Split.evenly(-1, count, ranks))
 
 
-def _by_width(hidden: Split | None) -> Plan | None:
-    if not hidden:
-        return None
-
+def _by_width(hidden: Split) -> Plan:
     def record(rank: int, /, activation: Any, down_bias: Value | None, **arguments: Any) -> Value:
-        types = [node.meta["type"].shaped(hidden.count) for node in activation.find_nodes(op="placeholder")]
+        width = arguments["down"].shape[-1]
+        types = [node.meta["type"].shaped(width) for node in activation.find_nodes(op="placeholder")]
         narrower = arguments["x"].builder.trace(lambda *inputs: inlined(activation, inputs), *types)
         return routed.experts(activation=narrower, down_bias=down_bias if rank == 0 else None, **arguments)
 
     rows = hidden.on(-2)
     operands = {"gate": rows, "up": rows, "down": hidden, "gate_bias": hidden, "up_bias": hidden}
-    return Plan(operands=operands, partial=True, record=record)
+    return Plan(operands=operands, partial=True, uneven=True, record=record)
 
 
 def _by_expert(held: Split | None) -> Plan | None:
