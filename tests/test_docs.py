@@ -14,7 +14,7 @@ from tests.backends.onnx_graphs import job_for, running
 from tests.building import ROOT
 from tests.zoo import eager, logits, model, prompts
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def first_column(page):
@@ -22,16 +22,27 @@ def first_column(page):
 
 
 def test_the_architecture_page_lists_the_folders_and_passes():
-    named = first_column("architecture.md")
+    named = first_column("contributing/architecture.md")
     folders = {f"{path.parent.name}/" for path in (ROOT / "archc").glob("*/__init__.py")}
     assert {name for name in named if re.fullmatch(r"\w+/", name)} == folders
     assert named[-len(PASSES) :] == [rewrite.__name__ for rewrite in PASSES]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    """GitHub's names for a page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.+)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append((path, anchor))
+    assert broken == []
 
 
 def test_the_example_mixer_compiles_as_written(tmp_path, monkeypatch):

@@ -1,4 +1,18 @@
-"""A state as a safetensors file. docs/state.md gives the format."""
+"""A state as a safetensors file, which holds only the tokens seen.
+
+Its metadata:
+
+    archc_state_format  1
+    bundle              The `checksum` of the bundle's manifest. Any other bundle refuses the file.
+    xxh128              The XXH3-128 hash of `past`, and then of each row's tokens and tensors in the manifest's order.
+
+Its tensors:
+
+    past        int32 [rows]
+    ROW.tokens  int32 [past], for each row that is not empty
+    ROW.NAME    The entries in use of a cache or ring, [heads, entries, width], or a whole recurrent tensor.
+                bfloat16 and float8 are stored as their bits, in unsigned integers.
+"""
 
 import os
 from collections.abc import Mapping

@@ -1,4 +1,7 @@
-"""How far a correct implementation may be from the float32 reference. docs/verify.md says how this was measured."""
+"""How far a correct implementation may be from the float32 reference.
+
+docs/contributing/verification.md says how this was measured.
+"""
 
 from typing import NamedTuple
 
