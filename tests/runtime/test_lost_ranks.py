@@ -162,6 +162,15 @@ def test_a_rank_that_dies_while_it_waits_for_the_others_is_named(gather, monkeyp
 
 
 @pytest.mark.sweep
+def test_a_rank_on_another_machine_that_dies_before_it_loads_ends_the_job(tmp_path, monkeypatch):
+    monkeypatch.setenv("ARCHC_ARRIVAL_SECONDS", "2")
+    with two_machines() as (first, second):
+        job = first.torchrun(0, "-m", "archc", "run", tiny(tmp_path, stages=2), "--ids=1")
+        second.torchrun(1, "--no-python", "false")
+        assert "error: gave up on stage 1 (rank 1) after 2 seconds" in job.communicate(timeout=200)[1]
+
+
+@pytest.mark.sweep
 def test_a_rank_that_cannot_open_the_bundle_is_not_waited_for(tmp_path):
     with two_machines() as machines:
         paths = tiny(tmp_path, stages=2), tmp_path / "absent"
