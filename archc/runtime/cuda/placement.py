@@ -50,7 +50,7 @@ class PlacingRunner(Runner):
 
     def as_input(self, value: Any, dtype: str) -> Any:
         """A contiguous array. What an earlier stage has left on the GPU stays there."""
-        if isinstance(value, np.ndarray):
+        if self._resident_placement is HOST or not hasattr(value, "data_ptr"):
             return np.array(value, dtype, order="C")
         return self._resident_placement.settled(value)
 
