@@ -63,8 +63,8 @@ def generate(model: TextModel, workload: Workload, seed: int, acceptance: float 
 
 def peer(source: Path, gguf: Path, workload: Workload, scratch: Path, repack: bool) -> Contender:
     options = {"source": str(source), "flash": True, "repack": repack}
-    state = scratch / "state"
-    return Contender("ik_llama.cpp", "llama_cpp", sys.executable, workload, scratch, lambda: gguf, options, state=state)
+    arguments = "llama_cpp", sys.executable, workload, gguf.parent, lambda: gguf, options
+    return Contender("ik_llama.cpp", *arguments, state=scratch / "state")
 
 
 def main(

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import convert_hf_to_gguf
 import gguf
 import torch
-from conversion import base, deepseek
+from conversion import base, deepseek, qwen
 from safetensors.torch import load_file
 
 from benchmarks.convert.staging import Tensors, renamed, staged
@@ -77,6 +77,7 @@ def convert(checkpoint: Path, out: str) -> None:
         patch.object(sys, "argv", ["convert", folder, *flags]),
         patch.object(base.TextModel, "prepare_metadata", write_metadata),
         patch.object(deepseek.DeepseekV4Model, "_write_mxfp4_expert_tensor", write_experts),
+        patch.object(qwen.Qwen3_5TextModel, "_SHARED_INPUT_MERGES", ()),  # ik_llama.cpp reads the parts only
     ):
         convert_hf_to_gguf.main()
 
