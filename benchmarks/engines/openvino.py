@@ -12,6 +12,10 @@ SETTINGS = {"PERFORMANCE_HINT": "LATENCY", "KV_CACHE_PRECISION": "bf16"}  # ever
 
 
 class Runtime(Engine):
+    """OpenVINO converts a state that was set during the next call. So the mark is one token short of the depth, and
+    a rewind feeds that token before anything is timed.
+    """
+
     def __init__(self, workload: Workload, path: str, threads: int) -> None:
         super().__init__(workload)
         core = openvino.Core()
@@ -34,6 +38,10 @@ class Runtime(Engine):
         self.request.infer({name: inputs[name] for name in self.ranks}, share_inputs=True, share_outputs=True)
         return np.asarray(self.request.get_tensor("logits").data[:, -1])
 
+    def fill(self) -> None:
+        self.feed_depth(max(self.workload.depth - 1, 0))
+        self.mark()
+
     def mark(self) -> None:
         if self.position:
             self.marked = {state.name: state.state.data.copy() for state in self.request.query_state()}
@@ -42,7 +50,9 @@ class Runtime(Engine):
         self.request.reset_state()
         for state in self.request.query_state() if self.marked else ():
             state.state = openvino.Tensor(self.marked[state.name].repeat(self.workload.batch, 0))
-        self.position = self.workload.depth
+        self.position = max(self.workload.depth - 1, 0)
+        if self.workload.depth:
+            self.feed(self.workload.tokens(1, seed=0))
 
 
 def _keep_last_logits(model: openvino.Model) -> None:
