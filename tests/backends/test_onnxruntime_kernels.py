@@ -101,7 +101,8 @@ def test_experts_round_the_inputs_of_every_product(cpu, stored, tokens):
     node = mixture(case, blocks.SwiGlu(), stored, width=150, inner=70, bias=True).node
     meant = {key: x.dequantize() if isinstance(x, Quantized) else x for key, x in case.values.items()}
     expected = node.target.form("definition")(**fx.map_arg(node.kwargs, meant.get), rounded=round_activations)
-    errors = (run(case, node, [expected.shape])[0] - expected).norm(dim=-1) / expected.norm(dim=-1)
+    sizes = expected.norm(dim=-1).clamp(min=1e-30)  # a token whose shares are all 0 must give zeros
+    errors = (run(case, node, [expected.shape])[0] - expected).norm(dim=-1) / sizes
     assert errors.median() < 2e-6 and errors.max() < 5e-3
 
 
