@@ -55,6 +55,7 @@ from archc.codegen.cpu.vectors import WORDS, full, lane_sum, sum_rows, zeros
 from archc.weights.formats import FORMATS, stored_bits
 
 CHUNK = 1024  # inputs multiplied at once, so that a panel and a block of rows share the second-level cache
+STRETCH = 256  # the same, for a few rows: see `_streams`
 BLOCK = 43 * ROWS  # rows multiplied at once: half a call of 512, so that each of two cores keeps its own tokens
 FEW = 2  # up to this many rows, a quantised panel is decoded in registers
 Matrix = tuple[Ptr, int, int, int]
@@ -242,6 +243,15 @@ def panels_for_task(rows: int, inputs: int) -> int:
 
 
 @inlined
+def _streams(rows: int, panels: int) -> bool:
+    """Whether to take a panel a short stretch at a time, which every tile of rows reads from the first-level cache.
+
+    A few tiles wait on memory, which is fastest as one steady stream. Many tiles would lose more by storing their sums.
+    """
+    return rows <= 4 * ROWS and panels == 1
+
+
+@inlined
 def _to_next(index: int, first: int, end: int, panel_bytes: int, chunk_bytes: int, last_chunk: bool) -> int:
     """Bytes from a chunk of one of the panels first..end to the chunk that is multiplied next."""
     if index + 1 < end:
@@ -266,14 +276,16 @@ def _project_floats(
     decoded = cast(allocate(c, CHUNK * PANEL * itemsize(left)), left) if decodes else left
     if not address(decoded):
         return
-    chunk = CHUNK if decodes or rows > ROWS else depth
+    streams = not header and _streams(rows, count)
+    chunk = depth if rows <= ROWS and not decodes else STRETCH if streams else CHUNK
+    lead = chunk // group * size if streams else panel_bytes
     for start in range(0, depth, chunk):
         span = min(chunk, depth - start)
         for index in range(first, min(first + count, panels)):
             here = address(weights) + (which * panels + index) * panel_bytes + start // group * size
             panel, to = cast(here, weights), (out + index * PANEL, out_stride, outputs - index * PANEL)
             if not header:
-                ahead = here + (LEAD if rows <= ROWS else panel_bytes)
+                ahead = here + (LEAD if rows <= ROWS else lead)
                 multiply(to, (left + start, stride, rows), _plain(panel, left), span, start > 0, ahead)
             elif decodes:
                 _decode(decoded, panel, span, cast(here + (depth - start) // group * size, "float32"))
@@ -296,7 +308,8 @@ def _project_integers(
 ) -> None:
     (out, out_stride), (left, stride, rows), (weights, which, outputs, inputs) = result, block, matrix
     groups, panels = cdiv(inputs, GROUP), cdiv(outputs, PANEL)
-    panel_bytes, chunk = _panel_bytes(weights, inputs), CHUNK // GROUP if rows > WIDE_ROWS else groups
+    panel_bytes, streams = _panel_bytes(weights, inputs), _streams(rows, count)
+    chunk = groups if rows <= WIDE_ROWS else (STRETCH if streams else CHUNK) // GROUP
     end = min(first + count, panels)
     for start in range(0, groups, chunk):
         span = min(chunk, groups - start)
@@ -305,8 +318,8 @@ def _project_integers(
             panel = weights + ((which * panels + index) * panel_bytes + start * group_bytes(weights))
             to = out + index * PANEL, out_stride, outputs - index * PANEL
             ahead = _to_next(index, first, end, panel_bytes, span * group_bytes(weights), start + span == groups)
-            ahead = address(panel) + (ahead if rows > WIDE_ROWS else LEAD)
-            multiply_integers(to, staged, panel, span * GROUP, start > 0, ahead)
+            ahead = LEAD if rows <= WIDE_ROWS else chunk * group_bytes(weights) if streams else ahead
+            multiply_integers(to, staged, panel, span * GROUP, start > 0, address(panel) + ahead)
 
 
 @primitive
