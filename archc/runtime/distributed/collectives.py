@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from archc.runtime.distributed.groups import FOREVER, Grid, Group, Groups, own_gpu
+from archc.runtime.distributed.transfers import Inbox, send
 from archc.runtime.distributed.watch import Watch
 from archc.runtime.runners.exchange import ALL_REDUCE, Exchange, combine
 
@@ -33,7 +34,7 @@ class GroupExchange(Exchange):
         self._reducing.timeout = self._gathering.timeout = FOREVER
         self._peers = [peer for peer in range(grid.lanes) if peer != lane]
         self._room = FEW // len(self._peers)
-        self._inboxes = cycle([np.empty((grid.lanes, self._room), np.float32) for _ in range(2)])
+        self._inboxes = cycle([Inbox(self._gloo, peer, SWAP, 4 * self._room) for peer in self._peers] for _ in range(2))
         self._awaited = self._await_parts()
 
     @cached_property
@@ -57,17 +58,19 @@ class GroupExchange(Exchange):
         That one hands over to a worker thread, and makes several round trips. Here the receives were posted during the
         last collective, so each part crosses once, and the rank that comes last does not wait at all.
         """
-        own = [torch.from_numpy(x)]
-        sends = [self._gloo.send(own, peer, SWAP) for peer in self._peers]
-        (inbox, receives), self._awaited = self._awaited, self._await_parts()
-        for transfer in (*sends, *receives):
+        own = torch.from_numpy(x)
+        sends = send(self._gloo, [(own, peer) for peer in self._peers], SWAP)
+        inboxes, self._awaited = self._awaited, self._await_parts()
+        parts = [inbox.wait(awake=True).view(np.float32)[: x.size] for inbox in inboxes]
+        for transfer in sends:
             transfer.wait(FOREVER)
-        return [x if rank == self.rank else inbox[rank, : x.size] for rank in range(self.ranks)]
+        parts.insert(self.rank, x)
+        return parts
 
-    def _await_parts(self) -> tuple[np.ndarray, list[Any]]:
-        """gloo takes a message that is shorter than its buffer."""
-        inbox = next(self._inboxes)
-        return inbox, [self._gloo.recv([torch.from_numpy(inbox[peer])], peer, SWAP) for peer in self._peers]
+    def _await_parts(self) -> list[Inbox]:
+        for inbox in (inboxes := next(self._inboxes)):
+            inbox.post()
+        return inboxes
 
     def on_gpu(self, kind: int, x: int, result: int, count: int, stream: int) -> None:
         with torch.cuda.stream(torch.cuda.ExternalStream(stream, own_gpu())):

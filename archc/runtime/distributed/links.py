@@ -2,23 +2,28 @@
 
 import json
 from functools import cached_property
+from math import prod
 from queue import SimpleQueue
+from struct import Struct
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.numpy import load, save
 
 from archc.errors import LostRankError
 from archc.runtime.distributed.groups import FOREVER, Group, Groups, own_gpu
+from archc.runtime.distributed.transfers import Inbox, send
 from archc.runtime.distributed.watch import Watch
 
 Request = dict[str, Any]
 Values = dict[str, Any]  # NumPy's arrays, or PyTorch's tensors on a GPU
 Message = tuple[Request, Values]
 
-FRAME = 2048  # bytes that every message begins with. They hold its size, and the whole of a step of a few rows.
-PACKED = 2**16  # bytes of an array, above which it travels by itself and is not copied
+# A message begins with its body: its size and its JSON's, that JSON, and the bytes of its small arrays.
+SIZES = Struct("<QQ")
+FRAME = 2**19  # bytes of a body that cross at once. The rest has to be asked for.
+PACKED = 2**18  # bytes of an array, above which it travels by itself and is not copied
+IN_BODY, APART, ON_GPU = range(3)  # how an array travels
 
 
 class Network:
@@ -46,25 +51,27 @@ class Sender(_Link):
 
     def send(self, request: Request, values: Values) -> None:
         """It returns while the message is under way, so the arrays must stay as they are."""
-        packed, apart = {}, {}
-        for name, value in values.items():
-            if not isinstance(value, np.ndarray):
-                apart[name] = value.contiguous()
-            elif value.nbytes > PACKED:
-                apart[name] = torch.from_numpy(np.require(value, requirements=("C", "W")))
+        forms, packed, apart, resident = [], [], [], []
+        for name, x in values.items():
+            if not isinstance(x, np.ndarray):
+                forms.append((name, str(x.dtype).removeprefix("torch."), x.shape, ON_GPU))
+                resident.append(x.contiguous())
+            elif x.nbytes > PACKED:
+                forms.append((name, x.dtype.str, x.shape, APART))
+                apart.append(torch.from_numpy(np.require(x, requirements=("C", "W"))))
             else:
-                packed[name] = np.ascontiguousarray(value)
-        forms = [(name, _dtype_name(x), x.shape, not isinstance(values[name], np.ndarray)) for name, x in apart.items()]
-        body = save(packed | {"request": np.frombuffer(json.dumps([request, forms]).encode(), np.uint8)})
-        content = torch.frombuffer(bytearray((len(body).to_bytes(8) + body).ljust(FRAME)), dtype=torch.uint8)
-        parts = [content] if len(content) == FRAME else [content[:FRAME], content[FRAME:]]
-        parts += [apart[name] for name, *_, on_gpu in forms if not on_gpu]
+                forms.append((name, x.dtype.str, x.shape, IN_BODY))
+                packed.append(x.tobytes())
+        text = json.dumps([request, forms]).encode()
+        size = SIZES.size + len(text) + sum(map(len, packed))
+        body = torch.frombuffer(bytearray().join([SIZES.pack(size, len(text)), text, *packed]), dtype=torch.uint8)
+        parts = [body, *apart] if size <= FRAME else [body[:FRAME], body[FRAME:], *apart]
         try:
             while self._under_way:
                 self._under_way.pop().wait(FOREVER)
-            self._under_way = [self._network.group.send([part], self._peer, 0) for part in parts]
-            for name in (name for name, *_, on_gpu in forms if on_gpu):
-                self._nccl.send([apart[name]], 1, 0)  # it keeps the tensor until it has gone
+            self._under_way = send(self._network.group, [(part, self._peer) for part in parts], 0)
+            for tensor in resident:
+                self._nccl.send([tensor], 1, 0)  # it keeps the tensor until it has gone
         except RuntimeError:
             self._network.watch.blame(self._peer)
 
@@ -75,7 +82,7 @@ class Receiver(_Link):
     def __init__(self, network: Network, peer: int, *, ahead: bool) -> None:
         super().__init__(network, peer, (peer, network.groups.rank))
         self._arrived = SimpleQueue[Message | None]()
-        self._ahead = ahead
+        self._ahead, self._inbox = ahead, Inbox(network.group, peer, 0, FRAME)
         if ahead:
             network.watch.start(self._fill)
 
@@ -99,18 +106,23 @@ class Receiver(_Link):
 
     def _receive(self) -> Message:
         try:
-            (frame,) = self._from_host([np.empty(FRAME, np.uint8)])
-            content = frame.tobytes()
-            if (end := 8 + int.from_bytes(content[:8])) > FRAME:
-                content += self._from_host([np.empty(end - FRAME, np.uint8)])[0].tobytes()
-            values: Values = load(content[8:end])
-            request, forms = json.loads(values.pop("request").tobytes())
-            on_host = {name: np.empty(shape, dtype) for name, dtype, shape, on_gpu in forms if not on_gpu}
-            self._from_host(list(on_host.values()))
-            resident = {name: self._from_gpu(dtype, shape) for name, dtype, shape, on_gpu in forms if on_gpu}
+            self._inbox.post()
+            body = self._inbox.wait(awake=not self._ahead)
+            size, text_size = SIZES.unpack_from(body.data)
+            if size > FRAME:
+                body = np.concatenate([body, *self._from_host([np.empty(size - FRAME, np.uint8)])])
+            start, values = SIZES.size + text_size, Values()
+            request, forms = json.loads(body[SIZES.size : start].tobytes())
+            for name, dtype, shape, way in forms:
+                if way == IN_BODY:
+                    values[name] = np.frombuffer(body, dtype, prod(shape), start).reshape(shape).copy()
+                    start += values[name].nbytes
+            apart = {name: np.empty(shape, dtype) for name, dtype, shape, way in forms if way == APART}
+            self._from_host(list(apart.values()))
+            resident = {name: self._from_gpu(dtype, shape) for name, dtype, shape, way in forms if way == ON_GPU}
         except RuntimeError:
             self._network.watch.blame(self._peer)
-        return request, values | on_host | resident
+        return request, values | apart | resident
 
     def _from_host(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         for transfer in [self._network.group.recv([torch.from_numpy(array)], self._peer, 0) for array in arrays]:
@@ -129,7 +141,3 @@ class Receiver(_Link):
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(own_gpu())
-
-
-def _dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")

@@ -23,7 +23,7 @@ ON_HOST, REACH = "on_host", "reach"
 class Share:
     """This rank's runners and memories, by the numbers that rank 0 gave them.
 
-    Tensors of state travel as bytes, since safetensors' NumPy reader knows neither bfloat16 nor float8.
+    Tensors of state travel as bytes, since NumPy itself has no name for bfloat16 or float8.
     """
 
     def __init__(
