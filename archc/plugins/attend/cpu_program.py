@@ -2,11 +2,11 @@
 
 For each of a few queries, a *register* holds one number, or a row with a number for each key of a span. An
 instruction is a pass over all of those. A bias is mostly sums and products with single numbers, so one instruction,
-AFFINE, does several at once: ALiBi is one pass, and forgetting attention is two.
+AFFINE, does several at once, and two of them in a row can share a pass. ALiBi and forgetting attention are one pass.
 """
 
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 from torch import fx
@@ -20,6 +20,8 @@ INSTRUCTIONS, REGISTERS, VALUES = range(3)
 # An instruction: what to do, three registers, their kinds, and the further operands of AFFINE.
 OPCODE, OUT, X, Y, OUT_KIND, X_KIND, Y_KIND, SHIFT, SHIFT_SIGN, FACTOR, FACTOR_SIGN, WIDTH = range(12)
 AFFINE = len(OPCODES)
+# The first of these also does the next instruction, which adds to its result and is marked as the second.
+AFFINE_TWICE, DONE = AFFINE + 1, AFFINE + 2
 NUMBER, ROW, KEY_TERM = range(3)  # the kinds
 # The first registers. A distance is the key's AGE at the tile's first token, plus the query's TOKEN in the tile.
 ZERO, ONE, SCORE, POSITION, HEAD, AGE, TOKEN, TERMS = range(8)
@@ -63,6 +65,7 @@ class _Assembler:
         else:
             self._emit(OPCODES.index("copy"), SCORE, result, result)
         self._write_in_place()
+        self._share_passes()
 
     def words(self) -> list[int]:
         code = (word for instruction in self.code for word in instruction)
@@ -77,6 +80,12 @@ class _Assembler:
                 instruction[OUT] = min(spent)
                 for other, place in product(later, (X, Y)):
                     other[place] = instruction[OUT] if other[place] == out else other[place]
+
+    def _share_passes(self) -> None:
+        for first, second in pairwise(self.code):
+            adds_in_place = first[OUT] == second[X] == second[OUT] != second[Y]
+            if first[OPCODE] == second[OPCODE] == AFFINE and first[X_KIND] == ROW and adds_in_place:
+                first[OPCODE], second[OPCODE] = AFFINE_TWICE, DONE
 
     def _translate(self, name: str, x: Affine | int, y: Affine | int) -> Affine | int:
         sign = -1 if name == "sub" else 1

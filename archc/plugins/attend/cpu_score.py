@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from archc.codegen.cpu import vectors as v
-from archc.codegen.cpu.dialect import VECTOR, Call, Ptr, TileType, inlined, primitive, routine, shuffle, tile_of
+from archc.codegen.cpu.dialect import VECTOR, Call, Ptr, Tile, TileType, inlined, primitive, routine, shuffle, tile_of
 from archc.codegen.cpu.memory import address, copy, fetch, load, load_tile, round_up, store, store_tile
 from archc.codegen.cpu.panels import PANEL, ROWS, VECTORS, left_stride, multiply, stage
 from archc.codegen.cpu.processors import DEPTH, LANES
@@ -134,7 +134,9 @@ def rescore(c: Call, s: Scoring, scores: Ptr, first: int, height: int, count: in
         s.term_rows[i] = min(member, c.term_group - 1) * c.terms_of_key * s.span
         t, member = (t, member + 1) if member + 1 < c.group else (t + 1, 0)
     for instruction in range(c.score[p.INSTRUCTIONS]):
-        _execute(c, s, c.score + (p.VALUES + c.score[p.REGISTERS] + instruction * p.WIDTH), scores, height, count)
+        code = c.score + (p.VALUES + c.score[p.REGISTERS] + instruction * p.WIDTH)
+        if code[p.OPCODE] != p.DONE:
+            _execute(c, s, code, scores, height, count)
 
 
 class Operand(NamedTuple):
@@ -160,20 +162,40 @@ def _row(s: Scoring, operand: Operand, query: int) -> Row:
 
 
 @inlined
+def _term(s: Scoring, code: Ptr, ys: Operand, query: int) -> tuple[Ptr, float, float]:
+    """The row, shift and factor of an AFFINE."""
+    shift = _register(s, code[p.SHIFT])[query] * v.float_of_bits(code[p.SHIFT_SIGN])
+    factor = _register(s, code[p.FACTOR])[query] * v.float_of_bits(code[p.FACTOR_SIGN])
+    return _row(s, ys, query).start, shift, factor
+
+
+@inlined
+def _change(term: tuple[Ptr, float, float], first_key: int) -> Tile:
+    row, shift, factor = term
+    return (load_tile(v.zeros(VECTORS, 1), row + first_key, LANES) + shift) * factor
+
+
+@inlined
 def _execute(c: Call, s: Scoring, code: Ptr, scores: Ptr, height: int, count: int) -> None:
     """Biases and caps have loops of whole panels, with no masks. The token-wise interpreter does the rest."""
     opcode, panel = code[p.OPCODE], v.zeros(VECTORS, 1)
     outs = _operand(c, s, scores, code[p.OUT], code[p.OUT_KIND])
     xs, ys = _operand(c, s, scores, code[p.X], code[p.X_KIND]), _operand(c, s, scores, code[p.Y], code[p.Y_KIND])
     if opcode == p.AFFINE:
-        shifts, shift_sign = _register(s, code[p.SHIFT]), v.float_of_bits(code[p.SHIFT_SIGN])
-        factors, factor_sign = _register(s, code[p.FACTOR]), v.float_of_bits(code[p.FACTOR_SIGN])
         for query in range(height):
-            out, x, y = _row(s, outs, query), _row(s, xs, query), _row(s, ys, query)
-            shift, factor = shifts[query] * shift_sign, factors[query] * factor_sign
+            out, x, term = _row(s, outs, query), _row(s, xs, query), _term(s, code, ys, query)
             for i in range(0, count, PANEL):
-                change = (load_tile(panel, y.start + i, LANES) + shift) * factor
+                change = _change(term, i)
                 store_tile(load_tile(panel, x.start + i, LANES) + change if x.step else change, out.start + i, LANES)
+    elif opcode == p.AFFINE_TWICE:
+        then = code + p.WIDTH
+        zs = _operand(c, s, scores, then[p.Y], then[p.Y_KIND])
+        for query in range(height):
+            out, x = _row(s, outs, query), _row(s, xs, query)
+            term, other = _term(s, code, ys, query), _term(s, then, zs, query)
+            for i in range(0, count, PANEL):
+                total = load_tile(panel, x.start + i, LANES) + _change(term, i) + _change(other, i)
+                store_tile(total, out.start + i, LANES)
     elif not outs.by_key:  # the queries' numbers lie side by side, like a row
         _elementwise(opcode, Row(outs.start, 1, 0), Row(xs.start, 1, 0), Row(ys.start, 1, 0), height)
     else:
