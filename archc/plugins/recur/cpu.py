@@ -13,6 +13,7 @@ from archc.codegen.cpu.processors import LANES
 from archc.codegen.cpu.vectors import exp, full, rounded, sigmoid, zeros
 from archc.ir.value import Value
 from archc.plugins.cache.cpu import AHEAD, state_row, token_at
+from archc.plugins.recur import rules
 from archc.plugins.recur.cpu_journal import journal_fits, operand, record, replayed, rewindable
 
 TOKENS_FOR_TASK = 16
@@ -245,12 +246,7 @@ def accumulate_kernel(c: Call) -> None:
         record(c, c.x, c.x_column, c.width)
 
 
-@inlined
-def _two_sum(a: Tile, b: Tile) -> tuple[Tile, Tile]:
-    """a + b as it is rounded, and exactly what the rounding lost (Knuth's TwoSum)."""
-    total = a + b
-    from_b = total - a
-    return total, (a - (total - from_b)) + (b - from_b)
+two_sum = inlined(rules.two_sum)
 
 
 @routine
@@ -261,8 +257,8 @@ def _accumulate_strip(task: int, c: Call) -> None:
     for t in range(-replayed(c, row), c.tokens):
         if t < c.lengths[row]:
             term = load_tile(like, operand(c, row, t, c.x, c.x_column, c.width) + start, 0, columns)
-            high, lost = _two_sum(high, term)
-            high, low = _two_sum(high, lost + low)
+            high, lost = two_sum(high, term)
+            high, low = two_sum(high, lost + low)
         if t == (-1 if rewindable(c) else c.tokens - 1):  # a rewindable call keeps only the replayed tokens
             store_tile(high, state, 0, columns)
             store_tile(low, state + c.width, 0, columns)

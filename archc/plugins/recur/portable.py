@@ -11,6 +11,7 @@ import numpy as np
 from archc.codegen.onnx.control import TokenTile, by_tiles, loop
 from archc.codegen.onnx.tensor import Tensor, concat, maximum, op, where
 from archc.plugins.cache.portable import own_rows, with_rows
+from archc.plugins.recur.rules import two_sum
 from archc.plugins.tokenwise.portable import unary
 
 CHUNK = 32
@@ -173,17 +174,10 @@ def accumulate(x: Tensor, state: Tensor, lengths: Tensor, wrap: bool) -> tuple[T
         terms = where(tile.real(lengths)[..., None], tile.of(x), 0.0)
         coarse = op("Round", terms * GRID) / GRID
         exact, rest = (op("CumSum", part, x.scope.constant(1, "int64")) for part in (coarse, terms - coarse))
-        high, lost = _two_sum(before[:, :1], exact)
-        high, low = _two_sum(high, lost + rest + before[:, 1:])
+        high, lost = two_sum(before[:, :1], exact)
+        high, low = two_sum(high, lost + rest + before[:, 1:])
         after = concat([part.take(tile.size - 1, 1)[:, None] for part in (high, low)], 1)
         return [after, concat([high - op("Round", high) if wrap else high, low], -1)]
 
     final, out = by_tiles(x, SUMMED, state.shape, some_tokens, own_rows(state))
     return out, with_rows(state, final)
-
-
-def _two_sum(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """a + b as it is rounded, and exactly what the rounding lost (Knuth's TwoSum)."""
-    total = a + b
-    from_b = total - a
-    return total, (a - (total - from_b)) + (b - from_b)
