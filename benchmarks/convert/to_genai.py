@@ -28,6 +28,9 @@ def convert(checkpoint: Path, out: str, precision: str) -> None:
         config = wrapper | {"text_config": config, "tie_word_embeddings": config["tie_word_embeddings"]}
         tensors = renamed(tensors, {r"^model\.(language_model\.)?": "model.language_model."})
     with staged(config, tensors, vocab) as folder:
+        # Without an end of its own, Qwen's tokenizer adds one past the vocabulary, which GenAI refuses.
+        settings = Path(folder, "tokenizer_config.json")
+        settings.write_text(json.dumps(json.loads(settings.read_text()) | {"eos_token": "2"}))
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", folder, "-c", f"{folder}/cache"]
         options = ["hf_token=false", "hf_remote=false", "exclude_embeds=false", "prune_lm_head=true"]
         subprocess.run([*builder, "-o", out, "-p", precision, "-e", "cpu", "--extra_options", *options], check=True)

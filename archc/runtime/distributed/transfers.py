@@ -32,7 +32,7 @@ class Inbox:
     def __init__(self, group: Group, peer: int, tag: int, size: int) -> None:
         self.content = np.empty(size, np.uint8)
         self._group, self._source = group, ([torch.from_numpy(self.content)], peer, tag)
-        self._words = memoryview(self.content).cast("i")
+        self._words = self.content.data.cast("i")
 
     def post(self) -> None:
         """Let the next message overwrite `content`. Its sender then need not ask first."""
