@@ -54,8 +54,8 @@ def _product_bytes(storage: str, options: Options) -> float:
 def _repacking(weights: int, storage: str, options: Options) -> tuple[float, float]:
     """What it takes to rearrange a matrix for two tokens and for more, which one token does not need.
 
-    ONNX Runtime's own products pack it anew. The CPU kernels decode a quantised one in registers for up to two tokens,
-    and into the cache for more, unless their products are of integers.
+    ONNX Runtime's own products pack it anew. The CPU kernels decode a quantised one in registers for each of a few
+    tokens, and into the cache for more, unless their products are of integers.
     """
     if _on_gpu(options):
         return 0, 0

@@ -246,7 +246,7 @@ def products():
 
     for stored in (None, *QUANTIZED):
         yield from (entry("one matrix", stored, tokens, (70, 141)) for tokens in (1, 67))
-        yield from (entry("wide", stored, tokens, (2, 270, 1141), "large") for tokens in (1, 2, 9, 200))
+        yield from (entry("wide", stored, tokens, (2, 270, 1141), "large") for tokens in (1, 2, 4, 9, 200))
     for tokens in 1, 131:
         yield entry("many groups", None, tokens, (50, 7, 9), dtypes=HALF)
     for outputs, tokens in product((4, 17, 40), (1, 7)):

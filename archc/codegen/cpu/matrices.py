@@ -57,7 +57,6 @@ from archc.weights.formats import FORMATS, stored_bits
 CHUNK = 1024  # inputs multiplied at once, so that a panel and a block of rows share the second-level cache
 STRETCH = 256  # the same, for a few rows: see `_streams`
 BLOCK = 43 * ROWS  # rows multiplied at once: half a call of 512, so that each of two cores keeps its own tokens
-FEW = 2  # up to this many rows, a quantised panel is decoded in registers
 Matrix = tuple[Ptr, int, int, int]
 LEAD = 8192  # bytes by which a single pass over the weights fetches ahead
 
@@ -100,6 +99,17 @@ def _plain(weights: Any, instead: Any) -> Any:
 
 def _is_packed_in_nibbles(codes: PointerType) -> bool:
     return codes.element in FORMATS and FORMATS[codes.element].bits == 4
+
+
+def _takes_pairs(codes: PointerType, x: PointerType) -> bool:
+    """Whether one look-up decodes two rows of codes for a product with x."""
+    return x.element == "bfloat16" and _is_packed_in_nibbles(codes)
+
+
+@primitive
+def _few_rows(codes: Any, x: Any) -> Any:
+    """Up to this many, decoding a panel in registers for each row is quicker than decoding it once into the cache."""
+    return types.int64, lambda b, _, __: I64(4 if _takes_pairs(codes, x) else 2)
 
 
 def _nibbles(b: ir.IRBuilder, pointer: ir.Value, row: ir.Value, start: int) -> ir.Value:
@@ -149,7 +159,7 @@ def _levels(codes: Any, first: Any) -> Any:
 @primitive
 def _add_four_rows(sums: Any, codes: Any, first: Any, x: Any) -> Any:
     """Add x[k] * (the levels of row k) for four rows from the `first`, in turn to the two rows of `sums`."""
-    pairs = x.element == "bfloat16" and _is_packed_in_nibbles(codes)
+    pairs = _takes_pairs(codes, x)
     levels = _paired_levels if pairs else _row_levels
 
     def emit(b: ir.IRBuilder, tile: ir.Value, pointer: ir.Value, k: ir.Value, inputs: ir.Value) -> ir.Value:
@@ -272,12 +282,13 @@ def _project_floats(
     group, header, size = _layout(weights)
     depth, panels = padded_depth(weights, inputs), cdiv(outputs, PANEL)
     panel_bytes = _panel_bytes(weights, inputs)
-    decodes = header > 0 and rows > FEW
+    decodes = header > 0 and rows > _few_rows(weights, left)
     decoded = cast(allocate(c, CHUNK * PANEL * itemsize(left)), left) if decodes else left
     if not address(decoded):
         return
-    streams = not header and _streams(rows, count)
-    chunk = depth if rows <= ROWS and not decodes else STRETCH if streams else CHUNK
+    streams = _streams(rows, count)
+    stretch = STRETCH // 2 if decodes else STRETCH  # which then shares the cache with its decoded copy
+    chunk = depth if rows <= ROWS and not decodes else stretch if streams else CHUNK
     lead = chunk // group * size if streams else panel_bytes
     for start in range(0, depth, chunk):
         span = min(chunk, depth - start)
@@ -289,7 +300,7 @@ def _project_floats(
                 multiply(to, (left + start, stride, rows), _plain(panel, left), span, start > 0, ahead)
             elif decodes:
                 _decode(decoded, panel, span, cast(here + (depth - start) // group * size, "float32"))
-                multiply(to, (left + start, stride, rows), decoded, span, start > 0, here + panel_bytes)
+                multiply(to, (left + start, stride, rows), decoded, span, start > 0, here + lead)
             else:
                 for row in range(rows):
                     _decode_times(to[0] + row * out_stride, to[2], left + row * stride, panel, depth)
