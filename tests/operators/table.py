@@ -75,6 +75,13 @@ def of_sums_and_products(pair):
     return where(near, number + rows, number * rows - number) + near * near
 
 
+def of_three_biases(pair):
+    """On the CPU, two of these sums at a time share a pass."""
+    biased = pair.score + (pair.query[0] - pair.key[0]) - pair.distance * 0.01
+    biased = biased + (pair.key[0] + pair.head) * 0.3
+    return biased + biased
+
+
 def attention():
     terms = {"score": of_everything, "query_terms": 2, "key_terms": 2, "key_heads": 2}
     either = {
@@ -109,6 +116,7 @@ def attention():
         "scored blocks": terms | {"top": 3, "block": 20, "lists": 2, "term_heads": 2, "fixed_terms": True},
         "relative window": {"rate": 0, "window": 90, "extent": 90, "score": capped(2.0), "profiles": "float32"},
         "sums and products": {"score": of_sums_and_products, "query_terms": 1, "key_terms": 1},
+        "three biases": {"score": of_three_biases, "query_terms": 1, "key_terms": 1},
         "head alone": {"heads": 2, "rate": 0, "window": 5, "sinks": True, "score": lambda pair: pair.head},
         "distance alone": {"heads": 1, "rate": 0, "window": 5, "score": lambda pair: pair.distance},
     }
