@@ -1,12 +1,15 @@
 """The `onnx` target's graphs in a second host, which shares no code with ONNX Runtime."""
 
 import sys
+from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import archc
+from archc import blocks
 from archc.backends.onnx import BACKEND
 from archc.bundle import Bundle
 from archc.graph.lower import signature
@@ -16,7 +19,7 @@ from archc.runtime.model import Model
 from archc.runtime.runners.base import Runner
 from tests.backends.onnx_graphs import job_for
 from tests.oracle import GOLDEN, golden
-from tests.zoo import SCHEDULES, ZOO, eager, logits, prompts
+from tests.zoo import GQA, SCHEDULES, ZOO, eager, logits, model, prompts
 
 sys.modules["openvino_telemetry"] = None  # or importing OpenVINO would report to its makers
 
@@ -39,7 +42,7 @@ class OpenVino(Runner):
         return {name: results[name].copy() for name in self.signature.outputs}
 
 
-CASES = [("dense", None), *((name, None) for name in ZOO if name != "dense"), ("shared", "int8"), ("shared", "int4")]
+CASES = [("dense", "int4"), *product(ZOO, [None, "int8"]), ("shared", "int4")]
 
 
 @pytest.mark.parametrize(
@@ -50,9 +53,20 @@ def test_openvino_matches_eager(name, quantize, tmp_path, monkeypatch):
         monkeypatch.setattr(f"archc.plugins.attend.portable_causal.{name_of_limit}", limit)
     options, ids = BACKEND.adopt(Options(target="onnx", max_context=150, quantize=quantize)), prompts(length=45)
     BACKEND.write(job := job_for(ZOO[name], options, tmp_path, BACKEND.formats))
-    hosted, expected = Model(OpenVino(tmp_path, signature(job.graph)), 150), eager(ZOO[name], quantize=quantize)
+    hosted = Model(OpenVino(tmp_path, signature(job.graph)), 150)
+    expected = eager(ZOO[name], options=options, quantize=quantize)
     for schedule in SCHEDULES:
         np.testing.assert_allclose(logits(hosted, ids, schedule), logits(expected, ids), atol=1e-4, err_msg=schedule)
+
+
+def test_each_call_may_be_the_largest_so_far(tmp_path):
+    """At these sizes, OpenVINO's plan of memory would lose attention's result."""
+    spec = replace(model(*[(blocks.Gqa(**GQA), blocks.Mlp(width=96))] * 2), width=96)
+    options = BACKEND.adopt(Options(target="onnx", max_context=150, quantize="int8"))
+    BACKEND.write(job := job_for(spec, options, tmp_path, BACKEND.formats))
+    hosted, expected = Model(OpenVino(tmp_path, signature(job.graph)), 150), eager(spec, quantize="int8")
+    for ids in (prompts(length=length) for length in (1, 20, 60)):
+        np.testing.assert_allclose(logits(hosted, ids), logits(expected, ids), atol=1e-4)
 
 
 @pytest.mark.sweep

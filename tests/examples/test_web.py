@@ -192,13 +192,18 @@ def test_bundles_of_earlier_releases_run(drive, released, format):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(
-    "flags",
-    [{"quantize": "int8"}, {"quantize": "int4"}, *({"cache_dtype": dtype} for dtype in archc.options.CACHE_DTYPES[1:])],
-    ids=str,
-)
-def test_narrow_weights_and_caches_run(drive, tmp_path, flags):
-    assert_logits_match(drive, tiny(tmp_path, **flags), [list(range(20)), list(range(21))])
+@pytest.mark.parametrize("dtype", archc.options.CACHE_DTYPES[1:])
+def test_narrow_caches_run(drive, tmp_path, dtype):
+    assert_logits_match(drive, tiny(tmp_path, cache_dtype=dtype), [list(range(20)), list(range(21))])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_integer_weights_run_with_unrounded_activations(drive, tmp_path, quantize):
+    prompts = [list(range(20)), list(range(21))]
+    exact = archc.load(tiny(tmp_path, "exact", quantize=quantize, activations="float32"), threads=1)
+    got = drive("logits", folder=tiny(tmp_path, quantize=quantize), prompts=prompts)
+    assert_allclose(got["logits"], [exact([ids])[0] for ids in prompts], atol=2e-4)
 
 
 @pytest.mark.sweep

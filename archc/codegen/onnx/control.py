@@ -28,10 +28,13 @@ def loop(scope: Scope, turns: Size, body: Body, *carried: Tensor) -> list[Tensor
     return scope.emit("Loop", operands, [x.dtype for x in results], body=inner.graph)
 
 
-def branch(condition: Tensor, operand: Tensor, body: Branch, otherwise: Branch) -> Tensor:
+def branch(condition: Tensor, operand: Tensor, body: Branch, otherwise: Branch, *shape: Size) -> Tensor:
     """`body(operand)` if the scalar `condition` holds, or else `otherwise(operand)`.
 
     Only what depends on `operand` is in a branch. The rest is computed either way.
+
+    A result that other nodes read needs its `shape`, with a size that is computed. In a call that is the largest so
+    far, OpenVINO 2026.5 may give an `If`'s memory to a later tensor before it is read, unless such a reshape follows.
     """
     scope = max(condition.scope, operand.scope, key=lambda scope: scope.depth)
     graphs = {}
@@ -40,7 +43,8 @@ def branch(condition: Tensor, operand: Tensor, body: Branch, otherwise: Branch) 
         result = compute(replace(operand, scope=inner))
         _finish(inner, [result])
         graphs[name] = inner.graph
-    return scope.emit("If", [condition], [result.dtype], None, **graphs)[0]
+    (chosen,) = scope.emit("If", [condition], [result.dtype], None, **graphs)
+    return chosen.reshape(*shape) if shape and not scope.dialect.fixed_shapes else chosen
 
 
 def stack(scope: Scope, needed: Size, most: Size, body: Callable[[Tensor], Tensor], filler: Tensor) -> Tensor:

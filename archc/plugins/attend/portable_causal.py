@@ -47,15 +47,15 @@ class CausalAttention:
         def looped(q: Tensor) -> Tensor:
             return branch(one_token, q, self._long_step, prompt)
 
-        return branch(one_token & fits, self.q, self._short_step, looped)
+        shape = self.batch, self.tokens, self.heads, self.value_dim
+        return branch(one_token & fits, self.q, self._short_step, looped, *shape)
 
     def _short_step(self, q: Tensor) -> Tensor:
         """One token, where the nodes take longer than their arithmetic. Heads that share keys pass for its queries."""
         mask = where(self.entries <= self.last[:, None, None], 0, -np.inf)
         mask = self.scope.full(mask[:, None], self.batch, 1, self.sharing, self.longest)
         keys, values = self._gathered(self._places(self.entries), q.scope)
-        mixed = op("Attention", q.reshape(0, self.groups, -1, self.width), keys, values, mask, scale=self.scale)
-        return mixed.reshape(0, 1, self.heads, self.value_dim)
+        return op("Attention", q.reshape(0, self.groups, -1, self.width), keys, values, mask, scale=self.scale)
 
     def _long_step(self, q: Tensor) -> Tensor:
         """One token. A turn takes some key heads of one row: their full blocks, and apart from those the last one."""

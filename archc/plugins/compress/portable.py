@@ -27,5 +27,6 @@ def compress(
             values, gates = (concat([x[:, :-1, :, :width], x[:, 1:, :, width:]], 2) for x in (values, gates))
         return op("ReduceSum", values * op("Softmax", gates, axis=2), [2], keepdims=0)
 
-    nothing = scope.full(0, new.dim(0), count, width)
-    return branch(completed.reduce("Max", None) > 0, (past // rate - overlap) * rate, pooled, lambda _: nothing)
+    shape = new.dim(0), count, width
+    nothing = scope.full(0, *shape)
+    return branch(completed.reduce("Max", None) > 0, (past // rate - overlap) * rate, pooled, lambda _: nothing, *shape)
