@@ -55,7 +55,8 @@ class CausalAttention:
         mask = where(self.entries <= self.last[:, None, None], 0, -np.inf)
         mask = self.scope.full(mask[:, None], self.batch, 1, self.sharing, self.longest)
         keys, values = self._gathered(self._places(self.entries), q.scope)
-        return op("Attention", q.reshape(0, self.groups, -1, self.width), keys, values, mask, scale=self.scale)
+        mixed = op("Attention", q.reshape(0, self.groups, -1, self.width), keys, values, mask, scale=self.scale)
+        return mixed.reshape(0, 1, self.heads, self.value_dim)
 
     def _long_step(self, q: Tensor) -> Tensor:
         """One token. A turn takes some key heads of one row: their full blocks, and apart from those the last one."""
