@@ -76,7 +76,8 @@ def test_a_pattern_that_forces_a_long_text_is_followed_a_token_at_a_time(model):
 
 
 def test_costly_schemas_hold_up_nobody_and_end_with_their_clients(model, compilers, monkeypatch):
-    monkeypatch.setattr(budget, "QUICK", replace(budget.QUICK, threads=2, grammar_seconds=0.05))
+    # Time spent on the prompt, as on a garbage collection, must not send a request to the slow lane untried.
+    monkeypatch.setattr(budget, "QUICK", budget.Lane(threads=2, prompt_seconds=100, grammar_seconds=0.05))
     monkeypatch.setattr(budget, "SLOW", replace(budget.SLOW, grammar_seconds=600))
     with in_thread(model, body_bytes=2**20) as server:
         with ExitStack() as clients:
