@@ -33,6 +33,7 @@ def built(spec, folder, **flags):
     return Bundle.read(archc.build(source, folder, size="full", **FLAGS | flags))
 
 
+@pytest.mark.sweep
 def test_a_published_model_builds_at_full_size_with_its_weights_as_inputs(tmp_path):
     spec = grammar.read(EXAMPLES / "llama4.arch")
     bundle = built(spec, tmp_path / "full", graph_only=True, max_context="256K")

@@ -68,6 +68,7 @@ def test_logits_are_not_overwritten_by_the_next_step(tmp_path):
     np.testing.assert_allclose(np.stack(steps, 1), bundle(ids, all_logits=True), atol=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(not processor(None).avx512, reason="needs AVX-512")
 def test_avx512_without_bfloat16_products_widens_weights_exactly(tmp_path):
     job, ids = onnxruntime_job("dense", tmp_path, replace(OPTIONS, cpu="avx512", dtype="bfloat16")), prompts()

@@ -92,6 +92,7 @@ def test_each_flagship_builds(name, plugins, tmp_path, rtx):
         assert sorted(found.stdout.split()) == sorted(function.name for function in functions), found.stderr
 
 
+@pytest.mark.sweep
 @with_and_without
 def test_published_heads_top_k_and_expert_counts_build(plugins, tmp_path, rtx):
     def first(example, fits):

@@ -32,7 +32,8 @@ for _config in (*map(tiny, NEXT), *CONFIGS.values()):
         SUBJECTS.setdefault(_config["model_type"], _config)
 # These leave out a list or a section, so the keys that it would override count.
 SUBJECTS |= {name: CONFIGS[name] for name in ("deepseek_v4_flash", "gemma4_double_wide", "glm_periodic")}
-SUBJECTS |= {name: tiny(name) for name in NEWEST}  # only with `--sweep`
+SUBJECTS |= {name: tiny(name) for name in NEWEST}
+IN_SWEEP = {*NEWEST, *(tiny(name)["model_type"] for name in NEXT)}
 
 
 class NoReference(Exception):
@@ -98,7 +99,7 @@ def has(config, key):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name in NEWEST)) for name in SUBJECTS]
+    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name in IN_SWEEP)) for name in SUBJECTS]
 )
 def test_each_key_is_followed_refused_or_a_listed_departure(name, tmp_path, request):
     base, folder, sweep = SUBJECTS[name], tmp_path / "saved", request.config.getoption("sweep")

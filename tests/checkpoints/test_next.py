@@ -1,6 +1,6 @@
 """Each config of tests/data/next and tests/data/newest, from a checkpoint that transformers writes to every target.
 
-Engines are built only with `--sweep`, and without it the newest families run only in eager.
+Engines and most GPU plans are checked only with `--sweep`, and without it the newest families run only in eager.
 """
 
 from dataclasses import replace
@@ -33,6 +33,7 @@ from tests.zoo import eager, logits, prompts
 
 TOKENS = 120  # past every boundary of every config
 NEWEST_IN_SWEEP = [*NEXT, *(pytest.param(name, marks=pytest.mark.sweep) for name in NEWEST)]
+ALWAYS_ON_GPU = "falcon_h1", "gpt_oss", "mamba", "qwen4_exp"
 
 
 class Saved(NamedTuple):
@@ -148,7 +149,9 @@ class Interpreted(Eager):
         return super().run(inputs, observe)
 
 
-@pytest.mark.parametrize("name", NEWEST_IN_SWEEP)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.sweep] * (name not in ALWAYS_ON_GPU)) for name in NEXT + NEWEST]
+)
 def test_gpu_plans_match_their_definitions(name, saved):
     folder, ids, *_ = saved(name)
     spec, weights = opened(folder)

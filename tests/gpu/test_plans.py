@@ -18,7 +18,7 @@ from tests.operators.forms import GPU_KERNELS
 from tests.operators.operands import recurrence
 
 OPTIONS = Options(dtype="bfloat16")
-SMS = (80, 90, 120)
+SMS = (80, 90, 120)  # the last has the least shared memory
 
 
 def published(name):
@@ -26,10 +26,11 @@ def published(name):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_kernels_compile_within_each_gpus_shared_memory(name):
-    (plan,) = compile_plans([published(name)], OPTIONS, SMS, slots=True)
+def test_kernels_compile_within_each_gpus_shared_memory(name, request):
+    sms = SMS if request.config.getoption("sweep") or name == "Gemma 4 window" else SMS[-1:]
+    (plan,) = compile_plans([published(name)], OPTIONS, sms, slots=True)
     assert Plan.from_bytes(plan.to_bytes()) == plan
-    for sm in SMS:
+    for sm in sms:
         kernels = [launch.kernel for launch in plan.schedules[sm].launches]
         assert kernels and all(
             cubin.image.startswith(b"\x7fELF") and cubin.shared <= shared_memory(sm) for cubin in kernels
