@@ -19,7 +19,10 @@ from tests.operators.case import Case
 from tests.operators.forms import CPU_KERNELS, OLD, OWN, Emulated
 from tests.operators.operands import matrix, mixture
 
-INTEGER_CPUS = dict.fromkeys([OWN, OLD, *["avx512"] * processor(None).avx512, *["avx512-vnni"] * processor(None).vnni])
+INTEGER_CPUS = [
+    pytest.param(cpu, marks=[pytest.mark.sweep] * (cpu not in (OWN, OLD)))
+    for cpu in dict.fromkeys([OWN, OLD, *["avx512"] * processor(None).avx512, *["avx512-vnni"] * processor(None).vnni])
+]
 
 
 def on_arm(*parameters):

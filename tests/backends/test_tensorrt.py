@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ from archc.options import Options
 from archc.runtime.runners.tensorrt.settings import Settings
 from archc.weights.packing import pack
 from tests.backends.onnx_graphs import job_for, running
-from tests.building import TWO_FLAGSHIPS, python
+from tests.building import FLAGSHIPS, python
 from tests.operators.operands import random_quantized
 from tests.zoo import GQA, MLP, ZOO, eager, logits, model, prompts
 
@@ -79,8 +80,16 @@ def assert_engine(spec, options, folder, needed):
     return job
 
 
-@with_and_without
-@pytest.mark.parametrize("name", TWO_FLAGSHIPS)
+ALWAYS_BUILT = {("deepseek_v4", True), ("kimi_k3", True), ("kimi_k3", False)}
+
+
+@pytest.mark.parametrize(
+    ("name", "plugins"),
+    [
+        pytest.param(*it, marks=[pytest.mark.sweep] * (it not in ALWAYS_BUILT))
+        for it in product(FLAGSHIPS, [True, False])
+    ],
+)
 def test_each_flagship_builds(name, plugins, tmp_path, rtx):
     spec = grammar.read(EXAMPLES / f"{name}.arch").miniature()
     assert_engine(spec, replace(HALF, plugins=plugins), tmp_path, f"attend {PLUGINS[name]}")

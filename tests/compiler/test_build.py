@@ -100,6 +100,7 @@ def test_a_stage_is_a_bundle_but_not_a_model(tmp_path):
                 use(stage)
 
 
+@pytest.mark.sweep
 def test_streams_a_checkpoint_past_two_gigabytes(tmp_path):
     checkpoint, out = tmp_path / "checkpoint", tmp_path / "out"
     try:
