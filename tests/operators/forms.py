@@ -138,6 +138,12 @@ class Cpu(OnnxFile):
         compiled(kernels, target)
 
 
+class OldCpu(Cpu):
+    """An older processor's kernels. Without --sweep, only whole models run on them."""
+
+    marks = (pytest.mark.sweep,)
+
+
 class Emulated(Cpu):
     """The AArch64 kernels under QEMU. They run only under --sweep, and only in the form's own `dtypes`."""
 
@@ -169,7 +175,7 @@ OLD_ARM = Emulated("aarch64", ("bfloat16",), {"cpu": "aarch64"})
 FORMS = [
     Portable("portable", ("bfloat16",)),
     CPU_KERNELS,
-    *([Cpu(OLD, ("bfloat16",), {"cpu": OLD})] if OLD != OWN else []),
+    *([OldCpu(OLD, ("bfloat16",), {"cpu": OLD})] if OLD != OWN else []),
     ARM,
     OLD_ARM,
     GPU_KERNELS,

@@ -121,7 +121,7 @@ def smollm2(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("name", "precision"), pairs(ON_SMOLLM2, lambda _, precision: precision == "float8"))
+@pytest.mark.parametrize(("name", "precision"), pairs(ON_SMOLLM2, lambda name, it: name in ALWAYS and it == "float8"))
 def test_a_fault_is_found_in_a_trained_model(name, precision, smollm2, tmp_path):
     window = ["global.window=1024"] if "window" in name else []
     bundle = build_with(FAULTS[name].edit, smollm2, tmp_path, target="onnxruntime", set=window, **PRECISIONS[precision])
